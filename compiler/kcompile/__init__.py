@@ -1,0 +1,52 @@
+"""kcompile: rule files become exact, fast PyTorch losses.
+
+Names load on first use, so that the command starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kcompile.api import compile as compile
+    from kcompile.api import compile_text as compile_text
+    from kcompile_runtime.errors import ArtifactError as ArtifactError
+    from kcompile_runtime.errors import InputError as InputError
+    from kcompile_runtime.errors import KCompileError as KCompileError
+    from kcompile_runtime.errors import LimitError as LimitError
+    from kcompile_runtime.errors import SourceError as SourceError
+    from kcompile_runtime.errors import UnsatisfiableError as UnsatisfiableError
+    from kcompile_runtime.errors import UnsupportedError as UnsupportedError
+    from kcompile_runtime.losses.constrained import ConstrainedNLLLoss as ConstrainedNLLLoss
+    from kcompile_runtime.losses.semantic import SemanticLoss as SemanticLoss
+    from kcompile_runtime.rules import Rules as Rules
+    from kcompile_runtime.rules import load as load
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "ArtifactError": "kcompile_runtime.errors",
+    "ConstrainedNLLLoss": "kcompile_runtime.losses.constrained",
+    "InputError": "kcompile_runtime.errors",
+    "KCompileError": "kcompile_runtime.errors",
+    "LimitError": "kcompile_runtime.errors",
+    "Rules": "kcompile_runtime.rules",
+    "SemanticLoss": "kcompile_runtime.losses.semantic",
+    "SourceError": "kcompile_runtime.errors",
+    "UnsatisfiableError": "kcompile_runtime.errors",
+    "UnsupportedError": "kcompile_runtime.errors",
+    "compile": "kcompile.api",
+    "compile_text": "kcompile.api",
+    "load": "kcompile_runtime.rules",
+}
+
+if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'kcompile' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(_HOMES[name]), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

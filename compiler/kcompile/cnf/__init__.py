@@ -1,0 +1,1 @@
+"""Ground rules as constraints, and the questions that a SAT solver answers about them."""

@@ -1,0 +1,1 @@
+"""From files to a checked `Program`, and from there to ground formulas."""

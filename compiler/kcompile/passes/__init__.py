@@ -1,0 +1,1 @@
+"""Rewrites that shrink a circuit and keep its models."""

@@ -1,0 +1,1 @@
+"""Everything needed to load compiled rules and train with them."""

@@ -1,0 +1,97 @@
+"""The errors that users see."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import NamedTuple
+
+_EXCERPT_WIDTH = 100
+
+
+class Span(NamedTuple):
+    """A place in a file. Lines and columns count from 1, and 0 means unknown."""
+
+    file: str
+    line: int = 0
+    column: int = 0
+    source_line: str = ""
+
+    def __str__(self) -> str:
+        return ":".join(str(part) for part in (self.file, self.line, self.column) if part)
+
+    def excerpt(self) -> list[str]:
+        """The line, cut to what lies near the column, and a caret below it."""
+        if not self.source_line:
+            return []
+        start = max(0, self.column - _EXCERPT_WIDTH)
+        window = self.source_line.rstrip("\r\n")[start : self.column + _EXCERPT_WIDTH]
+        shown = "".join(letter if letter.isprintable() else " " for letter in window)
+        caret = [" " * (self.column - 1 - start) + "^"] if self.column else []
+        return [f"    {line}" for line in (shown, *caret)]
+
+
+class KCompileError(Exception):
+    """The base of every error that kcompile raises for bad input."""
+
+    def __init__(self, cause: str, span: Span | None = None, hint: str | None = None) -> None:
+        super().__init__(cause, span, hint)
+        self.cause = cause
+        self.span = span
+        self.hint = hint
+
+    def __str__(self) -> str:
+        lines = [self.cause]
+        if self.span:
+            lines = [f"{self.span}: error: {self.cause}", *self.span.excerpt()]
+        if self.hint:
+            lines.append(f"hint: {self.hint}")
+        return "\n".join(lines)
+
+
+class SourceError(KCompileError):
+    """A rule file, or a file that it reads, is unreadable or wrong."""
+
+
+class UnsatisfiableError(KCompileError):
+    """No assignment obeys the hard rules."""
+
+
+class LimitError(KCompileError):
+    """The job is past a budget or a documented limit."""
+
+
+class ArtifactError(KCompileError):
+    """A compiled file cannot be read or written."""
+
+
+class InputError(KCompileError, ValueError):
+    """A tensor or an option is not what the rules expect."""
+
+
+class UnsupportedError(KCompileError):
+    """The chosen method has no meaning for these rules."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    """A hint that names the closest known name, if one is close."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    matches = get_close_matches(name.casefold(), by_folded, n=1)
+    return f"did you mean '{by_folded[matches[0]]}'?" if matches else None
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """The items joined by commas, with the tail of a long list only counted."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def check_choice(option: str, value: object, choices: Iterable[str]) -> None:
+    """Refuse a keyword's value unless it is one of `choices`."""
+    allowed = list(choices)
+    if value not in allowed:
+        raise InputError(
+            f"{option} must be one of {listing(map(repr, allowed))}, not {value!r}",
+            hint=did_you_mean(str(value), allowed),
+        )

@@ -1,0 +1,1 @@
+"""What the compiler hands to the runtime. Imports numpy and nothing heavier."""

@@ -1,0 +1,59 @@
+"""A checked rule file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from kcompile_runtime.errors import Span
+from kcompile_runtime.ir.symbols import Domain, Fact, Kind, Role, Variable
+from kcompile_runtime.ir.terms import Op, Term, walk
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """A hard rule, or a soft one if it has a weight. Names are unique within a program."""
+
+    name: str
+    body: Term
+    weight: float | None
+    span: Span
+    text: str = ""
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """The names of the variables that the rule mentions."""
+        return frozenset(term.value for term in walk([self.body]) if term.op is Op.VARIABLE)
+
+    def __str__(self) -> str:
+        return f"'{self.name}' ({Span(self.span.file, self.span.line)})"
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Declarations by name, in their order, and the rules. Terms refer to them by name."""
+
+    domains: dict[str, Domain]
+    facts: dict[str, Fact]
+    variables: dict[str, Variable]
+    rules: tuple[Rule, ...]
+
+    def with_role(self, role: Role) -> list[Variable]:
+        return [variable for variable in self.variables.values() if variable.role is role]
+
+    def discrete(self, role: Role) -> list[Variable]:
+        """The bool and choice variables of a role."""
+        return [variable for variable in self.with_role(role) if variable.kind is not Kind.REAL]
+
+    @cached_property
+    def sized(self) -> bool:
+        """Whether every domain's size is known, so that the rules can be grounded."""
+        return all(domain.size is not None for domain in self.domains.values())
+
+    def is_numeric(self, rule: Rule) -> bool:
+        """Whether the rule mentions a real. Such rules stay out of circuits and clauses."""
+        return bool(self._reals) and not self._reals.isdisjoint(rule.variables)
+
+    @cached_property
+    def _reals(self) -> frozenset[str]:
+        return frozenset(name for name, it in self.variables.items() if it.kind is Kind.REAL)

@@ -1,0 +1,233 @@
+"""Evaluating static terms and binders, for many instances at once."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from kcompile_runtime.errors import LimitError, SourceError
+from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.symbols import Domain, Ints
+from kcompile_runtime.ir.terms import Op, Term
+
+MAX_INSTANCES = 50_000_000
+_SAFE_MAGNITUDE = 2**31
+
+_COMPARISONS: dict[Op, Callable[[Any, Any], Any]] = {
+    Op.EQUAL: operator.eq,
+    Op.NOT_EQUAL: operator.ne,
+    Op.LESS: operator.lt,
+    Op.LESS_EQUAL: operator.le,
+}
+_ARITHMETIC: dict[Op, Callable[[Any, Any], Any]] = {
+    Op.ADD: operator.add,
+    Op.MULTIPLY: operator.mul,
+    Op.DIVIDE: lambda left, right: left * Fraction(1) / right,
+    Op.FLOOR_DIVIDE: operator.floordiv,
+    Op.MODULO: operator.mod,
+}
+_DIVISIONS = (Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO)
+_CONNECTIVES: dict[Op, Callable[[Any, Any], Any]] = {
+    Op.AND: np.logical_and,
+    Op.OR: np.logical_or,
+    Op.XOR: np.logical_xor,
+    Op.IFF: np.equal,
+    Op.IMPLIES: np.less_equal,
+}
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The bound names' codes in each instance, as arrays that broadcast to `shape`.
+
+    `sizes` has the lengths of unsized domains, and `limit` bounds the instances of a binder.
+    """
+
+    program: Program
+    codes: Mapping[str, Ints] = field(default_factory=dict)
+    shape: tuple[int, ...] = (1,)
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    limit: int = MAX_INSTANCES
+
+    def size(self, domain: Domain) -> int:
+        return self.sizes[domain.name] if domain.size is None else domain.size
+
+    def take(self, instances: Ints) -> Scope:
+        """The flat scope of the instances at these row-major positions."""
+        codes = {name: self.spread(code)[instances] for name, code in self.codes.items()}
+        return replace(self, codes=codes, shape=(len(instances),))
+
+    def spread(self, value: Any) -> Any:
+        """A flat array with an entry for each instance."""
+        return np.broadcast_to(value, self.shape).ravel()
+
+
+def bind(binders: Sequence[Term], scope: Scope) -> tuple[Scope, Ints]:
+    """The flat scope inside the binders, and each instance's parent in `scope`, ascending."""
+    parents = np.arange(np.prod(scope.shape, dtype=np.int64))
+    for binder in binders:
+        if binder.op is Op.WHERE:
+            kept = np.flatnonzero(scope.spread(evaluate(binder.args[0], scope)))
+            scope, parents = scope.take(kept), parents[kept]
+            continue
+        if binder.op is Op.FOR_RANGE:
+            low, high = (scope.spread(_int64(evaluate(end, scope), end)) for end in binder.args)
+            counts = np.maximum(high - low + 1, 0)
+        elif binder.op is Op.FOR_DOMAIN:
+            counts = scope.spread(scope.size(scope.program.domains[binder.value[1]]))
+        else:
+            counts = scope.spread(scope.program.facts[binder.value[1]].size)
+        total = counts.sum(dtype=np.float64)
+        if total > scope.limit:
+            raise LimitError(
+                f"this ranges over {total:,.0f} instances, and the limit is {scope.limit:,}",
+                binder.span,
+                "walk a fact's tuples or a narrower range instead of filtering with 'where'",
+            )
+        owners = np.repeat(np.arange(len(counts)), counts)
+        steps = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+        if binder.op is Op.FOR_RANGE:
+            added = {binder.value: low[owners] + steps}
+        else:
+            added = bound_codes(binder, steps, scope.program)
+        scope, parents = scope.take(owners), parents[owners]
+        scope = replace(scope, codes={**scope.codes, **added})
+    return scope, parents
+
+
+def bound_codes(binder: Term, positions: Ints, program: Program) -> dict[str, Ints]:
+    """What a FOR_DOMAIN or FOR_FACT binds at these positions of its domain or fact."""
+    names, source = binder.value
+    if binder.op is Op.FOR_DOMAIN:
+        return {names: program.domains[source].codes(positions)}
+    fact = program.facts[source]
+    columns = enumerate(zip(names, fact.domains, strict=True))
+    return {name: domain.codes(fact.rows[positions, k]) for k, (name, domain) in columns}
+
+
+def evaluate(term: Term, scope: Scope) -> Any:
+    """A static term's exact value: a scalar, or an array that broadcasts to `scope.shape`."""
+    return _evaluate(term, scope, {})
+
+
+def recoding(term: Term, program: Program) -> Ints:
+    """The table that a RECODE applies to a code."""
+    source, target = (program.domains[name] for name in term.value)
+    known = target.position_by_value
+    return np.array([known.get(it, -1 - at) for at, it in enumerate(source.values or ())], np.int64)
+
+
+def _evaluate(term: Term, scope: Scope, known: dict[Term, Any]) -> Any:
+    if term.op is Op.NUMBER or term.op is Op.TRUTH:
+        return term.value
+    if term.op is Op.BOUND:
+        return scope.codes[term.value]
+    if term not in known:
+        if term.op in _AGGREGATES:
+            known[term] = _aggregate(term, scope).reshape(scope.shape)
+        else:
+            known[term] = _apply(term, [_evaluate(arg, scope, known) for arg in term.args], scope)
+    return known[term]
+
+
+def _apply(term: Term, args: list[Any], scope: Scope) -> Any:
+    op, program = term.op, scope.program
+    if op in _ARITHMETIC:
+        if op in _DIVISIONS and np.any(args[1] == 0):
+            raise SourceError("division by zero", term.span)
+        return reduce(lambda left, right: _ARITHMETIC[op](_exact(left), _exact(right)), args)
+    if op in _COMPARISONS:
+        return _COMPARISONS[op](*args)
+    if op in _CONNECTIVES:
+        return reduce(_CONNECTIVES[op], args)
+    if op is Op.NOT:
+        return np.logical_not(args[0])
+    if op is Op.NEGATE:
+        return -_exact(args[0])
+    if op is Op.IN:
+        return reduce(np.logical_or, (args[0] == member for member in args[1:]), np.False_)
+    codes = [_int64(arg, term) for arg in args]
+    if op is Op.RECODE:
+        return recoding(term, program)[codes[0]]
+    if op is Op.POSITION:
+        return _position(term, codes[0], scope)
+    fact = program.facts[term.value]
+    rows = fact.find(*codes)
+    if op is Op.FACT:
+        return rows >= 0
+    if np.any(rows < 0):
+        missing = [int(np.broadcast_to(code, rows.shape)[rows < 0][0]) for code in codes]
+        shown = ", ".join(map(_show, fact.domains, missing))
+        raise SourceError(f"index ({shown}) is not a tuple of '{fact.name}'", term.span)
+    return rows
+
+
+def _position(term: Term, codes: Ints, scope: Scope) -> Ints:
+    domain = scope.program.domains[term.value]
+    positions = domain.positions(codes)
+    outside = (positions < 0) | (positions >= scope.size(domain))
+    if not outside.any() or 0 in scope.shape:
+        return positions
+    code, index = int(codes[outside][0]), term.args[0]
+    shown = str(code)
+    if index.op is Op.RECODE:
+        shown = _show(scope.program.domains[index.value[0]], -1 - code)
+    raise SourceError(
+        f"index {shown} is out of range: it is not in {domain.name}",
+        term.span,
+        "narrow the quantifier's range, or leave such instances out with 'where'",
+    )
+
+
+def _show(domain: Domain, code: int) -> str:
+    return domain.label(code) if domain.named and code >= 0 else str(code)
+
+
+_AGGREGATES = frozenset(
+    {Op.FORALL, Op.EXISTS, Op.SUM, Op.EXACTLY_ONE, Op.AT_MOST_ONE, Op.ALL_DIFFERENT}
+)
+
+
+def _aggregate(term: Term, scope: Scope) -> Any:
+    groups: list[list[Any]] = [[] for _ in range(np.prod(scope.shape, dtype=np.int64))]
+    quantifier = term.op in (Op.FORALL, Op.EXISTS)
+    for item in [term] if quantifier else term.args:
+        *binders, body = item.args if quantifier or item.op is Op.EACH else [item]
+        inner, parents = bind(binders, scope)
+        values = inner.spread(evaluate(body, inner)).tolist()
+        for parent, value in zip(parents.tolist(), values, strict=True):
+            groups[parent].append(value)
+    if term.op is Op.SUM:
+        return np.array([sum(group) for group in groups], object)
+    holds: dict[Op, Callable[[list[Any]], bool]] = {
+        Op.FORALL: all,
+        Op.EXISTS: any,
+        Op.EXACTLY_ONE: lambda group: sum(group) == 1,
+        Op.AT_MOST_ONE: lambda group: sum(group) <= 1,
+        Op.ALL_DIFFERENT: lambda group: len(set(group)) == len(group),
+    }
+    return np.array([holds[term.op](group) for group in groups], bool)
+
+
+def _exact(value: Any) -> Any:
+    """The value as a type in which one sum or product cannot overflow."""
+    if isinstance(value, Fraction) or np.ndim(value) == 0:
+        value = np.asarray(value).item()
+        small = isinstance(value, Fraction) or abs(value) < _SAFE_MAGNITUDE
+        return value + 0 if small else np.array(value, object)
+    if value.dtype == object or np.abs(value).max(initial=0) >= _SAFE_MAGNITUDE:
+        return value.astype(object)
+    return value.astype(np.int64, copy=False)
+
+
+def _int64(value: Any, term: Term) -> Ints:
+    array = np.asarray(value)
+    if array.dtype.kind not in "ib" and np.any((array % 1 != 0) | (abs(array) >= 2**62)):
+        raise SourceError("an index or a range's end must be an integer below 2^62", term.span)
+    return array.astype(np.int64, copy=False)

@@ -1,0 +1,113 @@
+"""Rules as written, after names and types are checked and defines are expanded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from typing import Any
+
+from kcompile_runtime.errors import Span
+
+MAX_DEPTH = 200
+"""The deepest nesting of terms, so that a walk over them may recurse."""
+
+
+class Op(StrEnum):
+    """What a term does. Each comment gives its `args`, and then its `value` if it has one."""
+
+    TRUTH = "truth"  # (); a bool
+    NUMBER = "number"  # (); an int, or a Fraction for a decimal. A named value is its code.
+    BOUND = "bound"  # (); the name that an enclosing binder gave. Yields a code.
+    VARIABLE = "variable"  # a POSITION or ROW for each axis; the variable's name
+    POSITION = "position"  # (code,); a domain's name. Out of range is an error.
+    ROW = "row"  # a code for each column; a fact's name. A missing tuple is an error.
+    FACT = "fact"  # a code for each column; a fact's name. Whether it holds the tuple.
+    RECODE = "recode"  # (code,); (source, target) named domains. -1 - code if the target lacks it.
+
+    # A formula in arithmetic counts as 0 or 1.
+    ADD = "add"  # two or more terms
+    NEGATE = "negate"  # (term,)
+    MULTIPLY = "multiply"  # (left, right), at least one of them static
+    DIVIDE = "divide"  # (left, static right)
+    FLOOR_DIVIDE = "floor_divide"  # (left, static right), as in Python
+    MODULO = "modulo"  # (left, static right), as in Python
+    SUM = "sum"  # items; `count` too
+
+    EQUAL = "equal"  # (left, right), as are the next three; `>` and `>=` swap their sides
+    NOT_EQUAL = "not_equal"
+    LESS = "less"
+    LESS_EQUAL = "less_equal"
+    IN = "in"  # (term, *static members)
+
+    NOT = "not"  # (formula,)
+    AND = "and"  # two or more formulas, as have OR and XOR
+    OR = "or"
+    XOR = "xor"
+    IMPLIES = "implies"  # (premise, conclusion)
+    IFF = "iff"  # (left, right)
+    FORALL = "forall"  # (*binders, formula)
+    EXISTS = "exists"  # (*binders, formula)
+
+    # An item is a term, or an EACH that stands for many. Arrays and slices are EACH too.
+    EACH = "each"  # (*binders, term)
+    EXACTLY_ONE = "exactly_one"  # items
+    AT_MOST_ONE = "at_most_one"  # items
+    ALL_DIFFERENT = "all_different"  # items
+    PATH = "path"  # (EACH edge's use, EACH node's mark); the name of the fact of edges
+    INCREASING = "increasing"  # (y, x)
+    DECREASING = "decreasing"  # (y, x)
+    CIRCUIT = "circuit"  # (); the whole body of a rule that was read as a circuit
+
+    # Binders apply from left to right, and never rebind a name that is in scope.
+    FOR_RANGE = "for_range"  # static (low, high), both included; the bound name
+    FOR_DOMAIN = "for_domain"  # (); (the bound name, a domain's name)
+    FOR_FACT = "for_fact"  # (); (a bound name for each column, a fact's name)
+    WHERE = "where"  # (static formula,)
+
+
+_READS_VARIABLES = frozenset({Op.VARIABLE, Op.CIRCUIT})
+
+
+class Term:
+    """One node of a rule. Terms are immutable, compare by identity, and may be shared.
+
+    A term is *static* if it mentions no variable, so that bound names alone decide it.
+    """
+
+    __slots__ = ("args", "depth", "op", "span", "static", "value")
+
+    def __init__(
+        self, op: Op, args: tuple[Term, ...] = (), value: Any = None, span: Span | None = None
+    ) -> None:
+        self.op = op
+        self.args = args
+        self.value = value
+        self.span = span
+        static, depth = op not in _READS_VARIABLES, 0
+        for arg in args:
+            static = static and arg.static
+            if arg.depth > depth:
+                depth = arg.depth
+        self.static: bool = static
+        self.depth: int = depth + 1
+
+    def __repr__(self) -> str:
+        parts = [] if self.value is None else [repr(self.value)]
+        return f"{self.op}({', '.join([*parts, *map(repr, self.args)])})"
+
+
+def walk(roots: Iterable[Term]) -> Iterator[Term]:
+    """Each distinct term under the roots once, arguments first."""
+    seen: set[Term] = set()
+    stack: list[tuple[Term | None, Iterator[Term]]] = [(None, iter(roots))]
+    while stack:
+        parent, remaining = stack[-1]
+        for term in remaining:
+            if term not in seen:
+                seen.add(term)
+                stack.append((term, iter(term.args)))
+                break
+        else:
+            stack.pop()
+            if parent is not None:
+                yield parent

@@ -1,0 +1,1 @@
+"""The loss modules, one method a file."""

@@ -1,0 +1,54 @@
+"""What the losses have in common."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from kcompile_runtime.errors import check_choice, listing
+from kcompile_runtime.files import FilePath
+from kcompile_runtime.ir.program import Rule
+from kcompile_runtime.rules import Rules, load
+from kcompile_runtime.tensors import INPUTS
+
+
+class Loss(nn.Module):
+    """A value for each row, and a reduction over the rows."""
+
+    def __init__(self, reduction: str = "mean") -> None:
+        super().__init__()
+        check_choice("reduction", reduction, ("mean", "sum", "none"))
+        self.reduction = reduction
+
+    def reduce(self, losses: Tensor) -> Tensor:
+        """The mean of no rows is 0, so that an empty batch cannot poison training."""
+        if self.reduction == "none":
+            return losses
+        return losses.mean() if self.reduction == "mean" and losses.numel() else losses.sum()
+
+
+class RuleLoss(Loss):
+    """A loss over compiled rules, given as a `Rules` or as the path of a saved one."""
+
+    def __init__(
+        self, rules: Rules | FilePath, reduction: str = "mean", inputs: str = "logits"
+    ) -> None:
+        super().__init__(reduction)
+        check_choice("inputs", inputs, INPUTS)
+        self.rules = as_rules(rules)
+        self.inputs = inputs
+
+    def announce_left_out(self, rules: Sequence[Rule], alternative: str, partial: bool) -> None:
+        """Warn of rules that this loss cannot cover, unless the user passed `partial=True`."""
+        if rules and not partial:
+            warnings.warn(
+                f"{type(self).__name__} leaves out {listing(rules)}. Add a {alternative} for "
+                "them, and pass partial=True to confirm.",
+                stacklevel=3,
+            )
+
+
+def as_rules(rules: Rules | FilePath) -> Rules:
+    return rules if isinstance(rules, Rules) else load(rules)
