@@ -16,7 +16,14 @@ if TYPE_CHECKING:
     from kcompile_runtime.errors import SourceError as SourceError
     from kcompile_runtime.errors import UnsatisfiableError as UnsatisfiableError
     from kcompile_runtime.errors import UnsupportedError as UnsupportedError
+    from kcompile_runtime.knowledge.context import KnowledgeContext as KnowledgeContext
+    from kcompile_runtime.knowledge.fusion import GatedFusion as GatedFusion
+    from kcompile_runtime.knowledge.graftnet import GraftNet as GraftNet
+    from kcompile_runtime.knowledge.graph import FactGraph as FactGraph
+    from kcompile_runtime.knowledge.retrieval import Subgraphs as Subgraphs
     from kcompile_runtime.losses.constrained import ConstrainedNLLLoss as ConstrainedNLLLoss
+    from kcompile_runtime.losses.laplacian import LaplacianLoss as LaplacianLoss
+    from kcompile_runtime.losses.preference import PreferenceLoss as PreferenceLoss
     from kcompile_runtime.losses.semantic import SemanticLoss as SemanticLoss
     from kcompile_runtime.rules import Rules as Rules
     from kcompile_runtime.rules import load as load
@@ -26,12 +33,19 @@ __version__ = "0.1.0"
 _HOMES = {
     "ArtifactError": "kcompile_runtime.errors",
     "ConstrainedNLLLoss": "kcompile_runtime.losses.constrained",
+    "FactGraph": "kcompile_runtime.knowledge.graph",
+    "GatedFusion": "kcompile_runtime.knowledge.fusion",
+    "GraftNet": "kcompile_runtime.knowledge.graftnet",
     "InputError": "kcompile_runtime.errors",
     "KCompileError": "kcompile_runtime.errors",
+    "KnowledgeContext": "kcompile_runtime.knowledge.context",
+    "LaplacianLoss": "kcompile_runtime.losses.laplacian",
     "LimitError": "kcompile_runtime.errors",
+    "PreferenceLoss": "kcompile_runtime.losses.preference",
     "Rules": "kcompile_runtime.rules",
     "SemanticLoss": "kcompile_runtime.losses.semantic",
     "SourceError": "kcompile_runtime.errors",
+    "Subgraphs": "kcompile_runtime.knowledge.retrieval",
     "UnsatisfiableError": "kcompile_runtime.errors",
     "UnsupportedError": "kcompile_runtime.errors",
     "compile": "kcompile.api",

@@ -1,0 +1,222 @@
+"""GRAFT-Net (Sun et al. 2018): answering questions from facts and linked text."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch_geometric.utils import scatter, softmax
+
+from kcompile_runtime.errors import InputError
+from kcompile_runtime.files import FilePath
+from kcompile_runtime.knowledge.graph import EdgeLists, FactGraph, check_positive, read_numbers
+from kcompile_runtime.knowledge.retrieval import ONWARD, Subgraphs, retrieve
+from kcompile_runtime.rules import Rules
+
+
+class _Links(NamedTuple):
+    """A batch of subgraphs as one graph, whose nodes and sentences are numbered from 0."""
+
+    question: Tensor  # of each node
+    source: Tensor  # of each edge; a fact gives an edge each way
+    relation: Tensor
+    target: Tensor
+    tokens: Tensor  # [sentences, length]
+    sentence: Tensor  # of each mention
+    word: Tensor
+    mentioned: Tensor
+
+
+class GraftNet(nn.Module):
+    """Scores the entities up to `hops` facts or sentences away from a question's topics.
+
+    Questions and `sentences` are tokens below `vocabulary`, padded on the right with 0.
+    `mentions` has the shape of `sentences`, and holds the node that each token names, or -100.
+    """
+
+    sentences: Tensor
+    mentions: Tensor
+
+    def __init__(
+        self,
+        rules: Rules | FilePath,
+        fact: str,
+        vocabulary: int,
+        hops: int = 3,
+        width: int = 32,
+        sentences: Tensor | None = None,
+        mentions: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        check_positive(vocabulary=vocabulary, hops=hops, width=width)
+        self.graph = graph = FactGraph(rules, fact)
+        self.words = nn.Embedding(vocabulary, width, padding_idx=0)
+        if sentences is None and mentions is None:
+            sentences = mentions = torch.zeros(0, 1, dtype=torch.long)
+        if sentences is None or mentions is None:
+            raise InputError("linked text needs both sentences and mentions")
+        sentences = self._read_tokens(sentences, "sentences")
+        mentions = graph.read_nodes(mentions, "mentions")
+        if mentions.shape != sentences.shape:
+            raise InputError(
+                f"mentions must have the shape of sentences, {list(sentences.shape)}, "
+                f"not {list(mentions.shape)}"
+            )
+        if (sentences[mentions >= 0] == 0).any():
+            raise InputError("a mention lies on token 0, which is padding")
+        self.register_buffer("sentences", sentences, persistent=False)
+        self.register_buffer("mentions", mentions, persistent=False)
+
+        # Filing an edge under its end of lower degree keeps hubs cheap to have in a subgraph.
+        degrees = graph.edge_index.flatten().bincount()[graph.edge_index]
+        lower_end = torch.where(degrees[0] <= degrees[1], *graph.edge_index)
+        self.edges_of = EdgeLists(lower_end[None], len(graph.entities))
+
+        has_text = len(sentences) > 0
+        self.question_reader = _Reader(width)
+        self.sentence_reader = _Reader(width) if has_text else None
+        self.start = nn.Linear(width, width)
+        self.layers = nn.ModuleList(
+            _Layer(width, 2 * len(graph.relations), has_text) for _ in range(hops)
+        )
+        self.answer = nn.Linear(width, 1)
+
+    def retrieve(self, topics: Tensor, size: int = 100, tolerance: float = 1e-5) -> Subgraphs:
+        """The subgraph around each row of `topics`. Nothing here is learned: call it once."""
+        check_positive(size=size)
+        topics = self.graph.read_nodes(topics, "topics")
+        if topics.dim() != 2:
+            raise InputError(f"topics must have shape [questions, n], not {list(topics.shape)}")
+        return retrieve(self.graph, self.mentions, topics, len(self.layers), size, tolerance)
+
+    def forward(self, questions: Tensor, subgraphs: Subgraphs) -> Tensor:
+        """A logit for each of `subgraphs.nodes`. Padding gets the lowest finite number."""
+        questions = self._read_tokens(questions, "questions")
+        if len(questions) != len(subgraphs):
+            raise InputError(f"got {len(questions)} questions but {len(subgraphs)} subgraphs")
+        subgraphs = subgraphs.to(questions.device)
+        present = self.graph.read_nodes(subgraphs.nodes, "subgraphs") >= 0
+        links = self._link(subgraphs, present)
+
+        read = self.question_reader(self.words(questions), questions)
+        asked = read.sum(1) / (questions > 0).sum(1, keepdim=True).clamp(min=1)
+        is_topic = subgraphs.is_topic.to(self.words.weight.dtype)
+        rank = (is_topic / is_topic.sum(1, keepdim=True).clamp(min=1))[present]
+        state = is_topic[present, None] * self.start(asked)[links.question]
+        text = self.words(links.tokens)
+        if self.sentence_reader is not None:
+            text = self.sentence_reader(text, links.tokens)
+        for layer in self.layers:
+            state, rank, text = layer(asked, state, rank, text, links)
+
+        logits = self.answer(state)[:, 0]
+        padding = logits.new_full(present.shape, torch.finfo(logits.dtype).min)
+        return padding.masked_scatter(present, logits)
+
+    def _read_tokens(self, tokens: Tensor, role: str) -> Tensor:
+        tokens = read_numbers(tokens, role, "tokens", self.words.num_embeddings, padded=False)
+        if tokens.dim() != 2 or not tokens.shape[1]:
+            raise InputError(f"{role} must have shape [{role}, length], not {list(tokens.shape)}")
+        return tokens.to(self.words.weight.device)
+
+    def _link(self, subgraphs: Subgraphs, present: Tensor) -> _Links:
+        """The facts among each question's nodes, and their mentions in its sentences."""
+        graph, question, nodes = self.graph, present.nonzero()[:, 0], subgraphs.nodes[present]
+        keys, order = (question * len(graph.entities) + nodes).sort()
+
+        def find(rows: Tensor, entities: Tensor) -> tuple[Tensor, Tensor]:
+            wanted = rows * len(graph.entities) + entities
+            places = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
+            return order[places], (keys[places] == wanted) & (entities >= 0)
+
+        near, edges = self.edges_of(nodes)
+        heads, tails = graph.edge_index[:, edges]
+        inward = heads != nodes[near]
+        far, inside = find(question[near], torch.where(inward, heads, tails))
+        near, far, inward = near[inside], far[inside], inward[inside]
+        relation = 2 * graph.edge_type[edges[inside]]
+
+        rows, places = (subgraphs.sentences >= 0).nonzero().T
+        sentences = subgraphs.sentences[rows, places]
+        mentioned, linked = find(rows[:, None], self.mentions[sentences])
+        sentence, word = linked.nonzero().T
+        return _Links(
+            question,
+            source=torch.cat([near, far]),
+            relation=torch.cat([relation + inward, relation + ~inward]),
+            target=torch.cat([far, near]),
+            tokens=self.sentences[sentences],
+            sentence=sentence,
+            word=word,
+            mentioned=mentioned[linked],
+        )
+
+
+class _Layer(nn.Module):
+    """One hop.
+
+    Each node shares its rank among its edges and mentions, by a softmax of how well they match
+    the question. An edge carries share · relu(W state + relation). A sentence is reread with the
+    states that flow into it, and divides its shares evenly among its mentions.
+    """
+
+    def __init__(self, width: int, relations: int, has_text: bool) -> None:
+        super().__init__()
+        self.ask = nn.Linear(width, width)
+        self.relations = nn.Parameter(torch.randn(relations, width))
+        self.send = nn.Linear(width, width)
+        self.reader = _Reader(width) if has_text else None
+        self.norm = nn.LayerNorm(width)
+        self.update = nn.Linear(2 * width, width)
+        self.condition = nn.Linear(width, width, bias=False)
+
+    def forward(
+        self, asked: Tensor, state: Tensor, rank: Tensor, text: Tensor, links: _Links
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        query, sent = self.ask(asked), self.send(state)
+        places = (links.sentence, links.word)
+        matches = [
+            (query @ self.relations.T)[links.question[links.source], links.relation],
+            (query[links.question[links.mentioned]] * text[places]).sum(1),
+        ]
+        senders = torch.cat([links.source, links.mentioned])
+        shares = rank[senders] * softmax(torch.cat(matches), senders, num_nodes=len(state))
+        shares, entering = shares.split([len(match) for match in matches])
+
+        # The first layers reach few nodes, and the edges of the others carry nothing.
+        live = shares.nonzero()[:, 0]
+        shares, receivers = shares[live], links.target[live]
+        messages = sent.index_select(0, links.source[live])
+        messages = (messages + self.relations.index_select(0, links.relation[live])).relu()
+        if self.reader is not None:
+            fused = entering[:, None] * sent[links.mentioned]
+            text = self.reader(text.index_put(places, fused, accumulate=True), links.tokens)
+            leaving = scatter(entering, links.sentence, dim_size=len(text), reduce="mean")
+            shares = torch.cat([shares, leaving[links.sentence]])
+            messages = torch.cat([messages, text[places].relu()])
+            receivers = torch.cat([receivers, links.mentioned])
+
+        received = scatter(shares[:, None] * messages, receivers, dim_size=len(state))
+        state = self.update(torch.cat([state, self.norm(received)], 1))
+        state = (state + self.condition(asked).index_select(0, links.question)).relu()
+        rank = (1 - ONWARD) * rank + ONWARD * scatter(shares, receivers, dim_size=len(state))
+        return state, rank, text
+
+
+class _Reader(nn.Module):
+    """A bidirectional LSTM whose directions are summed. It never sees the padding."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(width, width, batch_first=True, bidirectional=True)
+
+    def forward(self, vectors: Tensor, tokens: Tensor) -> Tensor:
+        if not len(tokens):
+            return vectors
+        length, real = tokens.shape[1], tokens > 0
+        ends = (real * torch.arange(length, device=tokens.device)).amax(1) + 1
+        packed = pack_padded_sequence(vectors, ends.cpu(), batch_first=True, enforce_sorted=False)
+        read, _ = pad_packed_sequence(self.lstm(packed)[0], batch_first=True, total_length=length)
+        return read.unflatten(2, (2, -1)).sum(2) * real[..., None]

@@ -1,0 +1,168 @@
+"""A fact of pairs or triples, read as a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from kcompile_runtime.errors import InputError, did_you_mean, listing
+from kcompile_runtime.files import FilePath
+from kcompile_runtime.ir.symbols import Domain, Fact
+from kcompile_runtime.losses.base import as_rules
+from kcompile_runtime.rules import Rules
+from kcompile_runtime.tensors import UNKNOWN, require
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
+
+Value = int | str
+
+
+def fact_graph(rules: Rules | FilePath, name: str) -> Data:
+    """The fact as a torch-geometric graph, with the names of its nodes and of its edge types."""
+    from torch_geometric.data import Data
+
+    graph = FactGraph(rules, name)
+    return Data(
+        edge_index=graph.edge_index,
+        edge_type=graph.edge_type,
+        num_nodes=len(graph.entities),
+        entities=graph.entities,
+        relations=graph.relations,
+    )
+
+
+class FactGraph(nn.Module):
+    """An edge for each `(head, tail)` or `(head, relation, tail)` of a fact, in the fact's order.
+
+    A node is an entity's position in its domain. If heads and tails have different domains, the
+    tails' nodes follow the heads'.
+    """
+
+    edge_index: Tensor
+    edge_type: Tensor
+
+    def __init__(self, rules: Rules | FilePath, name: str) -> None:
+        super().__init__()
+        fact = _find_fact(as_rules(rules), name)
+        heads, *middle, tails = fact.domains
+        self.name = name
+        self.arity = len(fact.domains)
+        self.entities = _values(heads) + (() if heads.name == tails.name else _values(tails))
+        self.relations = _values(middle[0]) if middle else (name,)
+        first_tail = len(self.entities) - len(_values(tails))
+        ends = np.stack([fact.rows[:, 0], fact.rows[:, -1] + first_tail])
+        types = fact.rows[:, 1].copy() if middle else np.zeros(fact.size, np.int64)
+        self.register_buffer("edge_index", torch.from_numpy(ends), persistent=False)
+        self.register_buffer("edge_type", torch.from_numpy(types), persistent=False)
+
+    def extra_repr(self) -> str:
+        return f"{self.name!r}, entities={len(self.entities)}, edges={len(self.edge_type)}"
+
+    def nodes(self, entities: Iterable[Iterable[Value]]) -> Tensor:
+        """The nodes of each input's entities, as `[inputs, most entities]` padded with -100."""
+        rows = []
+        for row in entities:
+            if isinstance(row, str) or not isinstance(row, Iterable):
+                raise InputError(
+                    f"expected a list of entities for each input, not {row!r}",
+                    hint="one input with one entity is written [[entity]]",
+                )
+            rows.append(torch.tensor([self._node(entity) for entity in row], dtype=torch.long))
+        if not rows:
+            return self.edge_type.new_zeros(0, 0)
+        return pad_sequence(rows, True, UNKNOWN).to(self.edge_type.device)
+
+    def read_nodes(self, nodes: Tensor, role: str, padded: bool = True) -> Tensor:
+        """A user's tensor of nodes, checked and on this graph's device."""
+        meaning = f"entities of '{self.name}'"
+        numbers = read_numbers(nodes, role, meaning, len(self.entities), padded)
+        return numbers.to(self.edge_type.device)
+
+    def _node(self, entity: Value) -> int:
+        node = self._node_by_entity.get(entity) if isinstance(entity, Value | np.integer) else None
+        if node is None:
+            raise InputError(
+                f"'{self.name}' has no entity {entity!r}",
+                hint=did_you_mean(str(entity), map(str, self.entities)),
+            )
+        if node < 0:
+            raise InputError(
+                f"{entity!r} is in both domains of '{self.name}', so it names two nodes",
+                hint="give heads and tails one domain if they are the same entities",
+            )
+        return node
+
+    @cached_property
+    def _node_by_entity(self) -> dict[Value, int]:
+        nodes: dict[Value, int] = {}
+        for node, entity in enumerate(self.entities):
+            nodes[entity] = -1 if entity in nodes else node
+        return nodes
+
+
+class EdgeLists(nn.Module):
+    """Edges filed under nodes, so that a look-up costs only as much as it returns."""
+
+    starts: Tensor
+    edges: Tensor
+
+    def __init__(self, owners: Tensor, nodes: int) -> None:
+        """Edge `e` is filed under each node in `owners[:, e]`."""
+        super().__init__()
+        counts = owners.flatten().bincount(minlength=nodes)
+        starts = nn.functional.pad(counts.cumsum(0), (1, 0))
+        edges = owners.flatten().argsort(stable=True) % max(owners.shape[1], 1)
+        self.register_buffer("starts", starts, persistent=False)
+        self.register_buffer("edges", edges, persistent=False)
+
+    def forward(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """For each edge of each of the nodes: the place in `nodes`, and the edge."""
+        counts = self.starts[nodes + 1] - self.starts[nodes]
+        places = counts.repeat_interleave()
+        shifts = self.starts[nodes + 1] - counts.cumsum(0)
+        return places, self.edges[torch.arange(len(places), device=nodes.device) + shifts[places]]
+
+
+def read_numbers(numbers: Tensor, role: str, meaning: str, count: int, padded: bool) -> Tensor:
+    """Integers from 0 to `count - 1`, and -100 too if `padded`, as int64."""
+    whole = isinstance(numbers, Tensor) and not numbers.is_floating_point()
+    if not whole or numbers.dtype is torch.bool:
+        found = numbers.dtype if isinstance(numbers, Tensor) else type(numbers).__name__
+        raise InputError(f"{role} must be a tensor of integers that number {meaning}, not {found}")
+    numbers = numbers.long()
+    valid = ((numbers >= 0) & (numbers < count)) | ((numbers == UNKNOWN) & padded)
+    padding = f", or {UNKNOWN} as padding" if padded else ""
+    require(valid, numbers, f"{role} must hold {meaning}, from 0 to {count - 1}{padding}")
+    return numbers
+
+
+def check_positive(**options: int) -> None:
+    for option, value in options.items():
+        if not isinstance(value, int | np.integer) or value < 1:
+            raise InputError(f"{option} must be a positive integer, not {value!r}")
+
+
+def _find_fact(rules: Rules, name: str) -> Fact:
+    facts = rules.program.facts
+    if name not in facts:
+        raise InputError(
+            f"unknown fact {name!r}; the rules declare {listing(facts) or 'none'}",
+            hint=did_you_mean(str(name), facts),
+        )
+    if len(facts[name].domains) not in (2, 3):
+        raise InputError(
+            f"a graph needs a fact of (head, tail) or (head, relation, tail), "
+            f"but '{name}' is over ({listing(domain.name for domain in facts[name].domains)})"
+        )
+    return facts[name]
+
+
+def _values(domain: Domain) -> tuple[Value, ...]:
+    return tuple(domain.values or ())

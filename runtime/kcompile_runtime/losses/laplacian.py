@@ -1,0 +1,62 @@
+"""Graph consistency: related entities should have similar features."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from kcompile_runtime.errors import InputError
+from kcompile_runtime.files import FilePath
+from kcompile_runtime.knowledge.graph import FactGraph
+from kcompile_runtime.losses.base import Loss, as_rules
+from kcompile_runtime.rules import Rules
+from kcompile_runtime.tensors import require, result_dtype
+
+
+class LaplacianLoss(Loss):
+    """weight · ‖x_i - x_j‖² for each pair (i, j) of a fact, whose sum is trace(Xᵀ L X).
+
+    `weights` has one for each pair, in the fact's order. Unreduced, the loss is `[..., pairs]`.
+    """
+
+    weights: Tensor | None
+
+    def __init__(
+        self,
+        rules: Rules | FilePath,
+        fact: str,
+        weights: Tensor | None = None,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(reduction)
+        self.rules = as_rules(rules)
+        self.graph = FactGraph(self.rules, fact)
+        if self.graph.arity != 2:
+            raise InputError(f"LaplacianLoss needs a fact of pairs, but '{fact}' has triples")
+        if weights is not None:
+            weights, pairs = torch.as_tensor(weights), len(self.graph.edge_type)
+            if weights.shape != (pairs,):
+                raise InputError(
+                    f"weights must have shape [{pairs}], one for each distinct pair of '{fact}', "
+                    f"not {list(weights.shape)}"
+                )
+            require(weights.isfinite() & (weights >= 0), weights, "weights must be finite and >= 0")
+        if isinstance(weights, nn.Parameter):
+            self.weights = weights
+        else:
+            self.register_buffer("weights", weights)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """`features` is `[..., entities, any]`, with a row for each node of the fact's graph."""
+        entities = len(self.graph.entities)
+        if features.dim() < 2 or features.shape[-2] != entities:
+            raise InputError(
+                f"features must have shape [..., {entities}, n], a row for each entity of "
+                f"'{self.graph.name}', not {list(features.shape)}"
+            )
+        features = features.to(result_dtype(features))
+        heads, tails = self.graph.edge_index.to(features.device)
+        # Differences, unlike a product with L, lose no digits when neighbours are close.
+        gaps = features.index_select(-2, heads) - features.index_select(-2, tails)
+        losses = torch.linalg.vecdot(gaps, gaps)
+        return self.reduce(losses if self.weights is None else losses * self.weights.to(losses))
