@@ -1,0 +1,51 @@
+"""Explaining why no assignment obeys the rules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kcompile.budget import Budget
+from kcompile_runtime.errors import LimitError, UnsatisfiableError
+from kcompile_runtime.ir.clauses import Clauses
+from kcompile_runtime.ir.program import Program, Rule
+from kcompile_runtime.sat import RuleSolver
+
+_MOST_LISTED = 20
+_TEXT_WIDTH = 80
+
+
+def unsatisfiable_error(program: Program, clauses: Clauses, budget: Budget) -> UnsatisfiableError:
+    """The error for rules that are known to be unsatisfiable, naming a minimal conflict."""
+    budget.stage = "looking for the conflict"
+    try:
+        conflict = RuleSolver(clauses, budget.check).conflict()
+    except LimitError:
+        return UnsatisfiableError(
+            "the rules are unsatisfiable, and the budget ran out before the conflict was found",
+            hint="raise --timeout to have the conflicting rules named",
+        )
+    return conflict_error([program.rules[index] for index in conflict])
+
+
+def conflict_error(rules: Sequence[Rule]) -> UnsatisfiableError:
+    """The error that lists a minimal conflict."""
+    if len(rules) == 1:
+        return UnsatisfiableError(
+            f"the rules are unsatisfiable: {rules[0]} can never hold",
+            rules[0].span,
+            "correct the rule, or give it a weight to make it soft",
+        )
+    lines = [f"the rules are unsatisfiable: these {len(rules):,} cannot all hold"]
+    lines += [f"    {describe(rule)}" for rule in rules[:_MOST_LISTED]]
+    if len(rules) > _MOST_LISTED:
+        lines.append(f"    and {len(rules) - _MOST_LISTED:,} more: see 'kcompile check --json'")
+    hint = "correct or remove any one of them, or give it a weight, to end this conflict"
+    return UnsatisfiableError("\n".join(lines), rules[0].span._replace(source_line=""), hint)
+
+
+def describe(rule: Rule) -> str:
+    """A rule's name, place and text on one line."""
+    text = " ".join(rule.text.split())
+    if len(text) > _TEXT_WIDTH:
+        text = f"{text[: _TEXT_WIDTH - 3]}..."
+    return f"{rule}: {text}" if text else str(rule)

@@ -1,0 +1,278 @@
+"""Ground formulas become a `Cnf` that has exactly one model for each of theirs."""
+
+from __future__ import annotations
+
+import gc
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, product
+from typing import NamedTuple
+
+import numpy as np
+
+from kcompile.budget import Budget
+from kcompile.cnf.model import Clause, Cnf, Constraint, Linear, Literal, Path
+from kcompile.cnf.tabulate import Disjunction, plain_clauses, tabulated_clauses
+from kcompile.frontend.ground import Grounder
+from kcompile.frontend.ground_formulas import (
+    Carry,
+    Formula,
+    Formulas,
+    Iff,
+    IsPath,
+    Junction,
+    Node,
+    Operand,
+    Terms,
+    Within,
+)
+from kcompile_runtime.ir.clauses import STRUCTURAL
+from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.symbols import Ints
+from kcompile_runtime.ir.terms import MAX_DEPTH
+
+# Distributing may write this many literals, and so many more for each one in the formula.
+_FREE_LITERALS = 128
+_GROWTH = 4
+_FRAMES_PER_LEVEL = 50
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """`owners` has each constraint's hard rule, or STRUCTURAL if it only defines a variable.
+
+    `choices` has the variables that were declared with a domain, which may be of two values.
+    """
+
+    cnf: Cnf
+    indicator_rules: Ints
+    owners: Sequence[int]
+    choices: Sequence[range]
+
+
+def encode(program: Program, budget: Budget) -> Encoding:
+    """Ground and encode the logical rules. One that is plainly false gives an empty clause."""
+    with room_to_ground():
+        grounder = Grounder(program, budget)
+        encoder = _Encoder(grounder.formulas)
+        indicator = grounder.kept - len(grounder.indicator_rules)
+        for index in grounder.frames.logical_rules:
+            instances = grounder.instances(index)
+            encoder.rule = index
+            if program.rules[index].weight is None:
+                encoder.require(instances)
+                continue
+            for instance in instances:
+                encoder.define(instance, indicator)
+                indicator += 1
+        budget.costly = ()
+        sizes = tuple(grounder.formulas.sizes)
+        cnf = Cnf(sizes, grounder.kept, grounder.hidden, tuple(encoder.constraints))
+        indicator_rules = np.array(grounder.indicator_rules, np.int64)
+        return Encoding(cnf, indicator_rules, encoder.owners, grounder.choices)
+
+
+@contextmanager
+def room_to_ground() -> Iterator[None]:
+    """Allow the deepest terms, and spare the collector millions of objects that all stay alive."""
+    collecting, depth = gc.isenabled(), sys.getrecursionlimit()
+    gc.disable()
+    sys.setrecursionlimit(depth + _FRAMES_PER_LEVEL * MAX_DEPTH)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(depth)
+        if collecting:
+            gc.enable()
+
+
+class _Expansion(NamedTuple):
+    """A formula as clauses, and how many literals it had before they were distributed."""
+
+    clauses: Sequence[Disjunction]
+    weight: int
+
+
+class _Encoder:
+    """Distributes what is small. The rest gets auxiliaries, each equivalent to what it names."""
+
+    def __init__(self, formulas: Formulas) -> None:
+        self.formulas = formulas
+        self.rule = 0
+        self.constraints: list[Constraint] = []
+        self.owners: list[int] = []
+        self._names: dict[Node, Literal] = {}
+        self._expansions: dict[Node, _Expansion] = {}
+        self._inlined: set[Node] = set()
+
+    def require(self, instances: Sequence[Formula]) -> None:
+        """Add a hard rule."""
+        clauses: dict[Disjunction, None] = {}
+        seen: set[Node] = set()
+        pending = list(reversed(instances))
+        while pending:
+            formula = pending.pop()
+            self.formulas.spend(1)
+            if isinstance(formula, tuple):
+                clauses[formula,] = None
+            elif isinstance(formula, bool):
+                if not formula:
+                    clauses[()] = None
+            elif isinstance(formula, Junction) and formula.is_or and not formula.nodes:
+                clauses[formula.literals] = None
+            elif formula not in seen:
+                seen.add(formula)
+                if isinstance(formula, Junction) and not formula.is_or:
+                    pending += formula.nodes[::-1] + formula.literals[::-1]
+                elif whole := self._whole(formula):
+                    self._add(whole, self.rule)
+                else:
+                    clauses.update(dict.fromkeys(self._expand(formula).clauses))
+        self.constraints += [Clause(literals, self.rule) for literals in clauses]
+        self.owners += [self.rule] * len(clauses)
+
+    def define(self, formula: Formula, variable: int | None = None) -> int:
+        """Make a bool true exactly when the formula holds. A new one follows all that it reads."""
+        whole = self._whole(formula)
+        sides = () if whole else (formula, self.formulas.negate(formula))
+        expansions = [self._expand(it) if isinstance(it, Node) else self._part(it) for it in sides]
+        if variable is None:
+            variable = self.formulas.new_variable(2)
+        if whole:
+            self._add(whole._replace(result=variable), STRUCTURAL)
+        for (clauses, _), mask in zip(expansions, (0b01, 0b10), strict=False):
+            self.formulas.spend(len(clauses))
+            for literals in clauses:
+                self._add(Clause((*literals, (variable, mask)), self.rule), STRUCTURAL)
+        return variable
+
+    def _add(self, constraint: Constraint, owner: int) -> None:
+        self.constraints.append(constraint)
+        self.owners.append(owner)
+
+    def _whole(self, formula: Formula) -> Linear | Path | None:
+        """A sum or a path as one constraint, unless it is neither or is just clauses."""
+        if isinstance(formula, Within) and formula.inside:
+            terms = self._terms(formula.terms)
+            if plain_clauses(terms, formula) is None:
+                return Linear(terms, formula.low, formula.high, None, self.rule)
+        if isinstance(formula, IsPath) and formula.holds:
+            taken: set[int] = set()
+            used = tuple([self._own_bool(part, taken) for part in formula.used])
+            marked = tuple([self._own_bool(part, taken) for part in formula.marked])
+            return Path(formula.edges, used, marked, None, self.rule)
+        return None
+
+    def _own_bool(self, formula: Formula, taken: set[int]) -> int:
+        """A bool that equals the formula, and that no other part of the path has taken."""
+        if isinstance(formula, tuple):
+            variable, mask = formula
+            if mask == 0b10 and self.formulas.sizes[variable] == 2 and variable not in taken:
+                taken.add(variable)
+                return variable
+        return self.define(formula)
+
+    def _name(self, node: Node) -> Literal:
+        if node not in self._names:
+            opposite = self.formulas.opposite(node)
+            stated = opposite if _is_denial(node) else node
+            variable = self.define(stated)
+            self._names[stated] = variable, 0b10
+            self._names[opposite if stated is node else node] = variable, 0b01
+        return self._names[node]
+
+    def _terms(self, terms: Terms) -> tuple[tuple[int, tuple[int, ...]], ...]:
+        """The terms over variables alone."""
+        tables: dict[int, tuple[int, ...]] = {}
+        for operand, table in terms:
+            variable, mask = self._operand(operand)
+            if mask == 0b01:
+                table = table[::-1]
+            if variable in tables:
+                # The sum has both a formula and its negation.
+                table = tuple(map(sum, zip(table, tables[variable], strict=True)))
+            tables[variable] = table
+        return tuple(tables.items())
+
+    def _operand(self, operand: Operand) -> Literal:
+        if isinstance(operand, int):
+            return operand, 0b10
+        if isinstance(operand, Carry) and operand not in self._names:
+            terms = self._terms(operand.terms)
+            variable = self.formulas.new_variable(operand.size)
+            self._names[operand] = variable, 0b10
+            taken = tuple(-operand.divisor * carry for carry in range(operand.size))
+            low, high = -operand.offset, operand.divisor - 1 - operand.offset
+            self._add(Linear((*terms, (variable, taken)), low, high, None, self.rule), STRUCTURAL)
+        return self._name(operand)
+
+    def _part(self, formula: Formula) -> _Expansion:
+        """Clauses for a part of a larger formula. A large part is written out only once."""
+        if isinstance(formula, bool):
+            return _Expansion([] if formula else [()], 1)
+        if isinstance(formula, Node):
+            if formula not in self._names:
+                expansion = self._expand(formula)
+                if expansion.weight <= _FREE_LITERALS or formula not in self._inlined:
+                    self._inlined.add(formula)
+                    return expansion
+            formula = self._name(formula)
+        return _Expansion([(formula,)], 1)
+
+    def _expand(self, node: Node) -> _Expansion:
+        if node not in self._expansions:
+            expansion = self._expansions[node] = self._distribute(node)
+            self.formulas.spend(sum(map(len, expansion.clauses)))
+        return self._expansions[node]
+
+    def _distribute(self, node: Node) -> _Expansion:
+        build = self.formulas
+        if isinstance(node, Junction) and node.is_or:
+            return self._either(node.literals, node.nodes)
+        if isinstance(node, Junction):
+            return _both([self._part(part) for part in chain(node.literals, node.nodes)])
+        if isinstance(node, Iff):
+            sides = (build.negate(node.left), node.right), (node.left, build.negate(node.right))
+            return _both([self._either((), side) for side in sides])
+        if isinstance(node, Within):
+            terms = self._terms(node.terms)
+            clauses = plain_clauses(terms, node)
+            if clauses is None:
+                clauses = tabulated_clauses(terms, node)
+            if clauses is not None:
+                return _Expansion(clauses, sum(map(len, clauses)))
+        return _Expansion([(self._name(node),)], 1)
+
+    def _either(self, literals: Disjunction, formulas: Sequence[Formula]) -> _Expansion:
+        parts = [_Expansion([literals], len(literals)), *map(self._part, formulas)]
+        weight = sum(part.weight for part in parts)
+        counts = [len(part.clauses) for part in parts]
+        if 0 in counts:
+            return _Expansion([], 1)
+        width = sum(sum(map(len, part.clauses)) / len(part.clauses) for part in parts)
+        allowed = _FREE_LITERALS + _GROWTH * weight
+        if sum(map(math.log, counts)) > math.log(allowed / max(width, 1)):
+            for at, formula in enumerate(formulas, 1):
+                if counts[at] > 1 and isinstance(formula, Node):
+                    parts[at] = _Expansion([(self._name(formula),)], 1)
+            weight = sum(part.weight for part in parts)
+        choices = product(*(part.clauses for part in parts))
+        merged = (self.formulas.merge(True, chain.from_iterable(choice)) for choice in choices)
+        return _Expansion(
+            list({tuple(sorted(it)): None for it in merged if it is not None}), weight
+        )
+
+
+def _both(parts: Sequence[_Expansion]) -> _Expansion:
+    clauses = dict.fromkeys(chain.from_iterable(part.clauses for part in parts))
+    return _Expansion(list(clauses), sum(part.weight for part in parts))
+
+
+def _is_denial(node: Node) -> bool:
+    """Whether only the node's negation can be stated whole."""
+    return (isinstance(node, Within) and not node.inside) or (
+        isinstance(node, IsPath) and not node.holds
+    )

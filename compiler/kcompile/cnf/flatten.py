@@ -1,0 +1,143 @@
+"""A `Cnf` as plain clauses over Boolean variables, with the same number of models."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate, chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from kcompile.backends.builder import bits
+from kcompile.budget import Budget
+from kcompile.cnf import conditions
+from kcompile.cnf.encode import Encoding
+from kcompile.cnf.gates import TRUE, Gates, folded
+from kcompile.cnf.model import Clause, Linear, Path
+from kcompile_runtime.ir.clauses import STRUCTURAL, Clauses
+from kcompile_runtime.ir.symbols import Ints
+
+_CLAUSES_PER_CHECK = 4096
+
+
+def to_clauses(encoding: Encoding, budget: Budget) -> Clauses:
+    """Constraints of one shape are written out once, and copied with their own variables."""
+    budget.stage = "writing clauses"
+    cnf = encoding.cnf
+    writer = _Writer(cnf.sizes, encoding.choices, budget)
+    plain: list[Clause] = []
+    plain_owners: list[int] = []
+    alike: dict[Any, list[tuple[Linear | Path, int]]] = defaultdict(list)
+    for constraint, owner in zip(cnf.constraints, encoding.owners, strict=True):
+        if isinstance(constraint, Clause):
+            plain.append(constraint)
+            plain_owners.append(owner)
+        else:
+            alike[writer.shape(constraint)].append((constraint, owner))
+    writer.add_clauses(plain, plain_owners)
+    writer.add_choices()
+    for group in alike.values():
+        budget.costly = (group[0][0].rule,)
+        writer.add_alike(group)
+    budget.costly = ()
+    return writer.result()
+
+
+def _variables(constraint: Linear | Path) -> list[int]:
+    result = [] if constraint.result is None else [constraint.result]
+    if isinstance(constraint, Path):
+        return [*constraint.used, *constraint.marked, *result]
+    return [*(variable for variable, _ in constraint.terms), *result]
+
+
+class _Writer:
+    def __init__(self, sizes: Sequence[int], choices: Sequence[range], budget: Budget) -> None:
+        self._sizes = sizes
+        self._budget = budget
+        self._one_hot = [size != 2 for size in sizes]
+        for span in choices:
+            self._one_hot[span.start : span.stop] = [True] * len(span)
+        self._widths = np.where(self._one_hot, sizes, 1).astype(np.int64)
+        self._firsts = np.cumsum(self._widths) - self._widths + 1
+        self._variables = int(self._widths.sum())
+        self._parts: list[tuple[Ints, Ints, Ints]] = []
+
+    def result(self) -> Clauses:
+        literals, lengths, owners = (np.concatenate(it) for it in zip(*self._parts, strict=True))
+        return Clauses(self._variables, np.append(0, np.cumsum(lengths)), literals, owners)
+
+    def add_clauses(self, clauses: Sequence[Clause], owners: Sequence[int]) -> None:
+        firsts, one_hot = self._firsts.tolist(), self._one_hot
+        literals: list[int] = []
+        stops = [0]
+        for index, clause in enumerate(clauses):
+            if not index % _CLAUSES_PER_CHECK or len(clause.literals) > 2:
+                self._budget.check()
+            for variable, mask in clause.literals:
+                first = firsts[variable]
+                if not one_hot[variable]:
+                    literals.append(first if mask == 0b10 else -first)
+                elif mask.bit_count() + 1 == (size := self._sizes[variable]) > 2:
+                    literals.append(-(first + (mask ^ (1 << size) - 1).bit_length() - 1))
+                else:
+                    literals += [first + value for value in bits(mask)]
+                    self._budget.check()
+            stops.append(len(literals))
+        self._parts.append(
+            (np.array(literals, np.int64), np.diff(stops), np.array(owners, np.int64))
+        )
+
+    def add_choices(self) -> None:
+        """Each choice takes exactly one value."""
+        choices = np.flatnonzero(self._one_hot)
+        for size in np.unique(self._widths[choices]).tolist():
+            gates = Gates(size)
+            values = list(range(TRUE + 1, gates.variables + 1))
+            group = choices[self._widths[choices] == size]
+            clauses = [values, *conditions.at_most_one(gates, values)]
+            self._copy(gates, clauses, group[:, None], np.full(len(group), STRUCTURAL))
+
+    def shape(self, constraint: Linear | Path) -> Any:
+        one_hot = tuple([self._one_hot[variable] for variable in _variables(constraint)])
+        if isinstance(constraint, Path):
+            return one_hot, constraint.edges, len(constraint.marked)
+        tables = tuple([table for _, table in constraint.terms])
+        return one_hot, tables, constraint.low, constraint.high
+
+    def add_alike(self, group: Sequence[tuple[Linear | Path, int]]) -> None:
+        variables = np.array([_variables(constraint) for constraint, _ in group], np.int64)
+        widths = self._widths[variables[0]].tolist()
+        gates, model, check = Gates(sum(widths)), group[0][0], self._budget.check
+        spans = pairwise(accumulate(widths, initial=TRUE + 1))
+        values = [
+            range(start, stop) if stop > start + 1 else (-start, start) for start, stop in spans
+        ]
+        if isinstance(model, Path):
+            flags = [literals[1] for literals in values]
+            used, marked = flags[: len(model.used)], flags[len(model.used) :][: len(model.marked)]
+            clauses = conditions.simple_path(gates, model.edges, used, marked, check)
+        else:
+            terms = [(values[at], table) for at, (_, table) in enumerate(model.terms)]
+            clauses = conditions.sum_within(gates, terms, model.low, model.high, check)
+        if model.result is not None:
+            holds, result = gates.all([gates.any(clause) for clause in clauses]), values[-1][1]
+            clauses = [[-result, holds], [result, -holds]]
+        self._copy(gates, clauses, variables, np.array([owner for _, owner in group], np.int64))
+
+    def _copy(self, gates: Gates, clauses: list[list[int]], variables: Ints, owners: Ints) -> None:
+        """Write the gates and the clauses for each row of variables, which feeds the inputs."""
+        template = gates.definitions + folded(clauses)
+        local = np.fromiter(chain.from_iterable(template), np.int64)
+        self._budget.check(8 * len(owners) * len(local))
+        widths = self._widths[variables[0]]
+        steps = np.arange(widths.sum()) - np.repeat(np.cumsum(widths) - widths, widths)
+        inputs = np.repeat(self._firsts[variables], widths, axis=1) + steps
+        count = gates.variables - TRUE - len(steps)
+        fresh = np.arange(len(owners) * count).reshape(len(owners), count) + self._variables + 1
+        self._variables += fresh.size
+        literals = np.hstack([inputs, fresh])[:, np.abs(local) - TRUE - 1] * np.sign(local)
+        lengths = np.tile(np.fromiter(map(len, template), np.int64), len(owners))
+        defining = np.arange(len(template)) < len(gates.definitions)
+        clause_owners = np.where(defining, STRUCTURAL, owners[:, None])
+        self._parts.append((literals.ravel(), lengths, clause_owners.ravel()))

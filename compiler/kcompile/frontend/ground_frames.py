@@ -1,0 +1,157 @@
+"""The instances of every binder, found and counted before anything is ground."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import TypeVar
+
+import numpy as np
+
+from kcompile.budget import Budget
+from kcompile.frontend.ground_formulas import Formula
+from kcompile.frontend.ground_sums import Sum
+from kcompile_runtime.errors import LimitError
+from kcompile_runtime.ir.program import Program, Rule
+from kcompile_runtime.ir.static import Scope, bind
+from kcompile_runtime.ir.symbols import Domain
+from kcompile_runtime.ir.terms import Op, Term
+
+_Item = TypeVar("_Item")
+_BINDING = frozenset({Op.FORALL, Op.EXISTS, Op.EACH})
+_SHAREABLE = frozenset(
+    {Op.FORALL, Op.EXISTS, Op.SUM, Op.EXACTLY_ONE, Op.AT_MOST_ONE, Op.ALL_DIFFERENT, Op.PATH}
+)
+_BATCH = 4096
+# A table's entry costs far less time and memory than an instance of a term.
+_ENTRIES_PER_TERM = 4
+
+
+class Frame:
+    """The instances under some binders, and what has been ground there.
+
+    Those from `starts[k]` up to `starts[k + 1]` belong to instance k of the enclosing frame.
+    """
+
+    def __init__(self, scope: Scope, starts: list[int]) -> None:
+        self.scope = scope
+        self.size = scope.shape[0]
+        self.starts = starts
+        self.inner: dict[Term, Frame] = {}
+        self.measured: set[Term] = set()
+        self.formulas: dict[Term, list[Formula]] = {}
+        self.sums: dict[Term, list[Sum]] = {}
+
+
+class Frames:
+    """Holds a program to `Budget.ground_size`, which counts each instance of each term."""
+
+    def __init__(self, program: Program, budget: Budget) -> None:
+        self.root = Frame(Scope(program, limit=budget.ground_size), [0, 1])
+        self.logical_rules = [k for k, it in enumerate(program.rules) if not program.is_numeric(it)]
+        self._rules = budget.rules = program.rules
+        self._budget = budget
+        self._spent = self._next_check = self._rule = 0
+        self._limit = budget.ground_size * _ENTRIES_PER_TERM
+        self._free: dict[Term, frozenset[str]] = {}
+        self._positions: dict[Domain, dict[int, int]] = {}
+        budget.stage = "grounding"
+        for index in self.logical_rules:
+            self.work_on(index)
+            self._measure(program.rules[index].body, self.root)
+        # Tables and clauses now get the same allowance again.
+        self._spent = self._next_check = 0
+
+    def work_on(self, index: int) -> None:
+        self._rule = index
+        self.spend(1)
+
+    def spend(self, entries: int) -> None:
+        self._spent += entries
+        if self._spent > self._next_check:
+            if self._spent > self._limit:
+                raise self._too_large()
+            self._next_check = min(self._spent + _BATCH, self._limit)
+            self._check()
+
+    def _check(self) -> None:
+        self._budget.costly = (self._rule,)
+        self._budget.fraction = self._rule / len(self._rules)
+        self._budget.check()
+
+    def _too_large(self) -> LimitError:
+        rule = self._rules[self._rule]
+        return LimitError(
+            f"rule '{rule.name}' takes the grounding past its limit of "
+            f"{self._budget.ground_size:,} terms",
+            rule.span,
+            "walk a fact's tuples or a narrower range instead of filtering with 'where', "
+            "or pass --no-circuit and train with FuzzyLoss",
+        )
+
+    def paced(self, results: Iterator[_Item], frame: Frame) -> Iterator[_Item]:
+        """The results of a frame's instances, with the budget checked between batches."""
+        if frame.size <= _BATCH:
+            return results
+
+        def batches() -> Iterator[Iterator[_Item]]:
+            for _ in range(0, frame.size, _BATCH):
+                self._check()
+                yield islice(results, _BATCH)
+
+        return chain.from_iterable(batches())
+
+    def outermost(self, rule: Rule) -> tuple[Term, Frame]:
+        """What lies under the rule's outermost `forall`, or else its whole body."""
+        if rule.body.op is Op.FORALL:
+            return rule.body.args[-1], self.inside(rule.body, self.root)
+        return rule.body, self.root
+
+    def inside(self, term: Term, frame: Frame) -> Frame:
+        """The frame of the body of a term with binders."""
+        if term not in frame.inner:
+            try:
+                scope, parents = bind(term.args[:-1], frame.scope)
+            except LimitError:
+                raise self._too_large() from None
+            starts = np.searchsorted(parents, np.arange(frame.size + 1))
+            frame.inner[term] = Frame(scope, starts.tolist())
+        return frame.inner[term]
+
+    def is_shared(self, term: Term) -> bool:
+        """Whether a costly term reads no bound name, so that one grounding serves everywhere."""
+        return term.op in _SHAREABLE and not self._free_names(term)
+
+    def positions(self, domain: Domain) -> dict[int, int]:
+        """The position of each of a domain's codes."""
+        if domain not in self._positions:
+            codes = domain.codes(np.arange(domain.size or 0)).tolist()
+            self._positions[domain] = dict(zip(codes, range(len(codes)), strict=True))
+        return self._positions[domain]
+
+    def _free_names(self, term: Term) -> frozenset[str]:
+        if term not in self._free:
+            names = {term.value} if term.op is Op.BOUND else set()
+            for arg in reversed(term.args):
+                if arg.op is Op.FOR_RANGE:
+                    names.discard(arg.value)
+                elif arg.op is Op.FOR_DOMAIN:
+                    names.discard(arg.value[0])
+                elif arg.op is Op.FOR_FACT:
+                    names.difference_update(arg.value[0])
+                names |= self._free_names(arg)
+            self._free[term] = frozenset(names)
+        return self._free[term]
+
+    def _measure(self, term: Term, frame: Frame) -> None:
+        if term in frame.measured or not frame.size:
+            return
+        frame.measured.add(term)
+        self.spend(frame.size * _ENTRIES_PER_TERM)
+        if frame is not self.root and self.is_shared(term):
+            self._measure(term, self.root)
+        elif term.op in _BINDING:
+            self._measure(term.args[-1], self.inside(term, frame))
+        elif not term.static and term.op is not Op.VARIABLE:
+            for arg in term.args:
+                self._measure(arg, frame)

@@ -1,0 +1,202 @@
+"""Ground arithmetic. Every expression is a constant plus a table look-up for each operand."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
+from functools import lru_cache
+from itertools import chain, combinations
+from typing import Any, NamedTuple
+
+from kcompile.frontend.ground_formulas import Carry, Formula, Formulas, Node, Operand, Within
+
+Number = int | Fraction
+Table = tuple[Any, ...]
+
+
+class Sum(NamedTuple):
+    constant: Number
+    tables: dict[Operand, Table]
+
+
+@lru_cache(maxsize=256)
+def mask_table(mask: int, size: int) -> tuple[int, ...]:
+    """1 for each value in the mask, and 0 for the others."""
+    return tuple(map(int, f"{mask:0{size}b}"[::-1]))
+
+
+def mask_of(flags: Iterable[bool]) -> int:
+    return int("".join(["1" if flag else "0" for flag in flags])[::-1], 2)
+
+
+def as_sum(formulas: Formulas, formula: Formula) -> Sum:
+    """1 where the formula holds, and 0 elsewhere."""
+    if isinstance(formula, tuple):
+        variable, mask = formula
+        return Sum(0, {variable: mask_table(mask, formulas.sizes[variable])})
+    return Sum(int(formula), {}) if isinstance(formula, bool) else Sum(0, {formula: (0, 1)})
+
+
+def add(formulas: Formulas, parts: Iterable[Sum]) -> Sum:
+    total: Number = 0
+    tables: dict[Operand, Table] = {}
+    work = 0
+    for constant, more in parts:
+        total += constant
+        for operand, table in more.items():
+            work += len(table)
+            if operand in tables:
+                table = tuple(map(operator.add, tables[operand], table))
+            tables[operand] = table
+    formulas.spend(work)
+    return Sum(total, tables)
+
+
+def scale(formulas: Formulas, value: Sum, factor: Number) -> Sum:
+    return _termwise(formulas, value, lambda entry: entry * factor)
+
+
+def _termwise(formulas: Formulas, value: Sum, function: Callable[[Any], Any]) -> Sum:
+    formulas.spend(sum(map(len, value.tables.values())))
+    tables = {operand: tuple(map(function, table)) for operand, table in value.tables.items()}
+    return Sum(function(value.constant), tables)
+
+
+def apply(formulas: Formulas, value: Sum, function: Callable[[Any], Any]) -> Sum:
+    """Any function of a sum that has at most one operand."""
+    if not value.tables:
+        return Sum(function(value.constant), {})
+    [(operand, table)] = value.tables.items()
+    formulas.spend(len(table))
+    return Sum(0, {operand: tuple([function(value.constant + entry) for entry in table])})
+
+
+def divide(formulas: Formulas, value: Sum, divisor: Number, remainder: bool) -> Sum:
+    """`value // divisor`, or the remainder.
+
+    Each term is divided alone. What their remainders add to the quotient is a carry, which is
+    less than the number of terms however large the coefficients are.
+    """
+    function = (lambda it: it % divisor) if remainder else (lambda it: it // divisor)
+    if len(value.tables) <= 1:
+        return apply(formulas, value, function)
+    shares = _termwise(formulas, value, lambda entry: Fraction(entry % divisor) / divisor)
+    unit = math.lcm(_denominator(shares), shares.constant.denominator)
+    offset, tables = _termwise(formulas, shares, lambda share: int(share * unit))
+    terms = tuple((operand, table) for operand, table in tables.items() if any(table))
+    size = (offset + sum(max(table) for _, table in terms)) // unit + 1
+    result = _termwise(formulas, value, function)
+    if size == 1:
+        return result
+    carry = formulas.node(Carry, terms, offset, unit, size)
+    step = -divisor if remainder else 1
+    return add(formulas, [result, Sum(0, {carry: tuple(step * k for k in range(size))})])
+
+
+def _denominator(value: Sum) -> int:
+    return math.lcm(*{entry.denominator for table in set(value.tables.values()) for entry in table})
+
+
+def within(
+    formulas: Formulas, value: Sum, low: Number | None, high: Number | None, strict: bool = False
+) -> Formula:
+    """Whether the sum lies between the bounds, which `strict` leaves out. None is no bound."""
+    offset, unit, normal = _normalise(tuple(dict.fromkeys(value.tables.values())))
+    terms = []
+    start, total = value.constant, 0
+    for operand, table in value.tables.items():
+        start += offset[table]
+        if most := max(steps := normal[table]):
+            terms.append((operand, steps))
+            total += most
+    formulas.spend(len(terms))
+    first, last = 0, total
+    if low is not None:
+        first = max(first, (low - start) // unit + 1 if strict else -((start - low) // unit))
+    if high is not None:
+        last = min(last, -((start - high) // unit) - 1 if strict else (high - start) // unit)
+    if first > last or last - first == total:
+        return first <= last
+    operand, steps = terms[0]
+    if len(terms) > 1 or isinstance(operand, Carry):
+        return formulas.node(Within, tuple(terms), first, last, total, True)
+    mask = mask_of(first <= step <= last for step in steps)
+    if isinstance(operand, Node):
+        return operand if mask == 0b10 else formulas.opposite(operand)
+    return formulas.literal(operand, mask)
+
+
+@lru_cache(maxsize=64)
+def _normalise(tables: tuple[Table, ...]) -> tuple[dict[Table, Number], Number, dict[Table, Table]]:
+    """Each table as `offset + unit * steps`, with whole steps from 0 and the greatest unit."""
+    offsets = {table: min(table) for table in tables}
+    gaps = {entry - offsets[table] for table in tables for entry in table}
+    denominator = math.lcm(*(gap.denominator for gap in gaps))
+    numerator = math.gcd(*(gap.numerator for gap in gaps)) or 1
+    unit = numerator if denominator == 1 else Fraction(numerator, denominator)
+    steps = {table: tuple([(it - offsets[table]) // unit for it in table]) for table in tables}
+    return offsets, unit, steps
+
+
+def less(formulas: Formulas, left: Sum, right: Sum, strict: bool) -> Formula:
+    if not left.tables:
+        return within(formulas, right, left.constant, None, strict)
+    return within(formulas, _difference(formulas, left, right), None, 0, strict)
+
+
+def equal(formulas: Formulas, left: Sum, right: Sum) -> Formula:
+    if not left.tables:
+        left, right = right, left
+    return within(formulas, _difference(formulas, left, right), 0, 0)
+
+
+def _difference(formulas: Formulas, left: Sum, right: Sum) -> Sum:
+    if not right.tables:
+        return Sum(left.constant - right.constant, left.tables)
+    return add(formulas, [left, scale(formulas, right, -1)])
+
+
+def among(formulas: Formulas, value: Sum, members: Iterable[Number]) -> Formula:
+    """Whether the sum is one of the members. Neighbouring members share one pair of bounds."""
+    wanted = set(members)
+    if len(value.tables) <= 1:
+        return within(formulas, apply(formulas, value, lambda it: int(it in wanted)), 1, 1)
+    whole = _denominator(value) == value.constant.denominator == 1
+    runs: list[list[Number]] = []
+    for member in sorted(wanted):
+        if whole and runs and member == runs[-1][1] + 1 and member.denominator == 1:
+            runs[-1][1] = member
+        else:
+            runs.append([member, member])
+    return formulas.join(True, [within(formulas, value, low, high) for low, high in runs])
+
+
+def all_different(formulas: Formulas, items: Sequence[Sum]) -> Formula:
+    """Each value is taken at most once, and exactly once if none can be spared."""
+    simple = [item for item in items if _is_simple(item)]
+    others = [item for item in items if not _is_simple(item)]
+    takers: dict[Number, list[Sum]] = defaultdict(list)
+    for constant, tables in simple:
+        if not tables:
+            takers[constant].append(Sum(1, {}))
+        for operand, table in tables.items():
+            formulas.spend(len(table) ** 2 // 16)
+            masks: dict[Number, int] = defaultdict(int)
+            for position, entry in enumerate(table):
+                masks[constant + entry] |= 1 << position
+            for taken, mask in masks.items():
+                takers[taken].append(Sum(0, {operand: mask_table(mask, len(table))}))
+    if len(takers) < len(simple):
+        return False
+    least = int(len(takers) == len(simple))
+    parts = [within(formulas, add(formulas, group), least, 1) for group in takers.values()]
+    pairs = chain(combinations(others, 2), ((one, other) for one in others for other in simple))
+    parts += [formulas.negate(equal(formulas, *pair)) for pair in pairs]
+    return formulas.join(False, parts)
+
+
+def _is_simple(item: Sum) -> bool:
+    return len(item.tables) <= 1
