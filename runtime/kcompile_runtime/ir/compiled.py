@@ -9,7 +9,7 @@ import numpy as np
 from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.program import Program
-from kcompile_runtime.ir.symbols import Ints
+from kcompile_runtime.ir.symbols import Ints, Role
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,3 +34,10 @@ class Compiled:
     @property
     def edges(self) -> int:
         return sum(circuit.edges for circuit in self.circuits)
+
+    @property
+    def sizes(self) -> Ints:
+        """How many values each of the circuits' variables has."""
+        variables = self.program.discrete(Role.OUTPUT) + self.program.discrete(Role.GIVEN)
+        sizes = np.array([*(variable.choices for variable in variables), 2], np.int64)
+        return sizes.repeat([*(it.elements for it in variables), len(self.indicator_rules)])

@@ -1,0 +1,174 @@
+"""The structural invariants of a `Compiled`, on which the kernels' memory safety rests."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from kcompile_runtime.ir.circuit import Circuit
+from kcompile_runtime.ir.clauses import STRUCTURAL, Clauses
+from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.symbols import Ints, Kind, Role
+from kcompile_runtime.ir.terms import MAX_DEPTH, Op, Term, walk
+
+MAX_CIRCUIT_SIZE = 2**28
+"""Leaves, gates and edges together. It keeps every index of a plan within 32 bits."""
+
+_BINDERS = frozenset({Op.FOR_RANGE, Op.FOR_DOMAIN, Op.FOR_FACT, Op.WHERE})
+_BINDING = frozenset({Op.FORALL, Op.EXISTS, Op.EACH})
+_TAKING_ITEMS = frozenset({Op.SUM, Op.EXACTLY_ONE, Op.AT_MOST_ONE, Op.ALL_DIFFERENT, Op.PATH})
+_ARITIES = {
+    op: arity
+    for arity, ops in enumerate(
+        (
+            (Op.TRUTH, Op.NUMBER, Op.BOUND, Op.CIRCUIT, Op.FOR_DOMAIN, Op.FOR_FACT),
+            (Op.POSITION, Op.RECODE, Op.NEGATE, Op.NOT, Op.WHERE),
+            (
+                *(Op.MULTIPLY, Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO, Op.IMPLIES, Op.IFF),
+                *(Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL),
+                *(Op.PATH, Op.INCREASING, Op.DECREASING, Op.FOR_RANGE),
+            ),
+        )
+    )
+    for op in ops
+}
+
+
+def ensure(condition: Any, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)
+
+
+def verify(compiled: Compiled) -> None:
+    """Raise a ValueError or a LookupError at the first broken invariant."""
+    program = compiled.program
+    _verify_symbols(program)
+    _verify_rules(program)
+    soft = [at for at, rule in enumerate(program.rules) if rule.weight is not None]
+    ensure(compiled.indicator_rules.ndim == 1, "the indicators are not a list")
+    ensure(np.isin(compiled.indicator_rules, soft).all(), "an indicator has no soft rule")
+    if compiled.circuits or compiled.clauses:
+        variables = program.discrete(Role.OUTPUT) + program.discrete(Role.GIVEN)
+        ensure(all(it.sized for it in variables), "a compiled variable has no size")
+        leaves = sum(it.elements * it.choices for it in variables)
+        ensure(leaves < MAX_CIRCUIT_SIZE, "the variables are too many")
+        for circuit in compiled.circuits:
+            count = sum(it.elements for it in variables) + len(compiled.indicator_rules)
+            ensure(circuit.sizes.shape == (count,), "a circuit has other variables than the rules")
+            ensure(np.array_equal(circuit.sizes, compiled.sizes), "a variable has a wrong size")
+            verify_circuit(circuit)
+    if compiled.clauses:
+        _verify_clauses(compiled.clauses, len(program.rules))
+
+
+def verify_circuit(circuit: Circuit) -> None:
+    gates = len(circuit.is_or)
+    ensure(circuit.is_or.ndim == 1 and gates, "a circuit has no root")
+    ensure(circuit.leaves + gates + circuit.edges < MAX_CIRCUIT_SIZE, "a circuit is too large")
+    _verify_segments(circuit.starts, gates, circuit.children)
+    parents = circuit.leaves + np.repeat(np.arange(gates), np.diff(circuit.starts))
+    earlier = (circuit.children >= 0) & (circuit.children < parents)
+    ensure(earlier.all(), "a gate's child is not an earlier node")
+
+
+def _verify_segments(starts: Ints, count: int, items: Ints) -> None:
+    ensure(items.ndim == 1 and starts.shape == (count + 1,), "an array has a wrong length")
+    ordered = starts[0] == 0 and starts[-1] == len(items) and (starts[1:] >= starts[:-1]).all()
+    ensure(ordered, "offsets are out of order")
+
+
+def _verify_clauses(clauses: Clauses, rules: int) -> None:
+    count = clauses.variables
+    ensure(isinstance(count, int) and 0 <= count < MAX_CIRCUIT_SIZE, "too many SAT variables")
+    _verify_segments(clauses.starts, len(clauses.owners), clauses.literals)
+    literals, owners = clauses.literals, clauses.owners
+    known = (literals != 0) & (literals >= -count) & (literals <= count)
+    ensure(known.all(), "a literal is out of range")
+    owned = (owners >= STRUCTURAL) & (owners < rules)
+    ensure(owners.ndim == 1 and owned.all(), "a clause has no rule")
+
+
+def _verify_symbols(program: Program) -> None:
+    names = [*program.domains, *program.facts, *program.variables]
+    ensure(all(isinstance(name, str) for name in names), "a name is not text")
+    for domain in program.domains.values():
+        values = domain.values
+        if isinstance(values, range):
+            ensure(max(abs(values.start), abs(values.stop)) <= 2**62, "a range is too wide")
+        elif values is not None:
+            kinds = {type(value) for value in values}
+            ensure(isinstance(values, tuple) and kinds in ({int}, {str}, set()), "mixed values")
+            ensure(kinds != {int} or max(map(abs, values)) <= 2**62, "a value is too large")  # type: ignore[arg-type]
+            ensure(len(set(values)) == len(values), "a domain repeats a value")
+    for fact in program.facts.values():
+        ensure(fact.domains and fact.rows.shape[1:] == (len(fact.domains),), "a fact's arity")
+        sizes = [2**62 if it.size is None else it.size for it in fact.domains]
+        ensure(((fact.rows >= 0) & (fact.rows < sizes)).all(), "a fact leaves its domains")
+    for variable in program.variables.values():
+        choice = variable.kind is Kind.CHOICE
+        ensure(choice == (variable.domain is not None) and variable.width, "a variable's type")
+
+
+def _verify_rules(program: Program) -> None:
+    unbound: dict[Term, frozenset[str]] = {}
+    for term in walk(rule.body for rule in program.rules):
+        ensure(term.depth <= MAX_DEPTH, "a rule nests too deeply")
+        ensure(_fits(term, program), f"a malformed {term.op} term")
+        unbound[term] = _unbound_names(term, unbound)
+    for rule in program.rules:
+        texts = (rule.name, rule.text, rule.span.file)
+        ensure(all(isinstance(text, str) for text in texts), "a rule's name is not text")
+        ensure(rule.weight is None or math.isfinite(rule.weight), "a weight is not finite")
+        whole = rule.body.op not in _BINDERS and rule.body.op is not Op.EACH
+        ensure(whole and not unbound[rule.body], "a rule is not a closed formula")
+
+
+def _fits(term: Term, program: Program) -> bool:
+    """Whether the term has the arguments and the value that its operator documents."""
+    op, args, value = term.op, term.args, term.value
+    binders = len(args) - 1 if op in _BINDING else 0
+    for at, arg in enumerate(args):
+        stray_generator = arg.op is Op.EACH and op not in _TAKING_ITEMS
+        if stray_generator or (arg.op in _BINDERS) != (at < binders):
+            return False
+    if len(args) != _ARITIES.get(op, len(args)):
+        return False
+    match op:
+        case Op.TRUTH | Op.NUMBER:
+            return isinstance(value, int | Fraction)
+        case Op.BOUND | Op.FOR_RANGE:
+            return isinstance(value, str) and term.static
+        case Op.VARIABLE:
+            axes = [axis.name for axis in program.variables[value].axes]
+            return [arg.op in (Op.POSITION, Op.ROW) and arg.value for arg in args] == axes
+        case Op.POSITION:
+            return value in program.domains and term.static
+        case Op.ROW | Op.FACT:
+            return len(args) == len(program.facts[value].domains)
+        case Op.RECODE:
+            return len(value) == 2 and all(name in program.domains for name in value)
+        case Op.FOR_DOMAIN:
+            return len(value) == 2 and value[1] in program.domains
+        case Op.FOR_FACT:
+            return len(value) == 2 and len(value[0]) == len(program.facts[value[1]].domains)
+        case Op.PATH:
+            return len(program.facts[value].domains) == 2
+    return bool(args) or op in _ARITIES or op in _TAKING_ITEMS
+
+
+def _unbound_names(term: Term, known: dict[Term, frozenset[str]]) -> frozenset[str]:
+    names = frozenset([term.value] if term.op is Op.BOUND else ())
+    for arg in reversed(term.args):
+        if arg.op is Op.FOR_RANGE:
+            names -= {arg.value}
+        elif arg.op is Op.FOR_DOMAIN:
+            names -= {arg.value[0]}
+        elif arg.op is Op.FOR_FACT:
+            names -= set(arg.value[0])
+        if known[arg]:
+            names |= known[arg]
+    return names
