@@ -1,0 +1,162 @@
+"""Compiles one linear constraint as a balanced tree of partial sums."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from kcompile.backends.builder import bits
+from kcompile.backends.component import Component
+from kcompile.backends.sums import IS_FALSE, IS_TRUE, span_of, weights_of
+from kcompile.backends.work import WORK_PER_YIELD, Attempt
+from kcompile.cnf.model import Clause, Linear
+
+Range = tuple[int, int]
+"""The start and stop of a slice of a segment's sums."""
+
+
+@dataclass
+class _Segment:
+    """Some adjacent terms, the sums they can reach, and the ranges that a gate is wanted for."""
+
+    start: int
+    stop: int
+    halves: tuple[_Segment, _Segment] | None = None
+    sums: list[int] = field(default_factory=list)
+    wanted: dict[Range, list[tuple[Range, Range]]] = field(default_factory=dict)
+    gates: dict[Range, int] = field(default_factory=dict)
+
+    def range_of(self, low: int, high: int) -> Range:
+        return bisect_left(self.sums, low), bisect_right(self.sums, high)
+
+
+def as_linear(clause: Clause, sizes: tuple[int, ...]) -> Linear:
+    terms = tuple(
+        (variable, tuple(mask >> value & 1 for value in range(sizes[variable])))
+        for variable, mask in clause.literals
+    )
+    return Linear(terms, 1, len(terms), None, clause.rule)
+
+
+def count(component: Component, linear: Linear) -> Attempt:
+    """The linear constraint is the component's only one, and no variable is existential."""
+    terms, low, high, cap = _from_zero(linear, component.domains)
+    segments = _segments(len(terms))
+    work = 0
+    for segment in reversed(segments):
+        if segment.halves is None:
+            segment.sums = sorted(terms[segment.start])
+            continue
+        left, right = segment.halves
+        reached: set[int] = set()
+        for first in left.sums:
+            below_cap = right.sums[: bisect_left(right.sums, cap - first)]
+            reached.update([first + second for second in below_cap])
+            if len(below_cap) < len(right.sums):
+                reached.add(cap)
+            work += 2 + len(below_cap) // 4
+            if work > WORK_PER_YIELD:
+                yield work, 0.0
+                work = 0
+        segment.sums = sorted(reached)
+
+    top = segments[0]
+    start, stop = top.range_of(low, high)
+    result = IS_TRUE if linear.result is None else component.domains[linear.result]
+    cases = [(IS_TRUE, (start, stop)), (IS_FALSE, (0, start)), (IS_FALSE, (stop, len(top.sums)))]
+    cases = [
+        (truth, (start, stop)) for truth, (start, stop) in cases if truth & result and start < stop
+    ]
+    top.wanted = {sums: [] for _, sums in cases}
+    for done, segment in enumerate(segments):
+        if segment.halves is not None:
+            for sums in segment.wanted:
+                segment.wanted[sums] = _products(segment, *segment.halves, sums, cap)
+                work += 3 + len(segment.halves[0].sums)
+                if work > WORK_PER_YIELD:
+                    yield work, 0.5 * done / len(segments)
+                    work = 0
+
+    builder = component.builder()
+    for done, segment in enumerate(reversed(segments)):
+        for (start, stop), products in segment.wanted.items():
+            if segment.halves is None:
+                mask = sum(terms[segment.start][weight] for weight in segment.sums[start:stop])
+                gate = builder.literal(linear.terms[segment.start][0], mask)
+            else:
+                left, right = segment.halves
+                gate = builder.disjoin(
+                    [builder.conjoin((left.gates[a], right.gates[b])) for a, b in products]
+                )
+            segment.gates[start, stop] = gate
+            work += 2 + len(products)
+            if work > WORK_PER_YIELD:
+                yield work, 0.5 + 0.5 * done / len(segments)
+                work = 0
+    yield work, 1.0
+    if linear.result is None:
+        return builder, builder.disjoin([top.gates[sums] for _, sums in cases])
+    return builder, builder.disjoin(
+        builder.conjoin((builder.literal(linear.result, truth), top.gates[sums]))
+        for truth, sums in cases
+    )
+
+
+def _from_zero(
+    linear: Linear, domains: tuple[int, ...]
+) -> tuple[list[dict[int, int]], int, int, int]:
+    """Each term as masks by weight, with weights from 0 up; the bounds; and a cap.
+
+    All sums from the cap up fare alike, and count as the cap. The sum is measured from its least
+    or from its most, whichever makes the cap lower.
+    """
+    spans = [span_of(weights_of(table), domains[variable]) for variable, table in linear.terms]
+    least, most = map(sum, zip(*spans, strict=True))
+    upward = (linear.low - least, linear.high - least)
+    downward = (most - linear.high, most - linear.low)
+
+    def cap_of(bounds: tuple[int, int]) -> int:
+        return bounds[1] + 1 if bounds[1] < most - least else bounds[0]
+
+    is_upward = cap_of(upward) <= cap_of(downward)
+    bounds = upward if is_upward else downward
+    cap = cap_of(bounds)
+    terms = []
+    for (variable, table), (lightest, heaviest) in zip(linear.terms, spans, strict=True):
+        masks: dict[int, int] = {}
+        for value in bits(domains[variable]):
+            weight = min(cap, table[value] - lightest if is_upward else heaviest - table[value])
+            masks[weight] = masks.get(weight, 0) | 1 << value
+        terms.append(masks)
+    return terms, *bounds, cap
+
+
+def _segments(terms: int) -> list[_Segment]:
+    """A balanced tree over the terms, parents first."""
+    segments = [_Segment(0, terms)]
+    for segment in segments:
+        if segment.stop - segment.start > 1:
+            middle = (segment.start + segment.stop) // 2
+            segment.halves = (_Segment(segment.start, middle), _Segment(middle, segment.stop))
+            segments.extend(segment.halves)
+    return segments
+
+
+def _products(
+    segment: _Segment, left: _Segment, right: _Segment, sums: Range, cap: int
+) -> list[tuple[Range, Range]]:
+    """The pairs of the halves' ranges that make up a range. They become wanted in turn."""
+    low, high = segment.sums[sums[0]], segment.sums[sums[1] - 1]
+    if high == cap:
+        high = 2 * cap
+    products = []
+    start = 0
+    for seconds, firsts in groupby(right.range_of(low - each, high - each) for each in left.sums):
+        stop = start + len(list(firsts))
+        if seconds[0] < seconds[1]:
+            products.append(((start, stop), seconds))
+            left.wanted[start, stop] = []
+            right.wanted[seconds] = []
+        start = stop
+    return products

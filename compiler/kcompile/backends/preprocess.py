@@ -1,0 +1,151 @@
+"""Removes the values that single constraints rule out, and the constraints that then hold."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from kcompile.backends.component import Component, renamed, scope
+from kcompile.backends.sums import IS_EITHER, IS_TRUE, Sum, span_of, weights_of
+from kcompile.budget import Budget
+from kcompile.cnf.model import Clause, Cnf, Constraint, Linear
+from kcompile_runtime.errors import UnsatisfiableError
+
+
+def unsatisfiable() -> UnsatisfiableError:
+    return UnsatisfiableError("no assignment obeys the hard rules")
+
+
+def preprocess(cnf: Cnf, budget: Budget) -> Component:
+    """The whole CNF, simplified. Its hidden variables are marked existential."""
+    domains = _Propagator(cnf, budget).run()
+    constraints = []
+    for constraint in cnf.constraints:
+        budget.check()
+        rest = _what_remains(constraint, domains)
+        if rest is not None:
+            constraints.append(rest)
+    sizes = cnf.sizes + (2,) * (len(domains) - len(cnf.sizes))
+    hidden = frozenset(range(cnf.kept, cnf.kept + cnf.hidden))
+    return Component(sizes, tuple(domains), cnf.kept, hidden, tuple(constraints))
+
+
+class _Propagator:
+    """Unit propagation over clauses, and bounds propagation over sums."""
+
+    def __init__(self, cnf: Cnf, budget: Budget) -> None:
+        self.budget = budget
+        self.domains = [(1 << size) - 1 for size in cnf.sizes]
+        self.clauses = [each for each in cnf.constraints if isinstance(each, Clause)]
+        self.linears = [each for each in cnf.constraints if isinstance(each, Linear)]
+        self.possible_literals = [len(clause.literals) for clause in self.clauses]
+        self.in_clauses: dict[int, list[tuple[int, int]]] = {}
+        self.in_linears: dict[int, list[int]] = {}
+        self.earlier_domains: dict[int, int] = {}
+        """Of the variables whose clauses have not yet seen their change."""
+        self.stale = deque(range(len(self.linears)))
+        self.is_stale = [True] * len(self.linears)
+
+    def run(self) -> list[int]:
+        for index, clause in enumerate(self.clauses):
+            self.budget.check()
+            for variable, mask in clause.literals:
+                self.in_clauses.setdefault(variable, []).append((index, mask))
+        for index, linear in enumerate(self.linears):
+            for variable in scope(linear):
+                self.in_linears.setdefault(variable, []).append(index)
+        for clause in self.clauses:
+            if len(clause.literals) < 2:
+                self._assert_last_literal(clause)
+        while self.earlier_domains or self.stale:
+            self.budget.check()
+            if self.earlier_domains:
+                self._visit_clauses(*self.earlier_domains.popitem())
+            else:
+                self._visit_linear(self.stale.popleft())
+        return self.domains
+
+    def _restrict(self, variable: int, mask: int) -> None:
+        domain = self.domains[variable]
+        if not domain & mask:
+            raise unsatisfiable()
+        if domain & ~mask:
+            self.domains[variable] = domain & mask
+            self.earlier_domains.setdefault(variable, domain)
+            for index in self.in_linears.get(variable, ()):
+                if not self.is_stale[index]:
+                    self.is_stale[index] = True
+                    self.stale.append(index)
+
+    def _assert_last_literal(self, clause: Clause) -> None:
+        for variable, mask in clause.literals:
+            if self.domains[variable] & mask:
+                self._restrict(variable, mask)
+                return
+        raise unsatisfiable()
+
+    def _visit_clauses(self, variable: int, earlier: int) -> None:
+        domain = self.domains[variable]
+        for index, mask in self.in_clauses.get(variable, ()):
+            if earlier & mask and not domain & mask:
+                self.possible_literals[index] -= 1
+                if self.possible_literals[index] < 2:
+                    self._assert_last_literal(self.clauses[index])
+
+    def _visit_linear(self, index: int) -> None:
+        self.is_stale[index] = False
+        linear = self.linears[index]
+        domains, result, _ = Sum(linear).narrow(
+            [self.domains[variable] for variable, _ in linear.terms],
+            IS_TRUE if linear.result is None else self.domains[linear.result],
+        )
+        if not result:
+            raise unsatisfiable()
+        if linear.result is not None:
+            self._restrict(linear.result, result)
+        for (variable, _), domain in zip(linear.terms, domains, strict=True):
+            self._restrict(variable, domain)
+
+
+def _what_remains(constraint: Constraint, domains: list[int]) -> Constraint | None:
+    """What the constraint still asks, if anything. This may add variables to `domains`."""
+    if isinstance(constraint, Clause):
+        literals = []
+        for variable, mask in constraint.literals:
+            possible = domains[variable] & mask
+            if possible == domains[variable]:
+                return None
+            if possible:
+                literals.append((variable, possible))
+        return Clause(tuple(literals), constraint.rule)
+    if constraint.result is not None and domains[constraint.result] == IS_TRUE:
+        constraint = constraint._replace(result=None)
+    if isinstance(constraint, Linear):
+        return _remaining_sum(constraint, domains)
+    names = {variable: _unless_fixed(variable, domains) for variable in scope(constraint)}
+    return renamed(constraint, names, constraint.rule)
+
+
+def _remaining_sum(linear: Linear, domains: list[int]) -> Linear | None:
+    terms = []
+    settled = least = most = 0
+    for variable, table in linear.terms:
+        lightest, heaviest = span_of(weights_of(table), domains[variable])
+        if lightest == heaviest:
+            settled += lightest
+        else:
+            terms.append((variable, table))
+            least += lightest
+            most += heaviest
+    low, high = max(linear.low - settled, least), min(linear.high - settled, most)
+    if low > high or (low, high) == (least, most):
+        return None
+    result = None if linear.result is None else _unless_fixed(linear.result, domains)
+    return Linear(tuple(terms), low, high, result, linear.rule)
+
+
+def _unless_fixed(variable: int, domains: list[int]) -> int:
+    """The bool, or a new auxiliary with its one value, which joins no two components."""
+    if domains[variable] == IS_EITHER:
+        return variable
+    domains.append(domains[variable])
+    return len(domains) - 1
