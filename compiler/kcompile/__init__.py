@@ -25,6 +25,10 @@ if TYPE_CHECKING:
     from kcompile_runtime.losses.laplacian import LaplacianLoss as LaplacianLoss
     from kcompile_runtime.losses.preference import PreferenceLoss as PreferenceLoss
     from kcompile_runtime.losses.semantic import SemanticLoss as SemanticLoss
+    from kcompile_runtime.ontology.boxes import BoxEmbedding as BoxEmbedding
+    from kcompile_runtime.ontology.expansion import ConceptExpansion as ConceptExpansion
+    from kcompile_runtime.ontology.hyperbolic import HyperbolicHead as HyperbolicHead
+    from kcompile_runtime.ontology.patterns import GraphPatterns as GraphPatterns
     from kcompile_runtime.rules import Rules as Rules
     from kcompile_runtime.rules import load as load
 
@@ -32,10 +36,14 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "ArtifactError": "kcompile_runtime.errors",
+    "BoxEmbedding": "kcompile_runtime.ontology.boxes",
+    "ConceptExpansion": "kcompile_runtime.ontology.expansion",
     "ConstrainedNLLLoss": "kcompile_runtime.losses.constrained",
     "FactGraph": "kcompile_runtime.knowledge.graph",
     "GatedFusion": "kcompile_runtime.knowledge.fusion",
     "GraftNet": "kcompile_runtime.knowledge.graftnet",
+    "GraphPatterns": "kcompile_runtime.ontology.patterns",
+    "HyperbolicHead": "kcompile_runtime.ontology.hyperbolic",
     "InputError": "kcompile_runtime.errors",
     "KCompileError": "kcompile_runtime.errors",
     "KnowledgeContext": "kcompile_runtime.knowledge.context",

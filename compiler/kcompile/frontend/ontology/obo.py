@@ -1,0 +1,215 @@
+"""Reading OBO 1.2 and 1.4, with the meaning that the format's mapping to OWL gives it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kcompile.frontend.ontology.axioms import Ontology, Shape
+from kcompile.frontend.tables import read_text
+from kcompile_runtime.errors import SourceError, Span
+from kcompile_runtime.extras import require
+from kcompile_runtime.files import FilePath
+from kcompile_runtime.ontology.forms import BOTTOM, TOP, is_class, nominal
+
+# The tags that bear on logic, and how many names each takes. The rest are never parsed.
+_NAMES = {
+    **dict.fromkeys(("id", "alt_id", "replaced_by", "instance_of", "is_a", "union_of"), (1,)),
+    **dict.fromkeys(("equivalent_to", "disjoint_from", "domain", "range"), (1,)),
+    **dict.fromkeys(("inverse_of", "transitive_over", "disjoint_over"), (1,)),
+    **dict.fromkeys(("relationship", "holds_over_chain", "equivalent_to_chain"), (2,)),
+    "intersection_of": (1, 2),
+}
+_ROLE_FLAGS = (
+    *("is_transitive", "is_symmetric", "is_asymmetric", "is_anti_symmetric", "is_reflexive"),
+    *("is_functional", "is_inverse_functional"),
+)
+_FLAGS = frozenset({"is_obsolete", "is_metadata_tag", "is_class_level", *_ROLE_FLAGS})
+_BUILT_IN = {"owl:Thing": TOP, "owl:Nothing": BOTTOM}
+_STANZA = re.compile(r"\[\s*(\w+)\s*\]\s*(!.*)?")
+_QUALIFIER = re.compile(r'(\w+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]+))')
+
+
+class _Clause(NamedTuple):
+    tag: str
+    names: list[str]
+    qualifiers: dict[str, str]
+    line: int
+
+
+_Frames = dict[str, list[_Clause]]
+
+
+def read_obo(path: FilePath) -> Ontology:
+    ontology = Ontology(str(path))
+    frames: dict[str, _Frames] = {"term": {}, "typedef": {}, "instance": {}}
+    for kind, line, clauses in _stanzas(path, ontology):
+        if kind not in frames:
+            continue
+        ids = [clause for clause in clauses if clause.tag == "id"]
+        if len(ids) != 1:
+            raise SourceError(
+                "a stanza has exactly one 'id:' line",
+                Span(ontology.file, ids[1].line if ids else line),
+                "start each term with a [Term] line",
+            )
+        # Stanzas with the same id describe one entity.
+        frames[kind].setdefault(ids[0].names[0], []).extend(clauses)
+    reader = _Reader(ontology, frames["typedef"])
+    reader.read_terms(frames["term"])
+    for role, clauses in frames["typedef"].items():
+        reader.read_role(role, clauses)
+    for individual, clauses in frames["instance"].items():
+        reader.read_individual(nominal(individual), clauses)
+    return ontology
+
+
+def _stanzas(path: FilePath, ontology: Ontology) -> Iterator[tuple[str, int, list[_Clause]]]:
+    """Each stanza's kind, first line and logical clauses. A flag that is false is no clause."""
+    parse_tag_line = require("obonet.read", "ontology").parse_tag_line
+    kind, start = "header", 1
+    clauses: list[_Clause] = []
+
+    def fault(cause: str) -> SourceError:
+        return SourceError(cause, Span(ontology.file, number, 1, text))
+
+    continued = False
+    for number, raw in enumerate(read_text(path).split("\n"), 1):
+        text = raw.strip()
+        skipped, continued = continued, text.endswith("\\") and not text.endswith("\\\\")
+        tag, colon, _ = text.partition(":")
+        tag = tag.rstrip().lower()
+        if tag in _NAMES or tag in _FLAGS:
+            if kind == "header":
+                raise fault(f"'{tag}:' must follow a line such as [Term]")
+            parsed = parse_tag_line(" ".join(text.split()))
+            value = re.split(r"(?<!\\)!", parsed.value)[0]
+            names = [re.sub(r"\\(.)", r"\1", it) if "\\" in it else it for it in _words(value)]
+            if tag in _FLAGS and [it.lower() for it in names] not in (["true"], ["false"]):
+                raise fault(f"'{tag}:' takes true or false")
+            if tag in _NAMES and (len(names) not in _NAMES[tag] or "{" in value):
+                raise fault(f"'{tag}:' takes {' or '.join(map(str, _NAMES[tag]))} id(s), no more")
+            if tag in _NAMES or names[0].lower() == "true":
+                found = _QUALIFIER.findall(parsed.trailing_modifier or "")
+                clauses.append(_Clause(tag, names, {k: a or b for k, a, b in found}, number))
+        elif header := _STANZA.fullmatch(text):
+            yield kind, start, clauses
+            kind, start, clauses = header[1].lower(), number, []
+        elif tag == "import":
+            ontology.left_out["import"] += 1
+        elif tag in ("xref", "name") and kind == "typedef":
+            clauses.append(_Clause("alias", [parse_tag_line(text).value], {}, number))
+        elif text and text[0] != "!" and not skipped and (not colon or " " in tag):
+            raise fault("expected 'tag: value', or a line such as [Term]")
+    yield kind, start, clauses
+
+
+def _words(value: str) -> list[str]:
+    return re.findall(r"(?:\\.|\S)+", value) if "\\" in value else value.split()
+
+
+def _has(clauses: list[_Clause], tag: str) -> bool:
+    return any(clause.tag == tag for clause in clauses)
+
+
+class _Reader:
+    def __init__(self, ontology: Ontology, roles: _Frames) -> None:
+        self.ontology = ontology
+        self.annotations = {it for it in roles if _has(roles[it], "is_metadata_tag")}
+        self.class_level = {it for it in roles if _has(roles[it], "is_class_level")}
+
+    def read_terms(self, terms: _Frames) -> None:
+        ontology = self.ontology
+        for term, clauses in terms.items():
+            if _has(clauses, "is_obsolete"):
+                successors = (it.names[0] for it in clauses if it.tag == "replaced_by")
+                ontology.retired[term] = next(successors, None)
+                continue
+            self._read_term(self._class(term), clauses)
+            for clause in clauses:
+                if clause.tag == "alt_id" and clause.names[0] not in terms:
+                    ontology.aliases[clause.names[0]] = term
+
+    def _read_term(self, term: str, clauses: list[_Clause]) -> None:
+        ontology = self.ontology
+        for clause in clauses:
+            tag, line = clause.tag, clause.line
+            if tag not in ("is_a", "relationship", "equivalent_to", "disjoint_from"):
+                continue
+            if tag == "relationship" and clause.names[0] in self.annotations:
+                continue
+            left, right = term, self._concept(clause)
+            role, filler = (clause.qualifiers.get(it) for it in ("gci_relation", "gci_filler"))
+            if role and filler:
+                # The clause holds only of the members that have this relationship.
+                left = ontology.both([term, ontology.some(role, self._class(filler))])
+            if tag == "equivalent_to":
+                ontology.equate(left, right, line)
+            elif tag == "disjoint_from":
+                ontology.separate([left, right], line)
+            else:
+                ontology.include(left, right, line)
+        for tag, join in (("intersection_of", ontology.both), ("union_of", ontology.either)):
+            parts = [clause for clause in clauses if clause.tag == tag]
+            if len(parts) > 1:
+                ontology.equate(term, join(map(self._concept, parts)), parts[0].line)
+            elif parts:
+                # A lone part is what a subset kept of a definition, so only one direction is sure.
+                pair = [term, self._concept(parts[0])]
+                left, right = reversed(pair) if tag == "union_of" else pair
+                ontology.include(left, right, parts[0].line)
+
+    def read_role(self, role: str, clauses: list[_Clause]) -> None:
+        ontology = self.ontology
+        if role in self.annotations:
+            return
+        for tag, names, _, line in clauses:
+            if tag == "alias":
+                ontology.role_aliases.setdefault(role, []).extend(names)
+            elif tag in ("is_a", "equivalent_to"):
+                ontology.add_role_axiom([role], names[0])
+                if tag == "equivalent_to":
+                    ontology.add_role_axiom(names, role)
+            elif tag in ("holds_over_chain", "equivalent_to_chain"):
+                ontology.add_role_axiom(names, role)
+            elif tag in ("is_transitive", "transitive_over"):
+                ontology.add_role_axiom([role, role if tag in _FLAGS else names[0]], role)
+            elif tag == "domain":
+                ontology.include(ontology.some(role, TOP), self._class(names[0]), line)
+            elif tag == "range":
+                ontology.add_range(role, self._class(names[0]))
+            elif tag not in ("id", "alt_id", "replaced_by", "is_obsolete", "is_class_level"):
+                ontology.left_out["property axiom"] += 1
+
+    def read_individual(self, individual: str, clauses: list[_Clause]) -> None:
+        for tag, names, _, line in clauses:
+            if tag == "instance_of":
+                self.ontology.include(individual, self._class(names[0]), line)
+            elif tag == "relationship" and names[0] not in self.annotations:
+                related = self.ontology.some(names[0], nominal(names[1]))
+                self.ontology.include(individual, related, line)
+
+    def _class(self, name: str) -> str:
+        name = _BUILT_IN.get(name, name)
+        if is_class(name):
+            self.ontology.classes.add(name)
+        elif name not in (TOP, BOTTOM):
+            raise SourceError(f"'{name}' cannot be a term's id", Span(self.ontology.file))
+        return name
+
+    def _concept(self, clause: _Clause) -> str:
+        if len(clause.names) == 1:
+            return self._class(clause.names[0])
+        ontology, qualifiers, (role, target) = self.ontology, clause.qualifiers, clause.names
+        if role in self.class_level:
+            return ontology.some(role, nominal(target))
+        filler = self._class(target)
+        bounds = sorted(f"{k}={v}" for k, v in qualifiers.items() if k.endswith("ardinality"))
+        if bounds:
+            return ontology.build(Shape.CARDINALITY, [filler], " ".join([role, *bounds]))
+        if qualifiers.get("all_only") != "true":
+            return ontology.some(role, filler)
+        only = ontology.build(Shape.ALL, [filler], role)
+        some = ontology.some(role, filler) if qualifiers.get("all_some") == "true" else TOP
+        return ontology.both([only, some])

@@ -1,0 +1,280 @@
+"""Reading OWL and RDFS axioms from their triples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kcompile.frontend.ontology.axioms import Ontology, Shape, digest
+from kcompile.frontend.ontology.triples import OWL, RDF, Triples, read_triples
+from kcompile_runtime.errors import LimitError, SourceError, Span
+from kcompile_runtime.files import FilePath
+from kcompile_runtime.ontology.forms import ANONYMOUS, BOTTOM, TOP, nominal
+
+MAX_NESTING = 64
+
+RDFS = "http://www.w3.org/2000/01/rdf-schema#"
+_XSD = "http://www.w3.org/2001/XMLSchema#"
+_VOCABULARY = (OWL, RDF, RDFS, _XSD, "http://www.w3.org/2003/11/swrl")
+_TYPE = RDF + "type"
+_REPLACED_BY = "http://purl.obolibrary.org/obo/IAO_0100001"
+_OBSOLETE_CLASS = "http://www.geneontology.org/formats/oboInOwl#ObsoleteClass"
+_CLASS_TYPES = frozenset({OWL + "Class", RDFS + "Class", OWL + "DeprecatedClass"})
+_CONSTRUCTORS = tuple(OWL + it for it in ("intersectionOf", "unionOf", "complementOf", "oneOf"))
+_TRAITS = ("Functional", "InverseFunctional", "Symmetric", "Asymmetric", "Reflexive", "Irreflexive")
+# Predicates and types that state an axiom of which neither rules nor normal forms keep anything.
+_UNUSED = {
+    **{f"{OWL}{trait}Property": "property axiom" for trait in _TRAITS},
+    **{OWL + it: "property axiom" for it in ("inverseOf", "propertyDisjointWith", "hasKey")},
+    OWL + "AllDisjointProperties": "property axiom",
+    **{OWL + it: "individual" for it in ("differentFrom", "AllDifferent")},
+    OWL + "NegativePropertyAssertion": "individual",
+    OWL + "imports": "import",
+    "http://www.w3.org/2003/11/swrl#Imp": "SWRL rule",
+}
+_ROLE_PREDICATES = frozenset(
+    {RDFS + "subPropertyOf", RDFS + "domain", RDFS + "range"}
+    | {OWL + "equivalentProperty", OWL + "propertyChainAxiom"}
+)
+
+
+def read_owl(path: FilePath) -> Ontology:
+    reader = _Reader(read_triples(path), Ontology(str(path)))
+    for subject in reader.triples:
+        reader.read(subject)
+    return reader.ontology
+
+
+def _is_blank(node: str) -> bool:
+    return node.startswith(ANONYMOUS)
+
+
+class _Reader:
+    def __init__(self, triples: Triples, ontology: Ontology) -> None:
+        self.triples = triples
+        self.ontology = ontology
+        self._concepts: dict[str, str] = {}
+        self._fingerprints: dict[str, str] = {}
+        self._heights: dict[str, int] = {}
+
+    def read(self, subject: str) -> None:
+        """Add the axioms that have this subject."""
+        ontology, types = self.ontology, self._values(subject, _TYPE)
+        if RDFS + "Datatype" in types or OWL + "Axiom" in types:
+            return
+        if subject.startswith(_VOCABULARY) and subject not in (TOP, BOTTOM):
+            return
+        if not _is_blank(subject) and not _CLASS_TYPES.isdisjoint(types):
+            self._concept(subject)
+        if self._is_obsolete(subject):
+            successors = self._values(subject, _REPLACED_BY)
+            ontology.retired[subject] = min(successors).lstrip('"') if successors else None
+        for predicate, values in self.triples[subject].items():
+            for value in values:
+                unused = _UNUSED.get(value if predicate == _TYPE else predicate)
+                if unused and not (_is_blank(subject) and predicate == OWL + "inverseOf"):
+                    ontology.left_out[unused] += 1
+                elif predicate in _ROLE_PREDICATES:
+                    self._read_role_axiom(subject, predicate, value)
+                else:
+                    self._read_axiom(subject, predicate, value)
+
+    def _read_axiom(self, subject: str, predicate: str, value: str) -> None:
+        ontology, concept = self.ontology, self._concept
+        if predicate == RDFS + "subClassOf":
+            if value == RDFS + "Resource" or value == _OBSOLETE_CLASS:
+                concept(subject)
+            else:
+                ontology.include(concept(subject), concept(value))
+        elif predicate == OWL + "equivalentClass":
+            ontology.equate(concept(subject), concept(value))
+        elif predicate == OWL + "disjointWith":
+            # Files often state both directions, and they are one axiom.
+            if subject <= value or subject not in self._values(value, predicate):
+                ontology.separate([concept(subject), concept(value)])
+        elif predicate == OWL + "disjointUnionOf":
+            members = [concept(it) for it in self._list(value)]
+            ontology.equate(concept(subject), ontology.either(members))
+            ontology.separate(members)
+        elif predicate in _CONSTRUCTORS and not _is_blank(subject):
+            ontology.equate(concept(subject), self._construct(predicate, value, 0))
+        elif predicate == _TYPE and value == OWL + "AllDisjointClasses":
+            members = self._list(self._only(subject, OWL + "members"))
+            ontology.separate([concept(it) for it in members])
+        elif predicate == _TYPE and value == OWL + "TransitiveProperty":
+            ontology.add_role_axiom([self._role(subject)] * 2, self._role(subject))
+        elif predicate == RDFS + "label" and self._is(subject, "ObjectProperty"):
+            ontology.role_aliases.setdefault(subject, []).append(value[1:])
+        else:
+            self._read_assertion(subject, predicate, value)
+
+    def _read_assertion(self, subject: str, predicate: str, value: str) -> None:
+        ontology = self.ontology
+        typed = predicate == _TYPE and (value == TOP or not value.startswith(_VOCABULARY))
+        related = self._is(predicate, "ObjectProperty") and not value.startswith('"')
+        if typed and not (_is_blank(value) or value == TOP or self._is_declared_class(value)):
+            # A type from a vocabulary that the file does not define, such as foaf:Person.
+            ontology.left_out["individual"] += 1
+        elif (typed or related) and (_is_blank(subject) or (related and _is_blank(value))):
+            ontology.left_out["individual"] += 1
+        elif typed:
+            ontology.include(nominal(subject), self._concept(value))
+        elif related:
+            ontology.include(nominal(subject), ontology.some(predicate, nominal(value)))
+        elif predicate == OWL + "sameAs" and not (_is_blank(subject) or _is_blank(value)):
+            ontology.equate(nominal(subject), nominal(value))
+        elif self._is(predicate, "DatatypeProperty"):
+            ontology.left_out["individual"] += 1
+
+    def _read_role_axiom(self, subject: str, predicate: str, value: str) -> None:
+        ontology, role = self.ontology, self._role(subject)
+        if self._is(subject, "AnnotationProperty"):
+            return
+        if self._is_data_property(subject):
+            ontology.left_out["property axiom"] += 1
+        elif predicate == RDFS + "domain":
+            ontology.include(ontology.some(role, TOP), self._concept(value))
+        elif predicate == RDFS + "range":
+            ontology.add_range(role, self._concept(value))
+        elif predicate == OWL + "propertyChainAxiom":
+            if chain := self._list(value):
+                ontology.add_role_axiom([self._role(it) for it in chain], role)
+        else:
+            ontology.add_role_axiom([role], self._role(value))
+            if predicate == OWL + "equivalentProperty":
+                ontology.add_role_axiom([self._role(value)], role)
+
+    def _concept(self, node: str, depth: int = 0) -> str:
+        if node.startswith('"'):
+            raise self._fault(f"the text {node[1:]!r} stands where a class belongs")
+        if not _is_blank(node):
+            if node == RDFS + "Resource":
+                return TOP
+            if node not in (TOP, BOTTOM):
+                self.ontology.classes.add(node)
+            return node
+        if node not in self._concepts:
+            self._check_depth(depth)
+            concept = self._concepts[node] = self._expression(node, depth + 1)
+            self._check_depth(self._height(concept))
+        return self._concepts[node]
+
+    def _expression(self, node: str, depth: int) -> str:
+        ontology, statements = self.ontology, self.triples.get(node, {})
+        for constructor in _CONSTRUCTORS:
+            if constructor in statements:
+                return self._construct(constructor, self._only(node, constructor), depth)
+        if OWL + "onProperty" not in statements and OWL + "onProperties" not in statements:
+            raise self._fault("a class without a name has no definition either")
+        roles = self._values(node, OWL + "onProperty")
+        counted = any(it.startswith(OWL) and it.endswith("ardinality") for it in statements)
+        fillers = ("someValuesFrom", "allValuesFrom", "hasValue", "onClass")
+        key = next((OWL + it for it in fillers if OWL + it in statements), None)
+        filler = self._only(node, key) if key else TOP
+        if not roles or self._is_data_property(roles[0]) or self._is_data(filler):
+            key = None
+        if key == OWL + "hasValue" and not _is_blank(filler):
+            return ontology.some(self._role(roles[0]), nominal(filler))
+        args = [self._concept(filler, depth)] if key and key != OWL + "hasValue" else []
+        if key == OWL + "someValuesFrom":
+            return ontology.some(self._role(roles[0]), args[0])
+        if key == OWL + "allValuesFrom":
+            return ontology.build(Shape.ALL, args, self._role(roles[0]))
+        shape = Shape.CARDINALITY if counted else Shape.OTHER
+        return ontology.build(shape, args, self._fingerprint(node))
+
+    def _construct(self, constructor: str, value: str, depth: int) -> str:
+        ontology = self.ontology
+        if constructor == OWL + "complementOf":
+            return ontology.complement(self._concept(value, depth))
+        members = self._list(value)
+        if constructor == OWL + "oneOf":
+            if any(_is_blank(it) or it.startswith('"') for it in members):
+                raise self._fault("owl:oneOf in a class lists individuals by their names")
+            return ontology.either(map(nominal, members))
+        join = ontology.both if constructor == OWL + "intersectionOf" else ontology.either
+        return join([self._concept(it, depth) for it in members])
+
+    def _role(self, node: str) -> str:
+        """An inverse property counts as one more role, of which nothing is known."""
+        return ANONYMOUS + self._fingerprint(node) if _is_blank(node) else node
+
+    def _fingerprint(self, node: str, depth: int = 0) -> str:
+        """The same for nodes that are described alike."""
+        if not _is_blank(node):
+            return node
+        if node not in self._fingerprints:
+            self._check_depth(depth)
+            self._fingerprints[node] = digest(self._description(node, depth + 1))
+        return self._fingerprints[node]
+
+    def _description(self, node: str, depth: int) -> Iterator[str]:
+        statements = self.triples.get(node, {})
+        if RDF + "first" in statements:
+            yield from (self._fingerprint(it, depth) for it in self._list(node))
+            return
+        for predicate in sorted(statements):
+            defining = predicate.startswith((OWL, _XSD))
+            if defining and predicate not in (OWL + "equivalentClass", OWL + "disjointWith"):
+                yield predicate
+                yield from sorted(self._fingerprint(it, depth) for it in statements[predicate])
+
+    def _height(self, concept: str) -> int:
+        """Shared nodes let an expression be far taller than any one descent that read it."""
+        if concept not in self._heights:
+            expression = self.ontology.expressions.get(concept)
+            below = map(self._height, expression.args if expression else ())
+            self._heights[concept] = max(below, default=-1) + 1
+        return self._heights[concept]
+
+    def _check_depth(self, depth: int) -> None:
+        if depth > MAX_NESTING:
+            raise LimitError(
+                f"a class expression contains itself, or nests more than {MAX_NESTING} deep",
+                Span(self.ontology.file),
+            )
+
+    def _list(self, node: str) -> list[str]:
+        members: dict[str, str] = {}
+        while node != RDF + "nil":
+            if node in members:
+                raise self._fault("a list never ends")
+            members[node] = self._only(node, RDF + "first")
+            node = self._only(node, RDF + "rest")
+        return list(members.values())
+
+    def _values(self, node: str, predicate: str) -> list[str]:
+        return self.triples.get(node, {}).get(predicate, [])
+
+    def _only(self, node: str, predicate: str) -> str:
+        values = self._values(node, predicate)
+        if len(values) != 1:
+            subject = "a node without a name" if _is_blank(node) else f"<{node}>"
+            raise self._fault(f"{subject} needs one <{predicate}>, and has {len(values)}")
+        return values[0]
+
+    def _is(self, node: str, kind: str) -> bool:
+        return OWL + kind in self._values(node, _TYPE)
+
+    def _is_declared_class(self, node: str) -> bool:
+        declared = not _CLASS_TYPES.isdisjoint(self._values(node, _TYPE))
+        return declared or bool(self._values(node, RDFS + "subClassOf"))
+
+    def _is_obsolete(self, node: str) -> bool:
+        flags = [it.lower() for it in self._values(node, OWL + "deprecated")]
+        return self._is_declared_class(node) and (
+            not {'"true', '"1'}.isdisjoint(flags)
+            or self._is(node, "DeprecatedClass")
+            or _OBSOLETE_CLASS in self._values(node, RDFS + "subClassOf")
+            or node == _OBSOLETE_CLASS
+        )
+
+    def _is_data(self, node: str) -> bool:
+        built_in = node.startswith(('"', _XSD, RDF)) or node in (RDFS + "Literal", OWL + "real")
+        return built_in or RDFS + "Datatype" in self._values(node, _TYPE)
+
+    def _is_data_property(self, node: str) -> bool:
+        ranges = self._values(node, RDFS + "range")
+        return self._is(node, "DatatypeProperty") or any(map(self._is_data, ranges))
+
+    def _fault(self, cause: str) -> SourceError:
+        return SourceError(cause, Span(self.ontology.file))

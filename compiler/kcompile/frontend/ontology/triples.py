@@ -1,0 +1,79 @@
+"""Reading RDF/XML and Turtle. Nothing but the named file is ever opened."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+from xml.parsers.expat import ErrorString
+
+from kcompile.frontend.tables import read_bytes, read_text
+from kcompile_runtime.errors import LimitError, SourceError, Span
+from kcompile_runtime.extras import require
+from kcompile_runtime.files import FilePath
+
+RDF = "http://www.w3.org/1999/02/22-rdf-syntax-ns#"
+OWL = "http://www.w3.org/2002/07/owl#"
+Triples = dict[str, dict[str, list[str]]]
+"""Objects by subject and predicate. A blank node starts with `_:` and a literal with `"`."""
+
+# Without a base in the file, its own address would put this machine's folders into the names.
+_BASE = "kcompile:/"
+_TURTLE_START = re.compile(rb"(\xef\xbb\xbf)?\s*(#|@prefix|@base|(?i:prefix|base)\s|<[^\s>]*://)")
+_OTHER_SYNTAX = re.compile(rb"^(\xef\xbb\xbf)?(Prefix|Ontology)\s*[(:]", re.MULTILINE)
+_CONVERT = "save it as RDF/XML or Turtle, for example with Protégé or 'robot convert'"
+
+
+def read_triples(path: FilePath) -> Triples:
+    oxigraph = require("pyoxigraph", "ontology")
+    file, content = str(path), read_bytes(path)
+    if _OTHER_SYNTAX.search(content[:200]):
+        raise SourceError(
+            "OWL's functional and Manchester syntaxes are not read", Span(file), _CONVERT
+        )
+    # Editors save every syntax under .owl.
+    turtle = Path(path).suffix.lower() in (".ttl", ".nt") or _TURTLE_START.match(content)
+    text = read_text(path) if turtle else _plain_xml(content, file)
+    syntax = oxigraph.RdfFormat.TURTLE if turtle else oxigraph.RdfFormat.RDF_XML
+
+    def name(term: object) -> str:
+        if isinstance(term, oxigraph.NamedNode):
+            return str(term.value).removeprefix(_BASE)
+        return f'"{term.value}' if isinstance(term, oxigraph.Literal) else str(term)
+
+    triples: dict[str, dict[str, dict[str, None]]] = {}
+    try:
+        for subject, predicate, value, _ in oxigraph.parse(text, syntax, base_iri=_BASE):
+            triples.setdefault(name(subject), {}).setdefault(name(predicate), {})[name(value)] = (
+                None
+            )
+    except SyntaxError as error:
+        span = Span(file)
+        if turtle and error.lineno:
+            span = Span(file, error.lineno, error.offset or 0, text.split("\n")[error.lineno - 1])
+        cause = re.sub(r"^Parser error (at|between) [^:]*: ", "", error.msg)
+        raise SourceError(f"not valid {syntax.name}: {cause}", span) from None
+    return {subject: {key: list(it) for key, it in at.items()} for subject, at in triples.items()}
+
+
+def _plain_xml(content: bytes, file: str) -> str:
+    """The document decoded and with its own entities expanded, which the RDF parser does in part."""
+    try:
+        root = ElementTree.fromstring(content.lstrip())
+    except ElementTree.ParseError as error:
+        line, column = error.position
+        line += content[: len(content) - len(content.lstrip())].count(b"\n")
+        cause = f"not valid XML: {ErrorString(error.code)}"
+        raise SourceError(cause, Span(file, line, column + 1)) from None
+    except (LookupError, ValueError) as error:
+        raise SourceError(f"not valid XML: {error}", Span(file, 1)) from None
+    if root.tag == f"{{{OWL}}}Ontology" and f"{{{RDF}}}about" not in root.attrib:
+        raise SourceError("OWL/XML is not read", Span(file), _CONVERT)
+    for element in root.iterfind(f".//*[@{{{RDF}}}ID]"):
+        # Published ontologies have ids such as "1.0", which are no XML names but make good IRIs.
+        if not re.fullmatch(r"[^\W\d][\w.-]*", element.attrib[f"{{{RDF}}}ID"]):
+            element.set(f"{{{RDF}}}about", "#" + element.attrib.pop(f"{{{RDF}}}ID"))
+    try:
+        return ElementTree.tostring(root, "unicode")
+    except RecursionError:
+        raise LimitError("the XML elements nest too deeply", Span(file)) from None

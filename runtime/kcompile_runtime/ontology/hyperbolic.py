@@ -1,0 +1,88 @@
+"""A classifier head whose labels are regions of the Poincaré ball, after HMI (Xiong et al. 2022)."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from kcompile_runtime.errors import InputError
+from kcompile_runtime.files import FilePath
+from kcompile_runtime.losses.base import as_rules
+from kcompile_runtime.ontology.taxonomy import taxonomy
+from kcompile_runtime.rules import Rules
+from kcompile_runtime.tensors import check_scores, result_dtype
+
+_NEAR_ZERO = 1e-12
+
+
+class HyperbolicHead(nn.Module):
+    """Stands in for `nn.Linear(in_features, columns)`. Add `penalty()` to the training loss.
+
+    A label's point c gives the ball of radius r = (1 - ‖c‖²) / (2‖c‖) around o = c (1 + r / ‖c‖),
+    which cuts a half-space out of the Poincaré ball. An input becomes a point p there, and its
+    logit is r - ‖o - p‖ times one learned factor. Where the penalty is 0, no input gives a label a
+    higher logit than its parent, or positive logits to two labels that exclude each other.
+    """
+
+    implications: Tensor
+    exclusions: Tensor
+
+    def __init__(self, rules: Rules | FilePath, in_features: int, dimensions: int = 32) -> None:
+        super().__init__()
+        if dimensions < 2:
+            raise InputError(f"dimensions must be at least 2, not {dimensions}")
+        self.rules = as_rules(rules)
+        for name, pairs in taxonomy(self.rules)._asdict().items():
+            self.register_buffer(name, torch.from_numpy(pairs), persistent=False)
+        self.encoder = nn.Linear(in_features, dimensions)
+        labels = torch.randn(self.rules.layout.width, dimensions)
+        self.labels = nn.Parameter(functional.normalize(labels, dim=-1))
+        self.log_sharpness = nn.Parameter(torch.tensor(math.log(10)))
+
+    def regions(self) -> tuple[Tensor, Tensor]:
+        """Each column's ball: centres `[columns, dimensions]` and radii `[columns]`."""
+        labels = self.labels.to(result_dtype(self.labels))
+        # With ‖c‖ = tanh(t / 2), r is 1 / sinh t and ‖o‖ is 1 / tanh t.
+        depth = _length(labels)
+        radii = 2 * torch.exp(-depth) / -torch.expm1(-2 * depth)
+        return labels / (depth * depth.tanh())[:, None], radii
+
+    def embed(self, features: Tensor) -> Tensor:
+        """Each input's point in the Poincaré ball."""
+        check_scores(features)
+        if not features.dim() or features.shape[-1] != self.encoder.in_features:
+            raise InputError(
+                f"expected features of shape [..., {self.encoder.in_features}], "
+                f"not {list(features.shape)}"
+            )
+        tangent = self.encoder(features)
+        tangent = tangent.to(result_dtype(tangent))
+        length = _length(tangent)[..., None]
+        return tangent * (length / 2).tanh() / length
+
+    def forward(self, features: Tensor) -> Tensor:
+        """The logits, `[..., columns]`."""
+        points = self.embed(features)
+        with torch.autocast(points.device.type, enabled=False):
+            centers, radii = self.regions()
+            # This is r² - ‖o - p‖², as ‖o‖² = 1 + r². It keeps its digits for a huge ball.
+            power = 2 * points @ centers.T - (1 + points.square().sum(-1, keepdim=True))
+            distance = (radii.square() - power).clamp_min(_NEAR_ZERO).sqrt()
+            return self.log_sharpness.exp() * power / (radii + distance)
+
+    def penalty(self) -> Tensor:
+        """How far balls stick out of their parents or into those that they exclude, on average."""
+        centers, radii = self.regions()
+        child, parent = self.implications.unbind(-1)
+        first, second = self.exclusions.unbind(-1)
+        outside = (centers[child] - centers[parent]).norm(dim=-1) + radii[child] - radii[parent]
+        overlap = radii[first] + radii[second] - (centers[first] - centers[second]).norm(dim=-1)
+        excess = functional.relu(torch.cat([outside, overlap]))
+        return excess.sum() / max(1, len(excess))
+
+
+def _length(vectors: Tensor) -> Tensor:
+    return vectors.square().sum(-1).clamp_min(_NEAR_ZERO).sqrt()
