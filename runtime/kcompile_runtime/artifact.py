@@ -80,6 +80,7 @@ def _program_as_data(program: Program) -> dict[str, Any]:
                 it.kind,
                 [[isinstance(axis, Fact), axis.name] for axis in it.axes],
                 it.domain and it.domain.name,
+                it.bare,
             ]
             for it in program.variables.values()
         ],
@@ -125,8 +126,9 @@ def _program_from_data(content: dict[str, Any], arrays: Arrays) -> Program:
             Kind(kind),
             tuple(facts[axis] if is_fact else domains[axis] for is_fact, axis in axes),
             None if domain is None else domains[domain],
+            bool(bare),
         )
-        for name, role, kind, axes, domain in content["variables"]
+        for name, role, kind, axes, domain, bare in content["variables"]
     }
     terms: list[Term] = []
     for op, args, value in content["terms"]:

@@ -114,13 +114,17 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """A scalar or an array. A CHOICE takes one value of its `domain`, which is sized."""
+    """A scalar or an array. A CHOICE takes one value of its `domain`, which is sized.
+
+    The elements of a `bare` array are named by their index alone, as an ontology's classes are.
+    """
 
     name: str
     role: Role
     kind: Kind
     axes: tuple[Domain | Fact, ...] = ()
     domain: Domain | None = None
+    bare: bool = False
 
     @property
     def sized(self) -> bool:
@@ -150,7 +154,8 @@ class Variable:
         """`cell[0, 0]`, `cell[0, 1]`, … in row-major order."""
         labels = [[axis.label(at) for at in range(axis.size or 0)] for axis in self.axes]
         for index in product(*labels):
-            yield f"{self.name}[{', '.join(index)}]" if index else self.name
+            inside = ", ".join(index)
+            yield inside if self.bare else f"{self.name}[{inside}]" if index else self.name
 
     def column_names(self) -> Iterator[str]:
         for element in self.element_names():
