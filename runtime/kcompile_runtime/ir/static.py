@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from kcompile_runtime.errors import LimitError, SourceError
+from kcompile_runtime.errors import LimitError, SourceError, Span
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Domain, Ints
 from kcompile_runtime.ir.terms import Op, Term
 
 MAX_INSTANCES = 50_000_000
+MAX_DIGITS = 300
+_MAX_MAGNITUDE = 10**MAX_DIGITS
 _SAFE_MAGNITUDE = 2**31
 
 _COMPARISONS: dict[Op, Callable[[Any, Any], Any]] = {
@@ -123,6 +125,17 @@ def recoding(term: Term, program: Program) -> Ints:
     return np.array([known.get(it, -1 - at) for at, it in enumerate(source.values or ())], np.int64)
 
 
+def check_magnitude(value: int | Fraction, span: Span | None) -> int | Fraction:
+    """The value, unless it is so long that repeated products would exhaust the memory."""
+    if max(abs(int(value.numerator)), int(value.denominator)) > _MAX_MAGNITUDE:
+        raise too_many_digits(span)
+    return value
+
+
+def too_many_digits(span: Span | None) -> LimitError:
+    return LimitError(f"this number is past the limit of {MAX_DIGITS} digits", span)
+
+
 def _evaluate(term: Term, scope: Scope, known: dict[Term, Any]) -> Any:
     if term.op is Op.NUMBER or term.op is Op.TRUTH:
         return term.value
@@ -141,7 +154,11 @@ def _apply(term: Term, args: list[Any], scope: Scope) -> Any:
     if op in _ARITHMETIC:
         if op in _DIVISIONS and np.any(args[1] == 0):
             raise SourceError("division by zero", term.span)
-        return reduce(lambda left, right: _ARITHMETIC[op](_exact(left), _exact(right)), args)
+        result = reduce(lambda left, right: _ARITHMETIC[op](_exact(left), _exact(right)), args)
+        if np.asarray(result).dtype == object:
+            for value in np.ravel(result):
+                check_magnitude(value, term.span)
+        return result
     if op in _COMPARISONS:
         return _COMPARISONS[op](*args)
     if op in _CONNECTIVES:

@@ -1,0 +1,82 @@
+"""Compiling from Python."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from kcompile.budget import DEFAULT_BYTES, DEFAULT_SECONDS, Budget
+from kcompile.frontend.log import ReadLog
+from kcompile.frontend.program import Constants, Labels, parse_program
+from kcompile.pipeline import compile_file, compile_program
+from kcompile.quantities import parse_bytes, parse_seconds
+from kcompile_runtime.errors import InputError
+from kcompile_runtime.files import FilePath
+from kcompile_runtime.rules import Rules
+
+
+def compile(
+    path: FilePath,
+    *,
+    constants: Constants = None,
+    backend: str = "auto",
+    timeout: float | None = None,
+    max_memory: int | str | None = None,
+    split: bool = False,
+    circuit: bool = True,
+    part_of: bool = False,
+    keep: Labels = None,
+) -> Rules:
+    """Compile a rule file, a DIMACS, SDD or NNF file, or an ontology.
+
+    Args:
+        constants: new values for the file's `const`s.
+        backend: "auto", "ddnnf" or "sdd".
+        timeout: seconds; 120 by default.
+        max_memory: megabytes, or a size such as "8G"; 4 GB by default.
+        split: cover rules too hard for one circuit with several. The result is not exact.
+        circuit: False keeps only the rules as written, for the fuzzy and numeric losses.
+        part_of: also read an ontology's `part_of` as an implication.
+        keep: the classes of an ontology that become columns, or a file that lists them.
+    """
+    if isinstance(path, str) and "\n" in path:
+        raise InputError("compile takes a file's path", hint="pass rules as text to compile_text")
+    budget = _budget(timeout, max_memory)
+    compiled = compile_file(
+        path,
+        budget,
+        ReadLog(budget.check),
+        constants=constants,
+        part_of=part_of,
+        keep=keep,
+        backend=backend,
+        split=split,
+        circuit=circuit,
+    )
+    return Rules(compiled)
+
+
+def compile_text(
+    source: str,
+    *,
+    constants: Constants = None,
+    backend: str = "auto",
+    timeout: float | None = None,
+    max_memory: int | str | None = None,
+    split: bool = False,
+    circuit: bool = True,
+    folder: FilePath = ".",
+) -> Rules:
+    """Compile a rule file's text, as `compile` does. The files that it names lie in `folder`."""
+    if not isinstance(source, str):
+        hint = "pass a file's path to compile" if isinstance(source, Path) else None
+        raise InputError(f"the rules must be a str, not {type(source).__name__}", hint=hint)
+    budget = _budget(timeout, max_memory)
+    program = parse_program(source, constants, folder=folder, log=ReadLog(budget.check))
+    return Rules(compile_program(program, budget, backend=backend, split=split, circuit=circuit))
+
+
+def _budget(timeout: float | None, max_memory: int | str | None) -> Budget:
+    return Budget(
+        DEFAULT_SECONDS if timeout is None else parse_seconds(timeout),
+        DEFAULT_BYTES if max_memory is None else parse_bytes(max_memory),
+    )

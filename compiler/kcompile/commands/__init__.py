@@ -1,0 +1,1 @@
+"""One module for each subcommand. Each is light to import, and `cli.py` lists them."""

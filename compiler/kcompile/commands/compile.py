@@ -1,0 +1,91 @@
+"""`kcompile rules.kr -o circuit.pt`."""
+
+from __future__ import annotations
+
+import time
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from kcompile.commands import options
+from kcompile_runtime.errors import InputError
+
+_FOREIGN = (".cnf", ".nnf", ".sdd")
+_NEVER_WRITTEN = (".kr", ".rules", ".csv", ".tsv", ".txt", ".obo", ".owl", ".ttl", ".py")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="rules (.kr), DIMACS (.cnf), a circuit (.sdd, .nnf) or an ontology (.obo, .owl, .ttl)",
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        help="the file to write: circuit.pt, or .cnf, .nnf or .sdd for other tools",
+    )
+    options.add_source_options(parser)
+    parser.add_argument(
+        "--backend", choices=("auto", "ddnnf", "sdd"), default="auto", help="default: auto"
+    )
+    options.add_budget_options(parser)
+    strategy = parser.add_mutually_exclusive_group()
+    strategy.add_argument(
+        "--split",
+        action="store_true",
+        help="cover rules too hard for one circuit with several; the loss is then not exact",
+    )
+    strategy.add_argument(
+        "--no-circuit",
+        action="store_true",
+        help="keep only the rules as written, for FuzzyLoss and NumericLoss",
+    )
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only errors")
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+
+
+def run(arguments: Namespace) -> int:
+    from kcompile.frontend.log import ReadLog
+    from kcompile.pipeline import compile_file
+    from kcompile.summary import as_json, summarize, summary_lines
+
+    started = time.monotonic()
+    output: Path = arguments.output
+    suffix = output.suffix.lower()
+    written = [output, output.with_suffix(".vtree")] if suffix == ".sdd" else [output]
+    options.check_output(output, [arguments.file])
+    if suffix in _NEVER_WRITTEN:
+        raise InputError(f"cannot write a {suffix} file", hint="end -o in .pt, .cnf, .nnf or .sdd")
+    with options.open_budget(arguments, arguments.quiet) as budget:
+        log = ReadLog(budget.check)
+        compiled = compile_file(
+            arguments.file,
+            budget,
+            log,
+            backend=arguments.backend,
+            split=arguments.split,
+            circuit=not arguments.no_circuit,
+            only_clauses=suffix in (".cnf", ".sdd"),
+            **options.source_keywords(arguments),
+        )
+        for path in written:
+            options.check_output(path, log.files)
+        summary = None if arguments.quiet else summarize(compiled, log.notes)
+        if suffix in _FOREIGN:
+            from kcompile.formats import write_foreign
+
+            write_foreign(compiled, output, budget)
+        else:
+            from kcompile_runtime.artifact import write_artifact
+
+            write_artifact(compiled, output)
+    if summary and arguments.json:
+        print(as_json(compiled, summary))
+    elif summary:
+        seconds = time.monotonic() - started
+        print(f"wrote {' and '.join(map(str, written))} in {seconds:.1f} s")
+        print(*summary_lines(compiled, summary), sep="\n")
+    return 0

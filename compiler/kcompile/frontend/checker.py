@@ -1,0 +1,167 @@
+"""Statements become a program."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+from kcompile.frontend.declarations import Declarations
+from kcompile.frontend.defines import Define, check_depth
+from kcompile.frontend.dimacs import clause_rules, parse_dimacs
+from kcompile.frontend.expressions import Context, check
+from kcompile.frontend.includes import is_ontology, over, read_options
+from kcompile.frontend.indices import check_indices
+from kcompile.frontend.log import ReadLog
+from kcompile.frontend.meanings import Array, constant, formula, mismatch, resolved
+from kcompile.frontend.ontology import read_ontology
+from kcompile.frontend.symbols import Declared, Symbols
+from kcompile.frontend.syntax import Statement, spelling
+from kcompile.frontend.tables import read_text
+from kcompile_runtime.errors import SourceError, Span
+from kcompile_runtime.ir.program import Program, Rule
+from kcompile_runtime.ir.symbols import Domain, Kind, Role, Variable
+from kcompile_runtime.ir.terms import Op, Term, walk
+
+_LONGEST_NAME = 60
+
+
+def check_program(
+    statements: Sequence[Statement], constants: Mapping[str, int | Fraction], log: ReadLog
+) -> Program:
+    declarations = Declarations(constants, log)
+    symbols = declarations.symbols
+    includes = [it for it in statements if it.tree.data == "include"]
+    included: dict[int, Iterable[Rule]] = {}
+    for statement in statements:
+        if statement.tree.data not in ("rule", "include"):
+            declarations.add(statement)
+        elif statement.tree.data == "include" and not over(statement):
+            included[id(statement)] = _include(statement, symbols, log)
+    declarations.close(
+        [spelling(it.tree.children[1]) for it in statements if it.tree.data == "domain"]
+    )
+    for statement in filter(over, includes):
+        included[id(statement)] = _include(statement, symbols, log)
+    _work_out(symbols)
+
+    rules: list[Rule] = []
+    named: dict[str, Span] = {}
+    for statement in statements:
+        if statement.tree.data == "include":
+            rules += included[id(statement)]
+        elif statement.tree.data == "rule":
+            rules.append(_rule(statement, symbols, named))
+    known = symbols.program
+    variables = {name: known.variables[name] for name in symbols.names if name in known.variables}
+    facts = {name: known.facts[name] for name in symbols.names if name in known.facts}
+    return Program(known.domains, facts, variables, tuple(_renamed(rules, named)))
+
+
+def _work_out(symbols: Symbols) -> None:
+    """Check every declaration, used or not. Defines come last, as they may name any value."""
+    found = []
+    for name, span in symbols.names.items():
+        symbols.start_statement()
+        found.append((symbols.find(name, span), span))
+    for declared, span in found:
+        if isinstance(declared, Define) and not declared.parameters:
+            symbols.start_statement()
+            resolved(symbols.expander.expand(declared, (), span))
+
+
+def _rule(statement: Statement, symbols: Symbols, named: dict[str, Span]) -> Rule:
+    _, token, weight_node, colon, node = statement.tree.children
+    source, span = statement.source, statement.span
+    context = Context(symbols, source, {})
+    symbols.start_statement()
+    body = check_depth(formula(check(node, context)), span)
+    check_indices(body, symbols.program)
+    text = source.one_line(colon.end_pos, statement.end)
+    name = text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "…"
+    if token is not None:
+        name = spelling(token)
+        if name in named:
+            first = Span(named[name].file, named[name].line)
+            raise SourceError(f"there is already a rule '{name}', at {first}", source.span(token))
+        named[name] = span
+    if weight_node is None:
+        return Rule(name, body, None, span, text)
+    meaning = check(weight_node.children[1], context)
+    weight = constant(meaning, "a weight")
+    if weight < 0:
+        hint = "to discourage something, put 'not' before it"
+        raise SourceError("a weight cannot be negative", meaning.span, hint)
+    for term in walk([body]):
+        if term.op is Op.VARIABLE and symbols.program.variables[term.value].role is Role.HIDDEN:
+            hint = "make it an output, or make the rule hard"
+            cause = f"a soft rule cannot mention the hidden variable '{term.value}'"
+            raise SourceError(cause, term.span, hint)
+    return Rule(name, body, float(weight), span, text)
+
+
+def _renamed(rules: Iterable[Rule], named: Mapping[str, Span]) -> Iterator[Rule]:
+    """The rules with unique names. A name that the user gave stays."""
+    taken = set(named)
+    repeats: Counter[str] = Counter()
+    for rule in rules:
+        name = rule.name
+        while name in taken and named.get(name) is not rule.span:
+            repeats[rule.name] += 1
+            name = f"{rule.name} ({repeats[rule.name] + 1})"
+        taken.add(name)
+        yield rule if name == rule.name else replace(rule, name=name)
+
+
+def _include(statement: Statement, symbols: Symbols, log: ReadLog) -> Iterable[Rule]:
+    _, token, *options = statement.tree.children
+    source = statement.source
+    path, span = source.existing_path(token, log), source.span(token)
+    array = _array_over(statement, symbols)
+    if array and not is_ontology(path):
+        read_options(options, source, ["over"])
+        return list(clause_rules(parse_dimacs(read_text(path), str(path), log), array))
+    part_of = read_options(options, source, ["over", "part_of"]).get("part_of", False)
+    if array is None:
+        ontology = read_ontology(path, part_of=part_of)
+    else:
+        labels, *more = array.axes
+        if more or not isinstance(labels, Domain) or not labels.named:
+            cause = f"'{array.name}' must be indexed by one domain, of the ontology's names"
+            raise SourceError(cause, span)
+        keep = [str(label) for label in labels.values or ()]
+        ontology = _moved(read_ontology(path, part_of=part_of, keep=keep), array)
+    declarations: Iterable[Mapping[str, Declared]]
+    declarations = (ontology.domains, ontology.facts, ontology.variables)
+    for name, declared in (item for table in declarations for item in table.items()):
+        # The user's own domain of labels may have the name that the ontology gives its copy.
+        if not (array and name == array.axes[0].name):
+            symbols.declare(name, span, lambda declared=declared: declared)  # type: ignore[misc]
+    return ontology.rules
+
+
+def _array_over(statement: Statement, symbols: Symbols) -> Variable | None:
+    token = over(statement)
+    if token is None:
+        return None
+    array = resolved(check(token, Context(symbols, statement.source, {})))
+    if not isinstance(array, Array):
+        raise mismatch("a bool array", array)
+    if array.variable.kind is not Kind.BOOL or not array.variable.sized:
+        raise SourceError(f"'{array.variable.name}' must be a sized bool array", array.span)
+    return array.variable
+
+
+def _moved(ontology: Program, array: Variable) -> Program:
+    """The ontology with its rules on the array, which has the same labels as its output."""
+    (output,) = ontology.with_role(Role.OUTPUT)
+    copies: dict[Term, Term] = {}
+    for term in walk(rule.body for rule in ontology.rules):
+        args, value = tuple(copies[arg] for arg in term.args), term.value
+        if term.op is Op.VARIABLE and value == output.name:
+            args, value = (Term(Op.POSITION, args[0].args, array.axes[0].name),), array.name
+        copies[term] = Term(term.op, args, value, term.span)
+    variables = {name: it for name, it in ontology.variables.items() if it is not output}
+    rules = tuple(replace(rule, body=copies[rule.body]) for rule in ontology.rules)
+    return replace(ontology, variables=variables, rules=rules)

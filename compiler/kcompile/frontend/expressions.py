@@ -1,0 +1,276 @@
+"""Checking expressions: syntax trees become meanings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+from lark import Token
+
+from kcompile.frontend import operators
+from kcompile.frontend.containers import (
+    contains,
+    holds,
+    quantify,
+    select,
+    untupled,
+    walk_over,
+    where,
+)
+from kcompile.frontend.defines import Define
+from kcompile.frontend.functions import FUNCTIONS
+from kcompile.frontend.meanings import (
+    Array,
+    Generator,
+    Group,
+    Meaning,
+    Slice,
+    Sort,
+    Value,
+    Whole,
+    Word,
+    describe,
+    formula,
+    number,
+    parse_number,
+    resolved,
+    static_integer,
+    suggest,
+)
+from kcompile.frontend.operators import connect, truth
+from kcompile.frontend.syntax import Node, Source, spelling
+from kcompile_runtime.errors import SourceError
+from kcompile_runtime.ir.symbols import Fact
+from kcompile_runtime.ir.terms import Op, Term
+
+if TYPE_CHECKING:
+    from kcompile.frontend.symbols import Symbols
+
+_CHAINS = {"disjunction": Op.OR, "exclusion": Op.XOR, "conjunction": Op.AND}
+
+
+class Context(NamedTuple):
+    """Where an expression stands: its file, and the parameters and bound names around it."""
+
+    symbols: Symbols
+    source: Source
+    local: Mapping[str, Meaning]
+
+
+def check(node: Node, context: Context) -> Meaning:
+    if isinstance(node, Token):
+        return _token(node, context)
+    with context.symbols.nested(node, context.source):
+        return _FORMS[node.data](node, context)
+
+
+def _token(token: Token, context: Context) -> Meaning:
+    span = context.source.span(token)
+    if token.type == "NUMBER":
+        return Word(str(token), span, _numeral, declared=True)
+    if token.type == "TRUTH":
+        return truth(Op.TRUTH, (), span, token == "true")
+    if token in context.local:
+        meaning = context.local[token]
+        return meaning if isinstance(meaning, Word) else replace(meaning, span=span)
+    return context.symbols.word(spelling(token), span, token.type == "STRING", context.local)
+
+
+def _numeral(word: Word) -> Value:
+    return number(parse_number(word.text, word.span), word.span)
+
+
+def _operands(node: Node) -> list[Node]:
+    """A chain's operands, through any brackets around parts of it."""
+    operands, waiting = [], [node]
+    while waiting:
+        child = waiting.pop()
+        if getattr(child, "data", None) == node.data:
+            waiting.extend(reversed(child.children))
+        else:
+            operands.append(child)
+    return operands
+
+
+def _chain(node: Node, context: Context) -> Value:
+    meanings = [check(operand, context) for operand in _operands(node)]
+    span = meanings[0].span
+    return Value(connect(_CHAINS[node.data], list(map(formula, meanings)), span), Sort.BOOL, span)
+
+
+def _arrow(node: Node, context: Context) -> Value:
+    left, right = check(node.children[0], context), check(node.children[1], context)
+    op = Op.IMPLIES if node.data == "implication" else Op.IFF
+    return truth(op, (formula(left), formula(right)), left.span)
+
+
+def _negation(node: Node, context: Context) -> Value:
+    return truth(Op.NOT, [formula(check(node.children[1], context))], context.source.span(node))
+
+
+def _comparison(node: Node, context: Context) -> Value:
+    sides = [check(side, context) for side in node.children[::2]]
+    tests = []
+    for symbol, (left, right) in zip(node.children[1::2], pairwise(sides), strict=True):
+        span = context.source.span(symbol)
+        if isinstance(symbol, Token) and symbol.type == "COMPARE":
+            tests.append(operators.compare(left, symbol, right, span))
+        else:
+            test = contains(right, left, span, context.symbols)
+            tests.append(test if isinstance(symbol, Token) else Term(Op.NOT, (test,), None, span))
+    return Value(connect(Op.AND, tests, sides[0].span), Sort.BOOL, sides[0].span)
+
+
+def _range(node: Node, context: Context) -> Slice:
+    low, high = (static_integer(check(end, context), "a range's end") for end in node.children)
+    return Slice(low, high, context.source.span(node))
+
+
+def _slice(node: Node, context: Context) -> Slice:
+    span = context.source.span(node)
+    low, stop = (
+        None if end is None else static_integer(check(end, context), "a slice's end")
+        for end in node.children[::2]
+    )
+    return Slice(low, stop and operators.shifted(stop, -1, span), span)
+
+
+def _sum(node: Node, context: Context) -> Value:
+    terms: list[Meaning] = []
+    waiting = [("+", node)]
+    while waiting:
+        sign, child = waiting.pop()
+        if sign == "+" and getattr(child, "data", None) == "sum":
+            signs = ["+", *child.children[1::2]]
+            waiting.extend(reversed(list(zip(signs, child.children[::2], strict=True))))
+            continue
+        term = check(child, context)
+        terms.append(term if sign == "+" else operators.negate(term, term.span))
+    return operators.add(terms, terms[0].span)
+
+
+def _product(node: Node, context: Context) -> Value:
+    left, symbol, right = node.children
+    span = context.source.span(symbol)
+    return operators.multiply(check(left, context), symbol, check(right, context), span)
+
+
+def _signed(node: Node, context: Context) -> Meaning:
+    sign, operand = node.children[0], check(node.children[1], context)
+    return operand if sign == "+" else operators.negate(operand, context.source.span(sign))
+
+
+def _power(node: Node, context: Context) -> Value:
+    base, exponent = (check(child, context) for child in node.children)
+    return operators.power(base, exponent, base.span)
+
+
+def _tuple(node: Node, context: Context) -> Group:
+    items = tuple(check(child, context) for child in node.children)
+    return Group(items, items[0].span, is_tuple=True)
+
+
+def _collection(node: Node, context: Context) -> Group:
+    items = tuple(check(child, context) for child in node.children[1:])
+    return Group(items, context.source.span(node))
+
+
+def _index(node: Node, context: Context) -> Meaning:
+    target, *indices = (check(child, context) for child in node.children)
+    return _apply(resolved(target), indices, context)
+
+
+def _apply(target: Meaning, indices: list[Meaning], context: Context) -> Meaning:
+    span = target.span
+    if isinstance(target, Array):
+        return select(target, indices)
+    if isinstance(target, Whole) and isinstance(target.of, Fact):
+        return Value(holds(target.of, indices, span, context.symbols), Sort.BOOL, span)
+    raise SourceError(f"this is {describe(target)}, which takes no index", span)
+
+
+def _call(node: Node, context: Context) -> Meaning:
+    token, *children = node.children
+    name, span, symbols = spelling(token), context.source.span(token), context.symbols
+    arguments = [check(child, context) for child in children]
+    declared = None if token in context.local else symbols.find(name, span)
+    if isinstance(declared, Define):
+        return symbols.expander.expand(declared, arguments, span)
+    if name in FUNCTIONS and not isinstance(declared, Fact):
+        return FUNCTIONS[name](arguments, span, symbols)
+    if declared is None and token not in context.local:
+        raise SourceError(
+            f"unknown function '{name}'", span, suggest(name, [*FUNCTIONS, *symbols.names])
+        )
+    target = resolved(_token(token, context))
+    if not isinstance(target, Whole):
+        hint = f"index an array with square brackets: {name}[...]"
+        raise SourceError(f"'{name}' is not a function or a fact", span, hint)
+    return _apply(target, arguments, context)
+
+
+def _instances(binders: list[Node], body: Node, context: Context) -> Generator:
+    local = dict(context.local)
+    terms: list[Term] = []
+    conditions: list[Term] = []
+    for binder in binders:
+        targets, _, collection, *condition = binder.children
+        names = [str(token) for token in targets.children]
+        span = context.source.span(targets)
+        if len(set(names) - {"_"}) < len(names) - names.count("_"):
+            raise SourceError("the same name is bound twice", span)
+        source = resolved(check(collection, context._replace(local=local)))
+        is_fact = isinstance(source, Whole) and isinstance(source.of, Fact)
+        # `forall i, j in D` gives each name its own walk, and a fact gives them one tuple.
+        for group in [names] if is_fact else [[name] for name in names]:
+            walk = walk_over(source, group, context.symbols)
+            items = [walk.item] if len(group) == 1 else untupled([walk.item])
+            if len(items) != len(group):
+                cause = f"{describe(source)} has {len(items)} columns, not {len(group)}"
+                raise SourceError(cause, span)
+            terms += walk.binders
+            local = {**local, **dict(zip(group, items, strict=True))}
+        if condition:
+            test = formula(check(condition[-1], context._replace(local=local)))
+            for part in test.args if test.op is Op.AND else [test]:
+                if part.static:
+                    terms.append(where(part, span))
+                else:
+                    conditions.append(part)
+    meaning = check(body, context._replace(local=local))
+    return Generator(tuple(terms), tuple(conditions), meaning, meaning.span)
+
+
+def _quantifier(node: Node, context: Context) -> Value:
+    keyword, *binders, body = node.children
+    span = context.source.span(keyword)
+    instances = replace(_instances(binders, body, context), span=span)
+    op = Op.FORALL if keyword.type == "FORALL" else Op.EXISTS
+    return Value(quantify(op, instances, formula(instances.body)), Sort.BOOL, span)
+
+
+def _generator(node: Node, context: Context) -> Generator:
+    return _instances(node.children[1:], node.children[0], context)
+
+
+_FORMS: dict[str, Callable[[Node, Context], Meaning]] = {
+    **dict.fromkeys(_CHAINS, _chain),
+    "equivalence": _arrow,
+    "implication": _arrow,
+    "negation": _negation,
+    "quantifier": _quantifier,
+    "comparison": _comparison,
+    "range": _range,
+    "slice": _slice,
+    "sum": _sum,
+    "product": _product,
+    "signed": _signed,
+    "power": _power,
+    "tuple": _tuple,
+    "collection": _collection,
+    "index": _index,
+    "call": _call,
+    "generator": _generator,
+}

@@ -1,0 +1,122 @@
+"""Facts: from cells of text, written in place or read from a table, to rows of positions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kcompile.frontend.log import ReadLog
+from kcompile.frontend.meanings import not_a_value, suggest
+from kcompile.frontend.tables import Table
+from kcompile_runtime.errors import SourceError, Span
+from kcompile_runtime.ir.symbols import Domain, Fact
+
+_WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,18})(?:\.0*)?")
+_HEADING_TEXT = """child parent head relation tail subject predicate object source target from to
+    src dst start end left right first second id name label node entity class subclass superclass
+    ancestor descendant term type value item weight"""
+_HEADINGS = frozenset(_HEADING_TEXT.split())
+
+
+class Cells(NamedTuple):
+    """A fact's tuples as text, a column at a time, and the place of a row's cell."""
+
+    columns: Sequence[Sequence[str]]
+    span: Callable[[int, int], Span]
+
+
+class Column(NamedTuple):
+    """A domain's name, and the domain unless the data decides its values."""
+
+    name: str
+    domain: Domain | None
+
+
+def table_cells(
+    table: Table, columns: Sequence[Column], has_header: bool | None, log: ReadLog
+) -> Cells:
+    """The table without its header, which is recognised if `has_header` is None."""
+    rows = table.rows
+    stated = has_header is not None
+    has_header = bool(rows) and (has_header if stated else _starts_with_header(rows, columns))
+    for line, title in table.titles:
+        first = columns[0].domain
+        if not has_header and (first is None or _position(title, first) is not None):
+            span = Span(table.file, line, 0, title)
+            hint = "delete the line if it is a title"
+            raise SourceError(f"expected {len(columns)} columns, but this row has 1", span, hint)
+        log.notes.append(f"{table.file}:{line}: skipped as a title")
+    if has_header and not stated:
+        log.notes.append(f"{table.file}:{table.lines[0]}: skipped as the header")
+    start = int(bool(has_header))
+    cells = Cells(
+        [[row[at] for row in rows[start:]] for at in range(len(columns))],
+        lambda row, column: table.span(row + start),
+    )
+    for at, column in enumerate(cells.columns):
+        if "" in column:
+            raise SourceError(f"column {at + 1} is empty", cells.span(column.index(""), at))
+    may_mistake = not (stated or has_header or any(it.domain for it in columns))
+    if may_mistake and _first_row_stands_out(cells):
+        log.notes.append(
+            f"{table.file}:{table.lines[0]}: read as data; "
+            "if it is a header, add 'with header' after the file's name"
+        )
+    return cells
+
+
+def _starts_with_header(rows: list[list[str]], columns: Sequence[Column]) -> bool:
+    pairs = list(zip(rows[0], columns, strict=True))
+    if any(_WHOLE_NUMBER.fullmatch(cell) for cell in rows[0]):
+        return False
+    checked = [(cell, column.domain) for cell, column in pairs if column.domain]
+    strangers = [(cell, domain) for cell, domain in checked if _position(cell, domain) is None]
+    if checked and not strangers:
+        return False
+    if all(_is_heading(cell, column.name) for cell, column in pairs):
+        return True
+    if checked:
+        # A row that is partly right, or nearly right, is a mistake and must not be dropped.
+        near = [it.named and suggest(cell, it.values or ()) for cell, it in strangers]
+        return len(strangers) == len(checked) and not all(near)
+    return len(rows) > 2 and all(_WHOLE_NUMBER.fullmatch(it) for row in rows[1:] for it in row)
+
+
+def _is_heading(cell: str, domain_name: str) -> bool:
+    words = re.findall(r"[^\W\d_]+", cell.casefold())
+    known = _HEADINGS | set(re.findall(r"[^\W\d_]+", domain_name.casefold()))
+    return bool(words) and known.issuperset(words) and not any(map(str.isdigit, cell))
+
+
+def _first_row_stands_out(cells: Cells) -> bool:
+    firsts = [column[0] for column in cells.columns if len(column) > 1]
+    repeats = sum(column.count(cell) for cell in firsts for column in cells.columns)
+    return bool(firsts) and repeats == len(firsts) and not any(map(str.isdigit, firsts))
+
+
+def make_fact(name: str, domains: Sequence[Domain], cells: Cells) -> Fact:
+    """The fact, with repeated tuples kept once, at their first place."""
+    positions = []
+    for at, (column, domain) in enumerate(zip(cells.columns, domains, strict=True)):
+        known = {cell: _position(cell, domain) for cell in dict.fromkeys(column)}
+        for cell, position in known.items():
+            if position is None:
+                raise not_a_value(cell, domain, cells.span(column.index(cell), at))
+        positions.append(np.fromiter(map(known.__getitem__, column), np.int64, len(column)))
+    rows = np.stack(positions, axis=1)
+    order = np.lexsort(positions)
+    is_first = np.ones(len(rows), bool)
+    is_first[order[1:]] = (rows[order[1:]] != rows[order[:-1]]).any(axis=1)
+    return Fact(name, tuple(domains), rows[is_first])
+
+
+def _position(cell: str, domain: Domain) -> int | None:
+    if domain.named:
+        return domain.position_by_value.get(cell)
+    match = _WHOLE_NUMBER.fullmatch(cell)
+    if match and isinstance(domain.values, range):
+        return domain.values.index(int(match[1])) if int(match[1]) in domain.values else None
+    return domain.position_by_value.get(int(match[1])) if match else None

@@ -1,0 +1,223 @@
+"""The built-in functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from kcompile.frontend.containers import Names, contains, quantify, select, walk_over
+from kcompile.frontend.meanings import (
+    Array,
+    Generator,
+    Group,
+    Meaning,
+    Slice,
+    Sort,
+    Value,
+    Whole,
+    code_in,
+    constant,
+    formula,
+    mismatch,
+    named_domain,
+    number,
+    numeric,
+    resolved,
+    scalar,
+    static_integer,
+)
+from kcompile.frontend.operators import (
+    add,
+    compare,
+    connect,
+    multiply,
+    negate,
+    shifted,
+    sort_of,
+    truth,
+)
+from kcompile_runtime.errors import SourceError, Span
+from kcompile_runtime.ir.symbols import Fact, Kind
+from kcompile_runtime.ir.terms import Op, Term
+
+Arguments = Sequence[Meaning]
+
+
+def _items(arguments: Arguments, names: Names) -> Iterator[Generator]:
+    """Each argument as a generator of single values. One value has no binders."""
+    for argument in map(resolved, arguments):
+        if isinstance(argument, Group):
+            yield from _items(argument.items, names)
+        elif isinstance(argument, Generator):
+            body = resolved(argument.body)
+            if isinstance(body, Array):
+                walk = walk_over(body, ["_"], names)
+                argument, body = (
+                    replace(argument, binders=argument.binders + walk.binders),
+                    walk.item,
+                )
+            yield replace(argument, body=scalar(body))
+        elif isinstance(argument, Array):
+            walk = walk_over(argument, ["_"], names)
+            yield Generator(walk.binders, (), walk.item, argument.span)
+        else:
+            yield Generator((), (), scalar(argument), argument.span)
+
+
+def _each(item: Generator, body: Term) -> Term:
+    return Term(Op.EACH, (*item.binders, body), None, item.span) if item.binders else body
+
+
+def _counted(item: Generator) -> Term:
+    return _each(item, connect(Op.AND, [*item.conditions, formula(item.body)], item.span))
+
+
+def _count(arguments: Arguments, span: Span, names: Names) -> Value:
+    terms = tuple(map(_counted, _items(arguments, names)))
+    return Value(Term(Op.SUM, terms, None, span), Sort.INTEGER, span)
+
+
+def _cardinality(op: Op, arguments: Arguments, span: Span, names: Names) -> Value:
+    return truth(op, map(_counted, _items(arguments, names)), span)
+
+
+def _sum(arguments: Arguments, span: Span, names: Names) -> Value:
+    values, terms = [], []
+    for item in _items(arguments, names):
+        value = numeric(item.body)
+        values.append(value)
+        if value.type is Sort.BOOL:
+            terms.append(_counted(item))
+            continue
+        if item.conditions:
+            chosen = Value(connect(Op.AND, item.conditions, span), Sort.BOOL, span)
+            value = multiply(value, "*", chosen, item.span)
+        terms.append(_each(item, value.term))
+    return Value(Term(Op.SUM, tuple(terms), None, span), sort_of(values), span)
+
+
+def _quantified(op: Op, joint: Op, arguments: Arguments, span: Span, names: Names) -> Value:
+    terms = [quantify(op, item, formula(item.body)) for item in _items(arguments, names)]
+    return Value(connect(joint, terms, span), Sort.BOOL, span)
+
+
+def _all_different(arguments: Arguments, span: Span, names: Names) -> Value:
+    items = list(_items(arguments, names))
+    if any(item.conditions for item in items):
+        raise SourceError(
+            "a 'where' in all_different cannot depend on a variable",
+            span,
+            "write 'forall i in D, j in D where i < j and ...: x[i] != x[j]'",
+        )
+    values = [scalar(item.body) for item in items]
+    domains = list(dict.fromkeys(filter(None, map(named_domain, values))))
+    if not domains:
+        terms = [value.term for value in values]
+    else:
+        union = names.union(domains)
+        terms = [code_in(value, union) for value in values]
+    return truth(Op.ALL_DIFFERENT, map(_each, items, terms), span)
+
+
+def _path(arguments: Arguments, span: Span, names: Names) -> Value:
+    used, ends = map(resolved, _exactly(2, "path(used, endpoint)", arguments, span))
+    edges = used.variable.axes[-1] if isinstance(used, Array) else None
+    if not (
+        isinstance(used, Array)
+        and used.variable.kind is Kind.BOOL
+        and isinstance(edges, Fact)
+        and len(edges.domains) == 2
+    ):
+        raise SourceError(
+            "path's first argument must be a bool array indexed by a fact of edges",
+            used.span,
+            "declare 'fact edge(Node, Node)' and 'output used[edge]: bool'",
+        )
+    if edges.domains[0].values != edges.domains[1].values:
+        raise SourceError(f"both columns of '{edges.name}' must have the same domain", used.span)
+    edge = walk_over(Whole(edges, span), ["_"], names)
+    node = walk_over(Whole(edges.domains[0], span), ["_"], names)
+    if isinstance(ends, Array):
+        if ends.variable.shape[-1] != edges.domains[0].size:
+            cause = f"'{ends.variable.name}' must have one element for each {edges.domains[0].name}"
+            raise SourceError(cause, ends.span)
+        marked = formula(select(ends, [node.item]))
+    else:
+        marked = contains(ends, node.item, span, names)
+    uses = Term(Op.EACH, (*edge.binders, formula(select(used, [edge.item]))), None, span)
+    marks = Term(Op.EACH, (*node.binders, marked), None, span)
+    return truth(Op.PATH, (uses, marks), span, edges.name)
+
+
+def _monotone(op: Op, arguments: Arguments, span: Span, names: Names) -> Value:
+    y, x = map(numeric, _exactly(2, f"{op}(y, x)", arguments, span))
+    if y.type is not Sort.REAL or y.term.static:
+        raise mismatch("a real variable", y, "declare it as in 'output y: real'")
+    if x.term.static:
+        raise SourceError(f"the second argument of {op} must depend on a variable", x.span)
+    return truth(op, (y.term, x.term), span)
+
+
+def _range(arguments: Arguments, span: Span, names: Names) -> Slice:
+    if len(arguments) == 1:
+        arguments = [number(0, span), *arguments]
+    ends = _exactly(2, "range(stop) or range(start, stop)", arguments, span)
+    low, stop = (static_integer(end, "a range's end") for end in ends)
+    return Slice(low, shifted(stop, -1, span), span)
+
+
+def _length(arguments: Arguments, span: Span, names: Names) -> Value:
+    whole = resolved(_exactly(1, "len(Domain)", arguments, span)[0])
+    if isinstance(whole, Array) and not whole.indices:
+        whole = Whole(whole.variable.axes[0], span)
+    if not isinstance(whole, Whole) or whole.of.size is None:
+        raise SourceError("len takes a sized domain, a fact or a whole array", whole.span)
+    return number(whole.of.size, span)
+
+
+def _extreme(symbol: str, arguments: Arguments, span: Span, names: Names) -> Value:
+    values = [numeric(it) for it in _exactly(2, "min(a, b) or max(a, b)", arguments, span)]
+    if all(value.term.op is Op.NUMBER for value in values):
+        pick = min if symbol == "<" else max
+        return number(pick(constant(value, "it") for value in values), span)
+    if not all(value.term.static for value in values):
+        raise SourceError(
+            "abs, min and max cannot depend on a variable: rules must be linear",
+            span,
+            "write 'abs(x) <= c' as '-c <= x <= c', and 'abs(x) != c' as 'x not in {-c, c}'",
+        )
+    first, second = values
+    takes_second = Value(compare(second, symbol, first, span), Sort.BOOL, span)
+    step = multiply(add([second, negate(first, span)], span), "*", takes_second, span)
+    return add([first, step], span)
+
+
+def _absolute(arguments: Arguments, span: Span, names: Names) -> Value:
+    value = _exactly(1, "abs(x)", arguments, span)[0]
+    return _extreme(">", [value, negate(value, span)], span, names)
+
+
+def _exactly(count: int, usage: str, arguments: Arguments, span: Span) -> Arguments:
+    if len(arguments) != count:
+        raise SourceError(f"wrong number of arguments: write {usage}", span)
+    return arguments
+
+
+FUNCTIONS: dict[str, Callable[[Arguments, Span, Names], Meaning]] = {
+    "count": _count,
+    "sum": _sum,
+    "exactly_one": partial(_cardinality, Op.EXACTLY_ONE),
+    "at_most_one": partial(_cardinality, Op.AT_MOST_ONE),
+    "all_different": _all_different,
+    "all": partial(_quantified, Op.FORALL, Op.AND),
+    "any": partial(_quantified, Op.EXISTS, Op.OR),
+    "path": _path,
+    "increasing": partial(_monotone, Op.INCREASING),
+    "decreasing": partial(_monotone, Op.DECREASING),
+    "range": _range,
+    "len": _length,
+    "min": partial(_extreme, "<"),
+    "max": partial(_extreme, ">"),
+    "abs": _absolute,
+}

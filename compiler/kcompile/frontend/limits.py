@@ -1,0 +1,16 @@
+"""The limits on what the front end reads. docs/limits.md lists them."""
+
+MAX_RULE_FILE_BYTES = 32 * 2**20
+MAX_DATA_FILE_BYTES = 128 * 2**20
+MAX_INCLUDE_DEPTH = 32
+MAX_OPEN_FORMS = 5_000
+"""Brackets and operators that the parser has begun and not yet finished."""
+MAX_EXPANSION = 300_000
+"""Steps that one statement may spend inside defines."""
+MAX_EXPANDED_QUANTIFIERS = 10_000
+MAX_COMPUTED_TUPLES = 2_000_000
+MAX_DOMAIN_SIZE = 10_000_000
+MAX_AXES = 16
+MAX_COLUMNS = 100_000_000
+MAX_VALUE_DIGITS = 15
+"""Bounds a domain's integers, so that a float64 tensor holds each exactly."""

@@ -1,0 +1,258 @@
+"""What an expression can stand for, and how one meaning is read as another."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum
+from fractions import Fraction
+from itertools import islice
+
+from kcompile.frontend.limits import MAX_VALUE_DIGITS
+from kcompile_runtime.errors import SourceError, Span, did_you_mean, listing
+from kcompile_runtime.ir.static import MAX_DIGITS, check_magnitude, too_many_digits
+from kcompile_runtime.ir.symbols import Domain, Fact, Variable
+from kcompile_runtime.ir.terms import Op, Term
+
+_MOST_SUGGESTIONS = 20_000
+_PLAIN_INTEGER = re.compile(rf"0|-?[1-9][0-9]{{0,{MAX_VALUE_DIGITS - 1}}}")
+
+
+class Sort(Enum):
+    BOOL = "a formula"
+    INTEGER = "an integer"
+    REAL = "a real number"
+
+
+@dataclass(slots=True)
+class Value:
+    """One term. Its type is a domain only if that is named or unsized."""
+
+    term: Term
+    type: Sort | Domain
+    span: Span
+
+
+@dataclass(slots=True)
+class Word:
+    """A name or a numeral. Where a named domain is expected, it may be one of its values.
+
+    Otherwise it means what `resolve` gives. `domain` is set if it names a variable with a named
+    domain, and `declared` if it names anything at all.
+    """
+
+    text: str
+    span: Span
+    resolve: Callable[[Word], Meaning]
+    declared: bool = False
+    domain: Domain | None = None
+
+
+@dataclass(slots=True)
+class Array:
+    """A variable with some indices still open."""
+
+    variable: Variable
+    indices: tuple[Meaning, ...]
+    span: Span
+
+
+@dataclass(slots=True)
+class Slice:
+    """Integers from `low` to `high`, both included. Only an index may leave an end out."""
+
+    low: Term | None
+    high: Term | None
+    span: Span
+
+
+@dataclass(slots=True)
+class Group:
+    """A set, a list or a tuple."""
+
+    items: tuple[Meaning, ...]
+    span: Span
+    is_tuple: bool = False
+
+
+@dataclass(slots=True)
+class Generator:
+    """`body` for each instance of the binders in which the `conditions`, on variables, hold."""
+
+    binders: tuple[Term, ...]
+    conditions: tuple[Term, ...]
+    body: Meaning
+    span: Span
+
+
+@dataclass(slots=True)
+class Whole:
+    """A domain or a fact, by its name."""
+
+    of: Domain | Fact
+    span: Span
+
+
+Meaning = Value | Word | Array | Slice | Group | Generator | Whole
+
+
+def number(value: int | Fraction, span: Span) -> Value:
+    if value.denominator == 1:
+        return Value(Term(Op.NUMBER, (), int(value), span), Sort.INTEGER, span)
+    return Value(Term(Op.NUMBER, (), value, span), Sort.REAL, span)
+
+
+def parse_number(text: str, span: Span | None) -> int | Fraction:
+    """A decimal numeral's exact value. Raises ValueError if the text is none."""
+    if len(text) > 2 * MAX_DIGITS or len(text.lower().partition("e")[2].lstrip("+-0")) > 3:
+        raise too_many_digits(span)
+    return check_magnitude(int(text) if text.isdecimal() else Fraction(text), span)
+
+
+def type_of(domain: Domain) -> Sort | Domain:
+    """The type of the domain's values."""
+    return domain if domain.named or domain.values is None else Sort.INTEGER
+
+
+def plain_integer(text: str) -> int | None:
+    """The integer that is spelled exactly so. `01` and `1.0` are labels."""
+    return int(text) if _PLAIN_INTEGER.fullmatch(text) else None
+
+
+def suggest(name: str, known: Iterable[object]) -> str | None:
+    return did_you_mean(name[:100], (str(it)[:100] for it in islice(known, _MOST_SUGGESTIONS)))
+
+
+def resolved(meaning: Meaning) -> Meaning:
+    while isinstance(meaning, Word):
+        meaning = meaning.resolve(meaning)
+    return meaning
+
+
+def describe(meaning: Meaning) -> str:
+    match meaning:
+        case Value(type=Domain(name=name)):
+            return f"a value of {name}"
+        case Value(type=Sort(value=text)):
+            return str(text)
+        case Array():
+            return f"the array '{meaning.variable.name}'"
+        case Whole():
+            return f"the {type(meaning.of).__name__.lower()} '{meaning.of.name}'"
+        case Group():
+            return "a tuple" if meaning.is_tuple else "a set"
+    return "a range" if isinstance(meaning, Slice) else "a generator"
+
+
+def mismatch(expected: str, meaning: Meaning, hint: str | None = None) -> SourceError:
+    if isinstance(meaning, Array):
+        name = meaning.variable.name
+        hint = f"pick one element, as in 'forall i in ...: {name}[i]', or count({name})"
+    elif isinstance(meaning, Generator):
+        hint = "pass it to count, sum, all or any"
+    return SourceError(f"expected {expected}, not {describe(meaning)}", meaning.span, hint)
+
+
+def scalar(meaning: Meaning, expected: str = "a single value") -> Value:
+    meaning = resolved(meaning)
+    if not isinstance(meaning, Value):
+        raise mismatch(expected, meaning)
+    return meaning
+
+
+def formula(meaning: Meaning) -> Term:
+    value = scalar(meaning, "a formula")
+    if value.type is not Sort.BOOL:
+        raise mismatch("a formula", value, "compare it with something, by '==' or '>'")
+    return value.term
+
+
+def numeric(meaning: Meaning) -> Value:
+    value = scalar(meaning, "a number")
+    if named_domain(value):
+        raise mismatch("a number", value, "named values can only be compared")
+    return value
+
+
+def static_integer(meaning: Meaning, role: str) -> Term:
+    """`role` says what the integer is for, such as "an index"."""
+    value = numeric(meaning)
+    if value.type is Sort.REAL:
+        raise mismatch(f"an integer as {role}", value, "'//' divides and rounds down")
+    return require_static(value, role)
+
+
+def require_static(value: Value, role: str) -> Term:
+    if not value.term.static:
+        raise SourceError(
+            f"{role} cannot depend on a variable",
+            value.span,
+            "quantify over its values, as in 'forall i in D: x == i -> a[i]'",
+        )
+    return value.term
+
+
+def constant(meaning: Meaning, role: str) -> int | Fraction:
+    value = numeric(meaning)
+    if value.term.op is not Op.NUMBER:
+        raise SourceError(f"{role} must be a constant number", value.span)
+    result: int | Fraction = value.term.value
+    return result
+
+
+def named_domain(value: Value) -> Domain | None:
+    return value.type if isinstance(value.type, Domain) and value.type.named else None
+
+
+def shared_domain(meanings: Iterable[Meaning]) -> Domain | None:
+    """The named domain in which to compare the meanings: a variable's before any other's."""
+
+    def rank(meaning: Meaning) -> int:
+        if isinstance(meaning, Word):
+            return 0 if meaning.domain else 2 if meaning.declared else 3
+        return int(not isinstance(meaning, Value) or meaning.term.static)
+
+    typed = False
+    for meaning in sorted(meanings, key=rank):
+        if typed and isinstance(meaning, Word) and not meaning.declared:
+            break
+        # An array or a fact may share its name with a value.
+        if isinstance(value := resolved(meaning), Value):
+            typed = True
+            if domain := named_domain(value):
+                return domain
+    return None
+
+
+def code_in(meaning: Meaning, domain: Domain) -> Term:
+    """The meaning's code in a named domain, which is negative where the domain lacks it."""
+    if isinstance(meaning, Word) and meaning.domain is None:
+        position = domain.position_by_value.get(meaning.text)
+        if position is not None:
+            return Term(Op.NUMBER, (), position, meaning.span)
+        if not meaning.declared:
+            raise not_a_value(meaning.text, domain, meaning.span)
+    value = scalar(meaning, f"a value of {domain.name}")
+    source = named_domain(value)
+    if source is None:
+        raise mismatch(f"a value of {domain.name}", value, _values_hint(domain))
+    if source is domain:
+        return value.term
+    if source.position_by_value.keys().isdisjoint(domain.position_by_value.keys()):
+        raise mismatch(f"a value of {domain.name}", value, "the two domains share no value")
+    return Term(Op.RECODE, (value.term,), (source.name, domain.name), value.span)
+
+
+def not_a_value(text: str, domain: Domain, span: Span) -> SourceError:
+    hint = suggest(text, domain.values or ()) if domain.named else None
+    return SourceError(
+        f"'{text[:100]}' is not a value of {domain.name}", span, hint or _values_hint(domain)
+    )
+
+
+def _values_hint(domain: Domain) -> str:
+    values = domain.values or ()
+    if isinstance(values, range):
+        return f"its values are {values[0]}..{values[-1]}"
+    return f"its values are {listing(values)}"

@@ -1,0 +1,133 @@
+"""Typed arithmetic, connectives and comparisons."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from kcompile.frontend.meanings import (
+    Meaning,
+    Sort,
+    Value,
+    code_in,
+    constant,
+    named_domain,
+    number,
+    numeric,
+    scalar,
+    shared_domain,
+)
+from kcompile_runtime.errors import LimitError, SourceError, Span
+from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.static import MAX_DIGITS, Scope, check_magnitude, evaluate
+from kcompile_runtime.ir.symbols import Domain
+from kcompile_runtime.ir.terms import Op, Term
+
+_NO_NAMES = Scope(Program({}, {}, {}, ()))
+_CONSTANTS = (Op.NUMBER, Op.TRUTH)
+# Splicing longer chains would let a define that doubles another grow exponentially.
+_LONGEST_SPLICED = 64
+_PRODUCTS = {"*": Op.MULTIPLY, "/": Op.DIVIDE, "//": Op.FLOOR_DIVIDE, "%": Op.MODULO}
+_COMPARISONS = {
+    "==": (Op.EQUAL, False),
+    "!=": (Op.NOT_EQUAL, False),
+    "≠": (Op.NOT_EQUAL, False),
+    "<": (Op.LESS, False),
+    "<=": (Op.LESS_EQUAL, False),
+    "≤": (Op.LESS_EQUAL, False),
+    ">": (Op.LESS, True),
+    ">=": (Op.LESS_EQUAL, True),
+    "≥": (Op.LESS_EQUAL, True),
+}
+
+
+def truth(op: Op, args: Iterable[Term], span: Span, value: object = None) -> Value:
+    return Value(Term(op, tuple(args), value, span), Sort.BOOL, span)
+
+
+def connect(op: Op, terms: Sequence[Term], span: Span) -> Term:
+    """One flat chain of an associative operator."""
+    if len(terms) < 2:
+        return terms[0] if terms else Term(Op.TRUTH, (), op is Op.AND, span)
+    flat: list[Term] = []
+    for term in terms:
+        flat.extend(term.args if term.op is op and len(term.args) < _LONGEST_SPLICED else [term])
+    return Term(op, tuple(flat), None, span)
+
+
+def sort_of(values: Iterable[Value]) -> Sort:
+    return Sort.REAL if any(value.type is Sort.REAL for value in values) else Sort.INTEGER
+
+
+def add(meanings: Sequence[Meaning], span: Span) -> Value:
+    values = [numeric(meaning) for meaning in meanings]
+    return _folded(connect(Op.ADD, [value.term for value in values], span), sort_of(values), span)
+
+
+def negate(meaning: Meaning, span: Span) -> Value:
+    value = numeric(meaning)
+    return _folded(Term(Op.NEGATE, (value.term,), None, span), sort_of([value]), span)
+
+
+def shifted(term: Term, offset: int, span: Span) -> Term:
+    return add([Value(term, Sort.INTEGER, span), number(offset, span)], span).term
+
+
+def multiply(first: Meaning, symbol: str, second: Meaning, span: Span) -> Value:
+    op, left, right = _PRODUCTS[symbol], numeric(first), numeric(second)
+    sort = Sort.REAL if op is Op.DIVIDE else sort_of([left, right])
+    if op is Op.MULTIPLY and not (left.term.static or right.term.static):
+        hint = "write 'and' for the product of two bools, or split into cases with '->'"
+        raise SourceError("cannot multiply two variables: rules must be linear", span, hint)
+    if op is not Op.MULTIPLY and not right.term.static:
+        raise SourceError("cannot divide by a variable: rules must be linear", span)
+    if op is not Op.MULTIPLY and right.term.op in _CONSTANTS and right.term.value == 0:
+        raise SourceError("division by zero", span)
+    if op in (Op.FLOOR_DIVIDE, Op.MODULO) and sort is Sort.REAL and not left.term.static:
+        raise SourceError(f"'{symbol}' takes integers", span, "'/' divides reals")
+    return _folded(Term(op, (left.term, right.term), None, span), sort, left.span)
+
+
+def power(first: Meaning, second: Meaning, span: Span) -> Value:
+    base, exponent = constant(first, "a power's base"), constant(second, "an exponent")
+    if not isinstance(exponent, int):
+        raise SourceError("an exponent must be an integer", second.span)
+    if abs(exponent) > 4 * MAX_DIGITS:
+        raise LimitError(f"an exponent may be at most {4 * MAX_DIGITS:,}", second.span)
+    result = number(check_magnitude(base ** abs(exponent), span), span)
+    return result if exponent >= 0 else multiply(number(1, span), "/", result, span)
+
+
+def compare(first: Meaning, symbol: str, second: Meaning, span: Span) -> Term:
+    op, swapped = _COMPARISONS[symbol]
+    is_order = op in (Op.LESS, Op.LESS_EQUAL)
+    domain = shared_domain([first, second])
+    if domain:
+        terms = code_in(first, domain), code_in(second, domain)
+        if is_order and any(term.op is Op.RECODE for term in terms):
+            raise SourceError("values of different domains have no order", span)
+    else:
+        left, right = scalar(first), scalar(second)
+        if other := named_domain(right):
+            code_in(left, other)
+        terms = left.term, right.term
+        if not is_order and left.type is Sort.BOOL and right.type is Sort.BOOL:
+            op = Op.IFF if op is Op.EQUAL else Op.XOR
+    return Term(op, terms[::-1] if swapped else terms, None, span)
+
+
+def code_for(meaning: Meaning, domain: Domain) -> Value:
+    """The meaning as a code of any domain."""
+    if domain.named:
+        return Value(code_in(meaning, domain), Sort.INTEGER, meaning.span)
+    value = numeric(meaning)
+    if isinstance(value.type, Domain) and domain.values is None and value.type is not domain:
+        raise SourceError(
+            f"expected a value of {domain.name}, not a value of {value.type.name}", value.span
+        )
+    return value
+
+
+def _folded(term: Term, sort: Sort, span: Span) -> Value:
+    if all(arg.op in _CONSTANTS for arg in term.args):
+        return number(check_magnitude(evaluate(term, _NO_NAMES), span), span)
+    return Value(term, sort, span)

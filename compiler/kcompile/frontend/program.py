@@ -1,0 +1,95 @@
+"""Reading any kind of rules into a `Program`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from os import PathLike
+from pathlib import Path
+
+from kcompile.frontend.checker import check_program
+from kcompile.frontend.dimacs import dimacs_program, parse_dimacs
+from kcompile.frontend.includes import all_statements, is_ontology, open_source
+from kcompile.frontend.limits import MAX_RULE_FILE_BYTES
+from kcompile.frontend.log import ReadLog
+from kcompile.frontend.meanings import parse_number
+from kcompile.frontend.ontology import read_ontology
+from kcompile.frontend.syntax import Source
+from kcompile.frontend.tables import clean_text, read_lines, read_text
+from kcompile.memory import room_to_build
+from kcompile_runtime.errors import InputError, LimitError, SourceError, Span
+from kcompile_runtime.files import FilePath
+from kcompile_runtime.ir.program import Program
+
+Constants = Mapping[str, int | float | Fraction | str] | None
+Labels = FilePath | Sequence[str] | None
+
+
+def read_program(
+    path: FilePath,
+    constants: Constants = None,
+    *,
+    part_of: bool = False,
+    keep: Labels = None,
+    log: ReadLog | None = None,
+) -> Program:
+    """A rule file, a DIMACS file or an ontology. `keep` is its labels, or a file of them."""
+    path, log = Path(path), log or ReadLog()
+    log.files.append(path)
+    check_options(path, constants, part_of, keep)
+    if path.suffix.lower() in (".pt", ".sdd", ".nnf"):
+        hint = "pass the rule file; 'kcompile info' and kcompile.load read compiled files"
+        raise SourceError("this is a circuit, not a file of rules", Span(str(path)), hint)
+    with room_to_build():
+        if is_ontology(path):
+            if isinstance(keep, str | PathLike):
+                log.files.append(Path(keep))
+                keep = [label for _, label in read_lines(keep)]
+            return read_ontology(path, part_of=part_of, keep=keep)
+        if is_dimacs(path):
+            return dimacs_program(parse_dimacs(read_text(path), str(path), log))
+        return _check_source(open_source(path), constants, log, path)
+
+
+def parse_program(
+    text: str,
+    constants: Constants = None,
+    *,
+    file: str = "<text>",
+    folder: FilePath = ".",
+    log: ReadLog | None = None,
+) -> Program:
+    """A rule file's text. Errors call it `file`, and the files that it names lie in `folder`."""
+    if len(text) > MAX_RULE_FILE_BYTES:
+        cause = f"the text is larger than the limit of {MAX_RULE_FILE_BYTES >> 20} MB"
+        raise LimitError(cause, Span(file))
+    source = Source(clean_text(text.removeprefix("\ufeff")), file, Path(folder))
+    with room_to_build():
+        return _check_source(source, constants, log or ReadLog(), None)
+
+
+def check_options(path: Path, constants: Constants, part_of: bool, keep: Labels) -> None:
+    """Refuse options that this kind of file would ignore."""
+    if (part_of or keep is not None) and not is_ontology(path):
+        hint = 'in a rule file, write: include "go.obo" over label with part_of'
+        raise InputError("part_of and keep apply only to an ontology", hint=hint)
+    if constants and (is_ontology(path) or is_dimacs(path) or path.suffix in (".sdd", ".nnf")):
+        raise InputError(f"constants apply only to a rule file, and {path} is not one")
+
+
+def is_dimacs(path: Path) -> bool:
+    return path.suffix.lower() in (".cnf", ".dimacs")
+
+
+def _check_source(source: Source, constants: Constants, log: ReadLog, path: Path | None) -> Program:
+    numbers = {}
+    for name, value in (constants or {}).items():
+        try:
+            numbers[name] = parse_number(str(value), None)
+        except (ValueError, ZeroDivisionError):
+            raise InputError(f"the const {name} must be a number, not {value!r}") from None
+    program = check_program(all_statements(source, log, path), numbers, log)
+    if not (program.variables or program.facts):
+        hint = "declare what the network predicts, as in 'output cat, dog: bool'"
+        raise SourceError("the file declares no variable and no fact", Span(source.file), hint)
+    return program

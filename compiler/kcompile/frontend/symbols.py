@@ -1,0 +1,174 @@
+"""The names of a program. Each is worked out when first used, so their order is free."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import chain
+
+from kcompile.frontend.containers import select
+from kcompile.frontend.defines import Define, Expander, too_deep
+from kcompile.frontend.domains import Values, name_for, set_values
+from kcompile.frontend.meanings import (
+    Array,
+    Group,
+    Meaning,
+    Value,
+    Whole,
+    Word,
+    number,
+    plain_integer,
+    suggest,
+    type_of,
+)
+from kcompile.frontend.operators import truth
+from kcompile.frontend.syntax import Node, Source
+from kcompile_runtime.errors import SourceError, Span
+from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.symbols import Domain, Fact, Variable
+from kcompile_runtime.ir.terms import MAX_DEPTH, Op, Term
+
+Declared = Value | Domain | Fact | Variable | Define
+"""A constant is a `Value`."""
+
+_STEPS_BETWEEN_CHECKS = 1024
+
+
+class Symbols:
+    """`program` grows as declarations are worked out. `names` has where each is declared."""
+
+    def __init__(self, check: Callable[[], None]) -> None:
+        self.program = Program({}, {}, {}, ())
+        self.names: dict[str, Span] = {}
+        self.constants: set[str] = set()
+        self.expander = Expander()
+        self._check = check
+        self._makers: dict[str, Callable[[], Declared]] = {}
+        self._known: dict[str, Declared] = {}
+        self._unnamed: dict[Values, Domain] = {}
+        self._binders: set[str] = set()
+        self._renamed = 0
+        self._depth = 0
+        self._steps = 0
+
+    def declare(self, name: str, span: Span, make: Callable[[], Declared]) -> None:
+        if name in self.names:
+            first = self.names[name]
+            raise SourceError(
+                f"'{name}' is already declared, at {Span(first.file, first.line)}", span
+            )
+        if not name.strip():
+            raise SourceError("a name cannot be empty", span)
+        self.names[name] = span
+        self._makers[name] = make
+
+    def find(self, name: str, span: Span) -> Declared | None:
+        if name in self._known or name not in self.names:
+            return self._known.get(name)
+        if name not in self._makers:
+            raise SourceError(f"'{name}' is declared in terms of itself", span)
+        declared = self._known[name] = self._makers.pop(name)()
+        if isinstance(declared, Domain):
+            self.program.domains[name] = declared
+        elif isinstance(declared, Fact):
+            self.program.facts[name] = declared
+        elif isinstance(declared, Variable):
+            self.program.variables[name] = declared
+        return declared
+
+    def word(self, text: str, span: Span, quoted: bool, local: Iterable[str]) -> Word:
+        if text not in self.names:
+            return Word(text, span, partial(self._undeclared, local))
+        variable = None if quoted else self.program.variables.get(text)
+        domain = variable.domain if variable and not variable.axes else None
+        return Word(text, span, self._declared, True, domain if domain and domain.named else None)
+
+    def _declared(self, word: Word) -> Meaning:
+        span = word.span
+        declared = self._known.get(word.text)
+        if isinstance(declared, Variable):
+            return select(Array(declared, (), span), ())
+        with self.nested(span):
+            declared = self.find(word.text, span)
+            if isinstance(declared, Variable):
+                return self._declared(word)
+            if isinstance(declared, Define):
+                return self.expander.expand(declared, (), span)
+        if isinstance(declared, Value):
+            return number(declared.term.value, span)
+        return Whole(self.program.facts.get(word.text) or self.program.domains[word.text], span)
+
+    def _undeclared(self, local: Iterable[str], word: Word) -> Meaning:
+        text, span = word.text, word.span
+        named = [domain for domain in self.program.domains.values() if domain.named]
+        if (integer := plain_integer(text)) is not None:
+            return number(integer, span)
+        for domain in named:
+            if text in domain.position_by_value:
+                term = Term(Op.NUMBER, (), domain.position_by_value[text], span)
+                return Value(term, type_of(domain), span)
+        if text in ("True", "False"):
+            return truth(Op.TRUTH, (), span, text == "True")
+        hint = suggest(text, chain(local, self.names, *(it.values or () for it in named)))
+        raise SourceError(
+            f"unknown name '{text[:100]}'",
+            span,
+            hint or "declare it first, with output, given, hidden, const, domain or define",
+        )
+
+    def start_statement(self) -> None:
+        self._binders.clear()
+        self.expander.steps = self.expander.quantifiers = 0
+
+    def nested(self, place: Node | Span, source: Source | None = None) -> Symbols:
+        """One level deeper, for a `with` block. The place is a span, or a node of the source."""
+        self._depth += 1
+        self._steps += 1
+        self.expander.steps += bool(self.expander.active)
+        if self._steps % _STEPS_BETWEEN_CHECKS == 0:
+            self._check()
+        # A define takes two levels here for each level of its term.
+        if self._depth > 2 * MAX_DEPTH:
+            raise too_deep(source.span(place) if source else place)
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self._depth -= 1
+
+    def fresh(self, name: str) -> str:
+        # An expansion is shared between statements, so its binders are unique in the program.
+        self.expander.quantifiers += bool(self.expander.active)
+        if self.expander.active or name in self._binders:
+            self._renamed += 1
+            return f"{name}'{self._renamed}"
+        self._binders.add(name)
+        return name
+
+    def unnamed_domain(self, values: Values) -> Domain:
+        if values not in self._unnamed:
+            name = name_for(values)
+            while name in self.names or name in self.program.domains:
+                name += f" ({len(self._unnamed)})"
+            self._unnamed[values] = self.program.domains[name] = Domain(name, values)
+        return self._unnamed[values]
+
+    def set_domain(self, group: Group) -> Domain:
+        values = set_values(group, self)
+        named = [it.position_by_value for it in self.program.domains.values() if it.named]
+        for item in group.items if isinstance(values[0], str) else ():
+            if isinstance(item, Word) and not any(item.text in known for known in named):
+                raise SourceError(
+                    f"'{item.text}' is not a value of any domain",
+                    item.span,
+                    suggest(item.text, chain(*named)) or "a quantifier walks values, not variables",
+                )
+        return self.unnamed_domain(values)
+
+    def union(self, domains: Sequence[Domain]) -> Domain:
+        if len(domains) == 1:
+            return domains[0]
+        labels = (str(value) for domain in domains for value in domain.values or ())
+        return self.unnamed_domain(tuple(dict.fromkeys(labels)))

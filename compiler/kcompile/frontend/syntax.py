@@ -1,0 +1,117 @@
+"""Text becomes syntax trees, whose tokens know their place."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
+
+from kcompile.frontend.limits import MAX_OPEN_FORMS
+from kcompile.frontend.log import ReadLog
+from kcompile.frontend.syntax_errors import explain_character, explain_token
+from kcompile_runtime.errors import LimitError, SourceError, Span
+
+Node = Any
+"""A Lark `Tree` or `Token`. The grammar says which children a tree has."""
+
+_TOKENS_BETWEEN_CHECKS = 4096
+_ESCAPE = re.compile(r"""\\(["'\\])""")
+_STRING_OR_GAP = re.compile(r"""("(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')|(?:[\s;]|#.*|\\\n)+""")
+
+
+class Source:
+    """One rule file's text. The files that it names are found from `folder`."""
+
+    def __init__(self, text: str, file: str, folder: Path) -> None:
+        self.text = text
+        self.file = file
+        self.folder = folder
+        self._lines = text.split("\n")
+
+    def at(self, line: int, column: int) -> Span:
+        return Span(self.file, line, column, self._lines[line - 1])
+
+    def span(self, node: Node) -> Span:
+        """Where the node starts."""
+        while isinstance(node, Tree):
+            node = next(child for child in node.children if child is not None)
+        return Span(self.file, node.line, node.column, self._lines[node.line - 1])
+
+    def existing_path(self, token: Token, log: ReadLog) -> Path:
+        """The file that a string names, which the log then lists as an input."""
+        path = self.folder / spelling(token).replace("\\", "/")
+        if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name too long)
+            hint = f"paths are relative to the folder of {self.file}"
+            raise SourceError(f"there is no file '{path}'", self.span(token), hint)
+        log.files.append(path)
+        return path
+
+    def one_line(self, start: int, end: int) -> str:
+        """A stretch of the text, without comments and line breaks."""
+        return _STRING_OR_GAP.sub(lambda match: match[1] or " ", self.text[start:end]).strip()
+
+
+class Statement(NamedTuple):
+    """`end` is where the next statement starts in the text."""
+
+    tree: Node
+    source: Source
+    end: int
+
+    @property
+    def span(self) -> Span:
+        return self.source.span(self.tree)
+
+
+def spelling(token: Token) -> str:
+    """The name that a token stands for, quoted or not."""
+    return _ESCAPE.sub(r"\1", token[1:-1]) if token.type == "STRING" else str(token)
+
+
+def parse(source: Source, check: Callable[[], None]) -> list[Statement]:
+    parser = _parser().parse_interactive(source.text)
+    stack, tokens = parser.parser_state.value_stack, list[Token]()
+    try:
+        for count, token in enumerate(parser.iter_parse()):
+            tokens = [*tokens[-2:], token]
+            if token.type == "NAME" and not token.isidentifier():
+                at = next(at for at in range(len(token)) if not token[: at + 1].isidentifier())
+                span = source.span(token)
+                raise explain_character(span._replace(column=span.column + at))
+            if len(stack) > MAX_OPEN_FORMS:
+                raise LimitError(
+                    f"the nesting is past the limit of {MAX_OPEN_FORMS:,} open brackets "
+                    "and operators",
+                    source.span(token),
+                )
+            if count % _TOKENS_BETWEEN_CHECKS == 0:
+                check()
+        trees = parser.feed_eof(tokens[-1] if tokens else None).children
+    except UnexpectedCharacters as error:
+        raise explain_character(source.at(error.line, error.column)) from None
+    except UnexpectedToken as error:
+        raise _unexpected(source, error, tokens, stack) from None
+    ends = [tree.children[0].start_pos for tree in trees[1:]] + [len(source.text)]
+    return [Statement(tree, source, end) for tree, end in zip(trees, ends, strict=False)]
+
+
+def _unexpected(
+    source: Source, error: UnexpectedToken, tokens: list[Token], stack: list[Node]
+) -> SourceError:
+    before = tokens[-1:] if error.token.type == "$END" else tokens[-2:-1]
+    previous = before[0] if before else None
+    opened = [item for item in stack if isinstance(item, Token)]
+    accepted = error.interactive_parser.accepts() if len(stack) < 100 else set(error.expected)
+    return explain_token(error.token, previous, opened, accepted, source.span)
+
+
+@cache
+def _parser() -> Lark:
+    grammar = files("kcompile_grammars").joinpath("rules.lark").read_text("utf-8")
+    return Lark(grammar, parser="lalr", lexer="basic")
