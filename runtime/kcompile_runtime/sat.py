@@ -3,25 +3,75 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kcompile_runtime.ir.clauses import STRUCTURAL, Clauses
+from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.symbols import Ints, Kind, Role
 
 _CONFLICTS_PER_CHECK = 2000
 
 
+def new_solver() -> Any:
+    from pysat.solvers import Solver
+
+    return Solver(name="glucose4")
+
+
+def solve(solver: Any, assumptions: Sequence[int], check: Callable[[], None]) -> bool:
+    """Whether the solver's clauses can hold. `check` is called often, and stops it by raising."""
+    while True:
+        check()
+        solver.conf_budget(_CONFLICTS_PER_CHECK)
+        answer: bool | None = solver.solve_limited(assumptions)
+        if answer is not None:
+            return answer
+
+
+class Columns:
+    """Translates between the positions of the circuits' variables and SAT literals."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        program, self.sizes = compiled.program, compiled.sizes
+        variables = program.discrete(Role.OUTPUT) + program.discrete(Role.GIVEN)
+        is_choice = np.array([*(variable.kind is Kind.CHOICE for variable in variables), False])
+        counts = [*(variable.elements for variable in variables), len(compiled.indicator_rules)]
+        self.one_hot = is_choice.repeat(counts)
+        widths = np.where(self.one_hot, self.sizes, 1)
+        self.first_leaves = np.cumsum(self.sizes) - self.sizes
+        self.variable_of_leaf = owners = np.repeat(np.arange(len(widths)), self.sizes)
+        values = np.arange(len(owners)) - self.first_leaves[owners]
+        firsts = (np.cumsum(widths) - widths + 1)[owners]
+        self.of_leaves = np.where(self.one_hot[owners], firsts + values, firsts * (2 * values - 1))
+        """The literal of each leaf."""
+
+    def literals(self, positions: Ints) -> list[int]:
+        """What is known of the first variables; a position below 0 is unknown."""
+        known = np.flatnonzero(positions >= 0)
+        return list(self.of_leaves[self.first_leaves[known] + positions[known]].tolist())
+
+    def true_leaves(self, truths: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Which leaves hold, given the truth of each SAT variable."""
+        return np.equal(truths[np.abs(self.of_leaves) - 1], self.of_leaves > 0)
+
+
+def truths_of(model: Sequence[int], variables: int) -> NDArray[np.bool_]:
+    """A solver's model leaves out variables that it never saw. They count as false."""
+    literals, truths = np.array(model, np.int64), np.zeros(variables, np.bool_)
+    truths[literals[(literals > 0) & (literals <= variables)] - 1] = True
+    return truths
+
+
 class RuleSolver:
-    """`check` is called often during a search, and stops it by raising."""
-
     def __init__(self, clauses: Clauses, check: Callable[[], None] = lambda: None) -> None:
-        from pysat.solvers import Solver
-
         self.variables = clauses.variables
         self.rules: list[int] = np.unique(clauses.owners[clauses.owners != STRUCTURAL]).tolist()
         """The hard rules that have clauses. The others always hold."""
         self._check = check
-        self._solver = Solver(name="glucose4")
+        self._solver = new_solver()
         for clause, owner in zip(clauses.as_lists(), clauses.owners.tolist(), strict=True):
             if owner != STRUCTURAL:
                 clause.append(-self.switch(owner))
@@ -33,13 +83,7 @@ class RuleSolver:
 
     def solve(self, rules: Iterable[int], literals: Sequence[int] = ()) -> bool:
         """Whether these rules and literals can all hold."""
-        assumptions = [*map(self.switch, rules), *literals]
-        while True:
-            self._check()
-            self._solver.conf_budget(_CONFLICTS_PER_CHECK)
-            answer: bool | None = self._solver.solve_limited(assumptions)
-            if answer is not None:
-                return answer
+        return solve(self._solver, [*map(self.switch, rules), *literals], self._check)
 
     def conflict(self, literals: Sequence[int] = ()) -> list[int]:
         """Rules that cannot all hold with the literals, though any fewer can. Empty if all can."""

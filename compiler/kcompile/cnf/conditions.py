@@ -7,7 +7,7 @@ count. Adders and distances keep the clauses near-linear for every sum and every
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import combinations
+from itertools import combinations, pairwise
 
 from kcompile.cnf.gates import FALSE, TRUE, Bits, Gates, constant, folded
 
@@ -21,7 +21,7 @@ def at_most_one(gates: Gates, literals: Sequence[int]) -> Conditions:
     if len(literals) <= _MOST_PAIRWISE:
         return [[-one, -other] for one, other in combinations(literals, 2)]
     conditions, earlier = [], FALSE
-    for previous, literal in zip(literals, literals[1:], strict=False):
+    for previous, literal in pairwise(literals):
         earlier = gates.any((earlier, previous))
         conditions.append([-earlier, -literal])
     return conditions
@@ -75,7 +75,7 @@ def simple_path(
     marked: Sequence[int],
     check: Callable[[], None],
 ) -> Conditions:
-    """Two marks, one used edge at each and none or two elsewhere, and no edge out of their reach."""
+    """Two marks, one used edge at each and none or two elsewhere, and no edge beyond reach."""
     neighbours: list[list[tuple[int, int]]] = [[] for _ in marked]
     for (one, other), edge in zip(edges, used, strict=True):
         neighbours[one].append((other, edge))

@@ -27,6 +27,13 @@ def unsatisfiable_error(program: Program, clauses: Clauses, budget: Budget) -> U
     return conflict_error([program.rules[index] for index in conflict])
 
 
+def require_satisfiable(program: Program, clauses: Clauses, budget: Budget) -> None:
+    """Raise the error that names a minimal conflict, if the rules have one."""
+    budget.stage = "looking for a conflict"
+    if conflict := RuleSolver(clauses, budget.check).conflict():
+        raise conflict_error([program.rules[index] for index in conflict])
+
+
 def conflict_error(rules: Sequence[Rule]) -> UnsatisfiableError:
     """The error that lists a minimal conflict."""
     if len(rules) == 1:

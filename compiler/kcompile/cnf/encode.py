@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import math
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, product
 from typing import NamedTuple
@@ -29,33 +26,32 @@ from kcompile.frontend.ground_formulas import (
     Terms,
     Within,
 )
+from kcompile.memory import room_to_build
 from kcompile_runtime.ir.clauses import STRUCTURAL
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Ints
-from kcompile_runtime.ir.terms import MAX_DEPTH
 
 # Distributing may write this many literals, and so many more for each one in the formula.
 _FREE_LITERALS = 128
 _GROWTH = 4
-_FRAMES_PER_LEVEL = 50
 
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
     """`owners` has each constraint's hard rule, or STRUCTURAL if it only defines a variable.
 
-    `choices` has the variables that were declared with a domain, which may be of two values.
+    `one_hot` is false for the bools alone: a choice may have two values too.
     """
 
     cnf: Cnf
     indicator_rules: Ints
     owners: Sequence[int]
-    choices: Sequence[range]
+    one_hot: Sequence[bool]
 
 
 def encode(program: Program, budget: Budget) -> Encoding:
     """Ground and encode the logical rules. One that is plainly false gives an empty clause."""
-    with room_to_ground():
+    with room_to_build():
         grounder = Grounder(program, budget)
         encoder = _Encoder(grounder.formulas)
         indicator = grounder.kept - len(grounder.indicator_rules)
@@ -72,21 +68,8 @@ def encode(program: Program, budget: Budget) -> Encoding:
         sizes = tuple(grounder.formulas.sizes)
         cnf = Cnf(sizes, grounder.kept, grounder.hidden, tuple(encoder.constraints))
         indicator_rules = np.array(grounder.indicator_rules, np.int64)
-        return Encoding(cnf, indicator_rules, encoder.owners, grounder.choices)
-
-
-@contextmanager
-def room_to_ground() -> Iterator[None]:
-    """Allow the deepest terms, and spare the collector millions of objects that all stay alive."""
-    collecting, depth = gc.isenabled(), sys.getrecursionlimit()
-    gc.disable()
-    sys.setrecursionlimit(depth + _FRAMES_PER_LEVEL * MAX_DEPTH)
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(depth)
-        if collecting:
-            gc.enable()
+        one_hot = grounder.is_choice + [size != 2 for size in sizes[len(grounder.is_choice) :]]
+        return Encoding(cnf, indicator_rules, encoder.owners, one_hot)
 
 
 class _Expansion(NamedTuple):

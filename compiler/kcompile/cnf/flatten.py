@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -15,6 +15,7 @@ from kcompile.cnf import conditions
 from kcompile.cnf.encode import Encoding
 from kcompile.cnf.gates import TRUE, Gates, folded
 from kcompile.cnf.model import Clause, Linear, Path
+from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.clauses import STRUCTURAL, Clauses
 from kcompile_runtime.ir.symbols import Ints
 
@@ -25,7 +26,7 @@ def to_clauses(encoding: Encoding, budget: Budget) -> Clauses:
     """Constraints of one shape are written out once, and copied with their own variables."""
     budget.stage = "writing clauses"
     cnf = encoding.cnf
-    writer = _Writer(cnf.sizes, encoding.choices, budget)
+    writer = _Writer(cnf.sizes, encoding.one_hot, budget)
     plain: list[Clause] = []
     plain_owners: list[int] = []
     alike: dict[Any, list[tuple[Linear | Path, int]]] = defaultdict(list)
@@ -44,6 +45,31 @@ def to_clauses(encoding: Encoding, budget: Budget) -> Clauses:
     return writer.result()
 
 
+def circuit_clauses(circuit: Circuit) -> Clauses:
+    """The clauses of a program whose one rule is this circuit over bools."""
+    gates = Gates(len(circuit.sizes))
+    nodes = [leaf_literal(leaf + 2 * TRUE) for leaf in range(circuit.leaves)]
+    for is_or, children in gates_of(circuit):
+        nodes.append((gates.any if is_or else gates.all)([nodes[child] for child in children]))
+    clauses = gates.definitions + folded([nodes[-1:]])
+    literals = np.fromiter(chain.from_iterable(clauses), np.int64)
+    starts = np.fromiter(accumulate(map(len, clauses), initial=0), np.int64)
+    owners = np.where(np.arange(len(clauses)) < len(gates.definitions), STRUCTURAL, 0)
+    return Clauses(gates.variables - TRUE, starts, literals - np.sign(literals) * TRUE, owners)
+
+
+def gates_of(circuit: Circuit) -> Iterator[tuple[bool, list[int]]]:
+    """Whether each gate is an `or`, and its children."""
+    children = circuit.children.tolist()
+    rows = (children[start:stop] for start, stop in pairwise(circuit.starts.tolist()))
+    return zip(circuit.is_or.tolist(), rows, strict=True)
+
+
+def leaf_literal(leaf: int) -> int:
+    """A leaf of a circuit over bools, in DIMACS numbering."""
+    return leaf // 2 + 1 if leaf % 2 else -(leaf // 2 + 1)
+
+
 def _variables(constraint: Linear | Path) -> list[int]:
     result = [] if constraint.result is None else [constraint.result]
     if isinstance(constraint, Path):
@@ -52,12 +78,10 @@ def _variables(constraint: Linear | Path) -> list[int]:
 
 
 class _Writer:
-    def __init__(self, sizes: Sequence[int], choices: Sequence[range], budget: Budget) -> None:
+    def __init__(self, sizes: Sequence[int], one_hot: Sequence[bool], budget: Budget) -> None:
         self._sizes = sizes
         self._budget = budget
-        self._one_hot = [size != 2 for size in sizes]
-        for span in choices:
-            self._one_hot[span.start : span.stop] = [True] * len(span)
+        self._one_hot = one_hot
         self._widths = np.where(self._one_hot, sizes, 1).astype(np.int64)
         self._firsts = np.cumsum(self._widths) - self._widths + 1
         self._variables = int(self._widths.sum())

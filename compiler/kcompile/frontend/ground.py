@@ -40,17 +40,17 @@ class Grounder:
         ]
         self.first: dict[str, int] = {}
         """The number of each variable's first element."""
-        self.choices: list[range] = []
+        self.is_choice: list[bool] = []
         sizes: list[int] = []
         for role in Role:
             if role is Role.HIDDEN:
                 sizes += [2] * len(self.indicator_rules)
+                self.is_choice += [False] * len(self.indicator_rules)
                 self.kept = len(sizes)
             for variable in program.discrete(role):
                 self.first[variable.name] = len(sizes)
                 sizes += [variable.choices] * variable.elements
-                if variable.domain:
-                    self.choices.append(range(self.first[variable.name], len(sizes)))
+                self.is_choice += [variable.kind is Kind.CHOICE] * variable.elements
         self.hidden = len(sizes) - self.kept
         self.formulas = Formulas(sizes, self.frames.spend)
         self._codes: dict[str, tuple[int, ...]] = {}

@@ -1,0 +1,133 @@
+"""Plans the work of PySDD: a vtree from a min-fill order, and what to conjoin at each node.
+
+A job has `groups`, `steps`, whether to restructure the vtree on the way, and the last Boolean
+variable to leave in it, or None for all.
+
+A group is a variable's first Boolean variable, its size, and whether it is one-hot. A step is a
+node of the elimination tree, in preorder: its children, its factors, and the variables to project
+out once these are conjoined. A factor is a list of literals; the gates over them, or None for a
+clause; and the bool that is equivalent to it, if it need not hold.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from kcompile.backends.builder import FALSE, CircuitBuilder
+from kcompile.backends.component import renamed, scope
+from kcompile.backends.orders import min_fill
+from kcompile.backends.portfolio import compile_cnf
+from kcompile.backends.sdd_process import SddFiles, run_worker
+from kcompile.backends.tree import JUNCTION, Tree, elimination_tree
+from kcompile.budget import Budget
+from kcompile.cnf.model import Clause, Cnf, Constraint
+from kcompile_runtime.errors import UnsatisfiableError
+from kcompile_runtime.ir.circuit import Circuit
+
+# A wider constraint does not shape the vtree, which it would make a chain.
+_WIDEST_SHAPING = 12
+_STAGE = "compiling with PySDD"
+
+
+def sdd_of_cnf(cnf: Cnf, one_hot: Sequence[bool], budget: Budget, trim: bool = False) -> SddFiles:
+    """An SDD over the kept variables, each one-hot or a bool. `trim` cuts the vtree to those."""
+    budget.stage = _STAGE
+    circuits: dict[Any, Circuit] = {}
+    scopes = [list(scope(constraint)) for constraint in cnf.constraints]
+    narrow = [members for members in scopes if len(members) <= _WIDEST_SHAPING]
+    tree = elimination_tree(min_fill(narrow, range(len(cnf.sizes), 0, -1), budget), narrow)
+    nodes = {variable: node for node, variable in enumerate(tree.variables)}
+    parents = {child: node for node, below in enumerate(tree.children) for child in below}
+    factors: list[list[Any]] = [[] for _ in tree.variables]
+    tops = [nodes[variable] for variable in range(len(cnf.sizes))]
+    for variable, size in enumerate(cnf.sizes):
+        if one_hot[variable]:
+            factors[nodes[variable]].append(([(variable, (1 << size) - 1)], None, None))
+    for constraint, members in zip(cnf.constraints, scopes, strict=True):
+        places = [nodes[variable] for variable in members]
+        node = max(places, default=0)
+        if len(members) > _WIDEST_SHAPING:
+            first = min(places)
+            while node > first:
+                node = parents[node]
+            for variable in members:
+                tops[variable] = min(tops[variable], node)
+        factors[node].append(_factor(constraint, cnf, circuits, budget))
+    projected: list[list[int]] = [[] for _ in tree.variables]
+    for variable in reversed(range(cnf.kept, len(cnf.sizes))):
+        projected[tops[variable]].append(variable)
+    groups = _groups(cnf.sizes, one_hot)
+    steps = list(zip(tree.children, factors, projected, strict=True))
+    last = groups[cnf.kept][0] - 1 if trim and cnf.kept < len(groups) else None
+    budget.stage, budget.fraction = _STAGE, 0.0
+    budget.costly = [rule for rule, _ in Counter(it.rule for it in cnf.constraints).most_common()]
+    return run_worker(_vtree(tree, groups), (groups, steps, False, last), budget)
+
+
+def sdd_of_circuit(circuit: Circuit, budget: Budget) -> SddFiles:
+    """An SDD for a circuit over bools, starting from the order in which its gates read them."""
+    budget.stage = _STAGE
+    count = len(circuit.sizes)
+    read = np.append(circuit.children[circuit.children < circuit.leaves] // 2, np.arange(count))
+    order = list(dict.fromkeys(read.tolist()))
+    tree = Tree([JUNCTION, *order], [list(range(1, count + 1)), *([] for _ in order)])
+    groups = _groups([2] * count, [False] * count)
+    steps: list[Any] = [([], [_circuit_factor(circuit, range(count), None)], [])]
+    return run_worker(_vtree(tree, groups), (groups, steps, True, None), budget)
+
+
+def _factor(constraint: Constraint, cnf: Cnf, circuits: dict[Any, Circuit], budget: Budget) -> Any:
+    """A sum or a path comes as its counting tree or frontier circuit, one for each shape."""
+    if isinstance(constraint, Clause):
+        return constraint.literals, None, None
+    plain = constraint._replace(result=None)
+    variables = scope(plain)
+    sizes = tuple([cnf.sizes[variable] for variable in variables])
+    shape = sizes, renamed(plain, {variable: at for at, variable in enumerate(variables)})
+    if shape not in circuits:
+        alone = Cnf(sizes, len(sizes), 0, (shape[1]._replace(rule=constraint.rule),))
+        try:
+            [circuits[shape]] = compile_cnf(alone, "ddnnf", budget)
+        except UnsatisfiableError:
+            circuits[shape] = CircuitBuilder(sizes).circuit(FALSE)
+    return _circuit_factor(circuits[shape], variables, constraint.result)
+
+
+def _circuit_factor(circuit: Circuit, variables: Sequence[int], result: int | None) -> Any:
+    sizes = zip(variables, circuit.sizes.tolist(), strict=True)
+    leaves = [(variable, 1 << value) for variable, size in sizes for value in range(size)]
+    gates = circuit.is_or.tolist(), circuit.starts.tolist(), circuit.children.tolist()
+    return leaves, gates, result
+
+
+def _groups(sizes: Sequence[int], one_hot: Sequence[bool]) -> list[tuple[int, int, bool]]:
+    widths = [size if hot else 1 for size, hot in zip(sizes, one_hot, strict=True)]
+    return list(zip(accumulate(widths, initial=1), sizes, one_hot, strict=False))
+
+
+def _vtree(tree: Tree, groups: Sequence[tuple[int, int, bool]]) -> str:
+    """A variable lies to the left of all that is below it in the elimination tree."""
+    lines: list[str] = []
+
+    def add(kind: str, *fields: int) -> int:
+        lines.append(" ".join(map(str, (kind, len(lines), *fields))))
+        return len(lines) - 1
+
+    def balanced(parts: Sequence[int]) -> int:
+        half = len(parts) // 2
+        return add("I", balanced(parts[:half]), balanced(parts[half:])) if half else parts[0]
+
+    built: dict[int, int] = {}
+    for node, variable in reversed(list(enumerate(tree.variables))):
+        parts = [built.pop(child) for child in tree.children[node]]
+        if variable != JUNCTION:
+            first, size, one_hot = groups[variable]
+            bits = range(first, first + (size if one_hot else 1))
+            parts.insert(0, balanced([add("L", bit) for bit in bits]))
+        built[node] = balanced(parts)
+    return "\n".join([f"vtree {len(lines)}", *lines, ""])

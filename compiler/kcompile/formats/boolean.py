@@ -1,0 +1,65 @@
+"""Circuits as other tools see them: a choice becomes a bool for each of its values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate
+
+from kcompile.backends.builder import TRUE, CircuitBuilder, bits
+from kcompile.budget import Budget
+from kcompile.cnf.flatten import gates_of
+from kcompile_runtime.ir.circuit import Circuit
+
+
+def boolean_circuit(circuit: Circuit, one_hot: Sequence[bool], budget: Budget) -> Circuit:
+    """The same models. Where the circuit leaves a choice free, exactly one of its bools is true."""
+    sizes = circuit.sizes.tolist()
+    builder = CircuitBuilder(
+        [2] * sum(n if hot else 1 for n, hot in zip(sizes, one_hot, strict=True))
+    )
+    nodes: list[int] = []
+    scopes: list[int] = []
+    any_value: list[int] = []
+    column = 0
+    for size, hot in zip(sizes, one_hot, strict=True):
+        if hot:
+            values = _one_hot_values(builder, range(column, column + size))
+            scopes += [1 << len(any_value)] * size
+            any_value.append(builder.disjoin(values))
+        else:
+            values = [builder.leaf(column, 0), builder.leaf(column, 1)]
+            scopes += [0, 0]
+        nodes += values
+        column += size if hot else 1
+
+    @cache
+    def free(choices: int) -> int:
+        return builder.conjoin([any_value[choice] for choice in bits(choices)])
+
+    def padded(node: int, scope: int) -> int:
+        return builder.conjoin([nodes[node], free(scope ^ scopes[node])])
+
+    for is_or, parts in gates_of(circuit):
+        budget.check()
+        scope = 0
+        for part in parts:
+            scope |= scopes[part]
+        if is_or:
+            nodes.append(builder.disjoin([padded(part, scope) for part in parts]))
+        else:
+            nodes.append(builder.conjoin([nodes[part] for part in parts]))
+        scopes.append(scope)
+    return builder.circuit(padded(-1, (1 << len(any_value)) - 1))
+
+
+def _one_hot_values(builder: CircuitBuilder, columns: range) -> list[int]:
+    """For each column, that it alone is true. Shared runs of false ones keep this linear."""
+
+    def extend(run: int, column: int) -> int:
+        return builder.conjoin([run, builder.leaf(column, 0)])
+
+    before = list(accumulate(columns[:-1], extend, initial=TRUE))
+    after = list(accumulate(columns[:0:-1], extend, initial=TRUE))[::-1]
+    parts = zip(before, (builder.leaf(column, 1) for column in columns), after, strict=True)
+    return list(map(builder.conjoin, parts))
