@@ -1,26 +1,261 @@
-"""`Rules`: compiled knowledge as a module."""
+"""`Rules`: compiled knowledge as a module, and the exact questions that it answers."""
 
 from __future__ import annotations
 
-from torch import nn
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kcompile_runtime import decoding, display
+from kcompile_runtime.artifact import read_artifact, write_artifact
+from kcompile_runtime.errors import InputError, UnsupportedError, check_choice
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.ir.compiled import Compiled
-from kcompile_runtime.tensors import Layout
+from kcompile_runtime.kernels import operators
+from kcompile_runtime.kernels.evaluator import KERNELS, evaluator_of, runs_of
+from kcompile_runtime.kernels.interface import Task
+from kcompile_runtime.kernels.operators import Call
+from kcompile_runtime.scores import Columns, Scores
+from kcompile_runtime.tensors import Given, Layout, Tensors
+
+if TYPE_CHECKING:
+    from kcompile_runtime.report import Report
+
+Form = TypeVar("Form", Tensor, dict[str, Tensor])
 
 
 class Rules(nn.Module):
-    """Compiled rules, and the questions that they answer."""
+    """Compiled rules. Get them from `load`, `compile` or `compile_text`.
 
-    def __init__(self, compiled: Compiled) -> None:
+    `x` is one tensor `[..., columns]` or a dict with a tensor for each output. It holds logits,
+    unless `inputs` is "probs" or "log_probs". `given` is a dict of the observed variables.
+    """
+
+    learned_weights: nn.Parameter | None
+    _written_weights: Tensor
+    _indicator_weights: Tensor
+
+    def __init__(self, compiled: Compiled, kernel: str = "auto") -> None:
         super().__init__()
         self.compiled = compiled
         self.program = compiled.program
         self.layout = Layout(self.program)
+        self.kernel = kernel
+        self.exact = compiled.exact
+        self.edges = compiled.edges
+        self.has_indicators = bool(len(compiled.indicator_rules))
+        rules = self.program.rules
+        soft = [at for at, rule in enumerate(rules) if rule.weight is not None]
+        written = np.array([rules[at].weight for at in soft], np.float64)
+        # Kept as integers, the weights follow `.to(device)` but `.half()` cannot round them.
+        for name, array in (
+            ("_written_weights", written.view(np.int64)),
+            ("_indicator_weights", np.searchsorted(soft, compiled.indicator_rules)),
+        ):
+            self.register_buffer(name, torch.from_numpy(array), persistent=False)
+        self.register_parameter("learned_weights", None)
+        self.evaluators = [evaluator_of(it, runs_of(compiled)) for it in compiled.circuits]
+        if self.evaluators:
+            self.matrix = Columns(self.program, self.layout)
+
+    @property
+    def kernel(self) -> str:
+        """ "auto" (numba on the CPU, torch elsewhere), "numba", "torch" or "triton"."""
+        return self._kernel
+
+    @kernel.setter
+    def kernel(self, name: str) -> None:
+        check_choice("kernel", name, KERNELS)
+        self._kernel = name
+
+    @property
+    def columns(self) -> list[str]:
+        """A name for each column of a flat tensor."""
+        if not self.layout.sized:
+            raise UnsupportedError("outputs over an unsized domain have no fixed columns")
+        return [name for output in self.layout.outputs for name in output.column_names()]
+
+    @property
+    def weights(self) -> Tensor:
+        """The soft rules' weights, in the rules' order."""
+        learned = self.learned_weights
+        return self._written_weights.view(torch.float64) if learned is None else learned
+
+    def learn_weights(self) -> Self:
+        """Make the soft rules' weights a parameter, which starts from the written values."""
+        if not len(self.weights):
+            raise UnsupportedError("no rule has a weight", hint="write 'rule NAME weight 1: …'")
+        if self.learned_weights is None:
+            self.learned_weights = nn.Parameter(
+                self.weights.to(torch.get_default_dtype(), copy=True)
+            )
+        return self
+
+    def save(self, path: FilePath) -> None:
+        """Write the rules for `load`, with their current weights."""
+        if not self.weights.isfinite().all():
+            raise InputError("a learned weight is not finite, so the rules cannot be saved")
+        weights = iter(self.weights.tolist())
+        rules = tuple(
+            rule if rule.weight is None else replace(rule, weight=next(weights))
+            for rule in self.program.rules
+        )
+        write_artifact(replace(self.compiled, program=replace(self.program, rules=rules)), path)
+
+    def model_count(self) -> int:
+        """How many assignments to the discrete outputs and givens obey the hard rules."""
+        self.require_circuit("model_count")
+        return self.compiled.circuits[0].model_count()
+
+    def log_prob(self, x: Tensors, given: Given = None, *, inputs: str = "logits") -> Tensor:
+        """log P(the rules hold) for each row; with soft rules, the log of the expected weight."""
+        self.require_circuit("log_prob")
+        scores = self.read(x, given, inputs)
+        return _for_rows(self.log_weight(scores.matrix, inputs), scores)
+
+    def marginals(self, x: Form, given: Given = None, *, inputs: str = "logits") -> Form:
+        """Each column's probability given the rules, in the form of `x`. Differentiable."""
+        self.require_circuit("marginals")
+        scores = self.read(x, given, inputs)
+        flat = self.matrix.for_user(operators.marginals(self.call(inputs), scores.matrix), scores)
+        return cast(Form, self.layout.scores_like(flat, x))
+
+    def entropy(self, x: Tensors, given: Given = None, *, inputs: str = "logits") -> Tensor:
+        """The entropy, in nats, of each row's distribution given the rules. Differentiable."""
+        self.require_circuit("entropy")
+        scores = self.read(x, given, inputs)
+        values = operators.row_values(self.call(inputs), Task.ENTROPY, scores.matrix)
+        return _for_rows(values, scores)
+
+    def expected_violations(
+        self, x: Tensors, given: Given = None, *, inputs: str = "logits"
+    ) -> Tensor:
+        """`[..., soft rules]`: how many of each rule's instances are expected to be broken."""
+        self.require_circuit("expected_violations")
+        scores = self.read(x, given, inputs)
+        first = self.matrix.count + self.matrix.given_count
+        broken = 1 - operators.marginals(self.call(inputs), scores.matrix)[:, first:]
+        totals = broken.new_zeros(len(broken), len(self.weights))
+        totals = totals.index_add(1, self._indicator_weights.to(broken.device), broken)
+        return totals.reshape(*scores.shape, len(self.weights))
+
+    def predict(
+        self, x: Form, given: Given = None, *, inputs: str = "logits", timeout: float = 60.0
+    ) -> Form:
+        """The most probable valid assignment, in the form of `x`.
+
+        Split rules need a solver, which gets `timeout` seconds for each row.
+        """
+        self.require_circuit("predict", exact=False)
+        scores = self.read(x, given, inputs)
+        logits = self.matrix.as_logits(scores.matrix, inputs)
+        if self.exact:
+            found = decoding.descend(self.call(), Task.PREDICT, logits)
+        else:
+            runs = self.evaluators[0].runs
+            found = decoding.solve(self.compiled, runs, self.matrix, logits, timeout)
+        return cast(Form, self._assignments(*found, scores, x))
+
+    def sample(
+        self,
+        x: Form,
+        n: int = 1,
+        given: Given = None,
+        generator: torch.Generator | None = None,
+        *,
+        inputs: str = "logits",
+    ) -> Form:
+        """`n` independent, exact samples given the rules: `[n, ...]`, in the form of `x`."""
+        self.require_circuit("sample")
+        if not isinstance(n, int | np.integer) or n < 0:
+            raise InputError(f"n must be a whole number of samples, not {n!r}")
+        scores = self.read(x, given, inputs)
+        logits = self.matrix.as_logits(scores.matrix, inputs).repeat(n, 1)
+        device = generator.device if generator else "cpu"
+        seed = int(torch.randint(2**62, (), generator=generator, device=device))
+        found = decoding.descend(self.call(), Task.SAMPLE, logits, seed)
+        return cast(Form, self._assignments(*found, scores, x, (n,)))
+
+    def satisfied(self, y: Tensors, given: Given = None) -> Tensor:
+        """Whether each assignment obeys the hard rules."""
+        from kcompile_runtime.report import satisfied
+
+        return satisfied(self, y, given)
+
+    def report(self, x: Tensors, given: Given = None, *, inputs: str = "logits") -> Report:
+        """How often the network's own decisions break each rule."""
+        from kcompile_runtime.report import report
+
+        return report(self, x, given, inputs)
+
+    def project(self, x: Form, given: Given = None) -> Form:
+        """The nearest real outputs that meet the linear equations. Differentiable."""
+        from kcompile_runtime.projection import project
+
+        return cast(Form, project(self, x, given))
+
+    def graph(self, fact: str) -> Any:
+        """A fact as a torch-geometric graph."""
+        from kcompile_runtime.knowledge.graph import fact_graph
+
+        return fact_graph(self, fact)
+
+    def require_circuit(self, user: str, exact: bool = True) -> None:
+        """Refuse `user`, a query or a loss, if the circuit that it needs is missing."""
+        if not self.evaluators:
+            sized = self.program.sized
+            raise UnsupportedError(
+                f"{user} needs a circuit, and these rules have none",
+                hint=("compile without --no-circuit" if sized else "give every domain its values")
+                + ", or use FuzzyLoss",
+            )
+        if exact and not self.exact:
+            raise UnsupportedError(
+                f"{user} needs one exact circuit, and these rules were split",
+                hint="compile without --split; SemanticLoss and predict work on split rules",
+            )
+
+    def read(self, x: Tensors, given: Given, inputs: str) -> Scores:
+        weights = self.weights[self._indicator_weights] if self.has_indicators else None
+        return self.matrix.read(x, given, inputs, weights)
+
+    def call(self, inputs: str = "logits", circuit: int = 0) -> Call:
+        return Call(self.evaluators[circuit], self._kernel, inputs)
+
+    def log_weight(self, matrix: Tensor, inputs: str) -> Tensor:
+        """The sum of the circuits' log Z for each row of a matrix, in float64."""
+        total = operators.row_values(self.call(inputs), Task.LOG_PROB, matrix)
+        for circuit in range(1, len(self.evaluators)):
+            total = total + operators.row_values(self.call(inputs, circuit), Task.LOG_PROB, matrix)
+        if self.has_indicators:
+            # Kernels divide an indicator's weights, 1 and exp(-W), by their sum.
+            weights = self.weights[self._indicator_weights].to(matrix).to(total.dtype)
+            total = total - nn.functional.logsigmoid(weights).sum()
+        if self.has_indicators or not self.exact:
+            total = total.masked_fill(total == -torch.inf, -torch.inf)  # No gradient there.
+        return total
+
+    def _assignments(
+        self, values: Tensor, found: Tensor, scores: Scores, x: Tensors, draws: tuple[int, ...] = ()
+    ) -> Tensors:
+        decoding.check_possible(values, scores, self.compiled, self.matrix)
+        flat = self.matrix.for_user(found, scores, draws)
+        return self.layout.assignments_like(flat.detach(), x)
+
+    def __repr__(self) -> str:
+        return display.as_text(self.compiled, self.weights.tolist())
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self.compiled, self.weights.tolist())
 
 
-def load(path: FilePath) -> Rules:
+def load(path: FilePath, kernel: str = "auto") -> Rules:
     """Read and verify a compiled file."""
-    from kcompile_runtime.artifact import read_artifact
+    return Rules(read_artifact(path), kernel)
 
-    return Rules(read_artifact(path))
+
+def _for_rows(values: Tensor, scores: Scores) -> Tensor:
+    return values.to(scores.matrix.dtype).reshape(scores.shape)

@@ -33,9 +33,11 @@ class Batch:
     `sizes` has the lengths that they give to unsized domains.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shape: tuple[int, ...] = (), device: torch.device | None = None) -> None:
+        """Without a device, the first tensor decides both the shape and the device."""
         self.tensors: dict[str, Tensor] = {}
-        self.shape: tuple[int, ...] = ()
+        self.shape = shape
+        self._device = device
         self.sizes: dict[str, int] = {}
 
     def add(self, variable: Variable, tensor: Tensor, scores: bool = False) -> None:
@@ -56,7 +58,7 @@ class Batch:
         self.tensors[variable.name] = tensor
 
     def _join(self, variable: Variable, shape: tuple[int, ...]) -> None:
-        if not self.tensors:
+        if not self.tensors and self._device is None:
             self.shape = shape
             return
         # Givens spread over the batch but never enlarge it: [B, 1] against [B] is a mistake.
@@ -73,7 +75,7 @@ class Batch:
 
     @property
     def device(self) -> torch.device:
-        return next(iter(self.tensors.values())).device
+        return self._device or next(iter(self.tensors.values())).device
 
     def rows(self, variable: Variable, scores: bool = False) -> Tensor:
         """The variable's tensor with one leading axis for the whole batch."""

@@ -38,6 +38,10 @@ class Program:
     variables: dict[str, Variable]
     rules: tuple[Rule, ...]
 
+    def __deepcopy__(self, _memo: object) -> Program:
+        """A program never changes, so copies of a module share it."""
+        return self
+
     def with_role(self, role: Role) -> list[Variable]:
         return [variable for variable in self.variables.values() if variable.role is role]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from math import inf
 
 from torch import Tensor, nn
 
@@ -11,6 +12,7 @@ from kcompile_runtime.errors import check_choice, listing
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.ir.program import Rule
 from kcompile_runtime.rules import Rules, load
+from kcompile_runtime.scores import Scores
 from kcompile_runtime.tensors import INPUTS
 
 
@@ -48,6 +50,33 @@ class RuleLoss(Loss):
                 "them, and pass partial=True to confirm.",
                 stacklevel=3,
             )
+
+
+class CircuitLoss(RuleLoss):
+    """A loss that a circuit computes. It is +inf on an impossible row, or 0 with `zero_infinity`."""
+
+    needs_exact = True
+
+    def __init__(
+        self,
+        rules: Rules | FilePath,
+        reduction: str = "mean",
+        inputs: str = "logits",
+        zero_infinity: bool = False,
+        partial: bool = False,
+    ) -> None:
+        super().__init__(rules, reduction, inputs)
+        self.zero_infinity = zero_infinity
+        self.rules.require_circuit(type(self).__name__, self.needs_exact)
+        program = self.rules.program
+        numeric = [rule for rule in program.rules if program.is_numeric(rule)]
+        self.announce_left_out(numeric, "NumericLoss", partial)
+
+    def finish(self, losses: Tensor, scores: Scores) -> Tensor:
+        """The result, from the loss of each of the matrix's rows."""
+        if self.zero_infinity:
+            losses = losses.masked_fill(losses == inf, 0.0)
+        return self.reduce(losses.reshape(scores.shape)).to(scores.matrix.dtype)
 
 
 def as_rules(rules: Rules | FilePath) -> Rules:

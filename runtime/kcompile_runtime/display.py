@@ -1,0 +1,62 @@
+"""How compiled rules look in a terminal and in a notebook."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from html import escape
+from textwrap import shorten
+
+from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.symbols import Variable
+
+_MOST_ROWS = 12
+
+
+def as_text(compiled: Compiled, weights: Sequence[float]) -> str:
+    rows = _rows(compiled, weights)
+    width = max((len(label) for label, _ in rows), default=0)
+    lines = "".join(f"\n  {label:{width}}  {text}".rstrip() for label, text in rows)
+    return f"Rules({_headline(compiled)}{lines}\n)"
+
+
+def as_html(compiled: Compiled, weights: Sequence[float]) -> str:
+    cell = '<td style="text-align: left"><code>{}</code></td>'
+    rows = "".join(
+        f"<tr>{cell.format(escape(label))}{cell.format(escape(text))}</tr>"
+        for label, text in _rows(compiled, weights)
+    )
+    return f"<table><caption>Rules: {_headline(compiled)}</caption>{rows}</table>"
+
+
+def _headline(compiled: Compiled) -> str:
+    if not compiled.circuits:
+        return "no circuit"
+    form = "exact" if compiled.exact else f"split into {len(compiled.circuits)} circuits"
+    return f"{form}, {compiled.edges:,} edges"
+
+
+def _rows(compiled: Compiled, weights: Sequence[float]) -> list[tuple[str, str]]:
+    program, remaining = compiled.program, iter(weights)
+    variables = [(f"{it.role} {it.name}", _type(it)) for it in program.variables.values()]
+    facts = [(f"fact {it.name}", f"{it.size:,} tuples") for it in program.facts.values()]
+    rules = [
+        (f"rule {it.name}" + ("" if it.weight is None else f" weight {next(remaining):g}"), it.text)
+        for it in program.rules
+    ]
+    rows = []
+    for section, noun in ((variables, "variables"), (facts, "facts"), (rules, "rules")):
+        rows += [(_line(label), _line(text)) for label, text in section[:_MOST_ROWS]]
+        if len(section) > _MOST_ROWS:
+            rows.append(("…", f"and {len(section) - _MOST_ROWS:,} more {noun}"))
+    return rows
+
+
+def _type(variable: Variable) -> str:
+    axes = ", ".join(it.name if it.size is None else str(it.size) for it in variable.axes)
+    values = variable.domain.name if variable.domain else str(variable.kind)
+    return f"[{axes}] of {values}" if axes else values
+
+
+def _line(text: str) -> str:
+    printable = "".join(letter if letter.isprintable() else " " for letter in text[:400])
+    return shorten(printable, 80, placeholder=" …")

@@ -1,0 +1,100 @@
+"""A circuit with its plan and kernels, each built when it is first needed."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kcompile_runtime.errors import UnsupportedError
+from kcompile_runtime.extras import require
+from kcompile_runtime.ir.circuit import Circuit
+from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.symbols import Role
+from kcompile_runtime.kernels.interface import Job, Kernel
+from kcompile_runtime.kernels.plan import Plan, Run, Source, make_plan
+
+KERNELS = ("auto", "numba", "torch", "triton")
+
+_by_key: WeakValueDictionary[str, Evaluator] = WeakValueDictionary()
+
+
+class Evaluator:
+    """Equal circuits share one. Its `key` stands for it in a custom operator's arguments."""
+
+    def __init__(self, key: str, circuit: Circuit, runs: tuple[Run, ...]) -> None:
+        self.key, self.circuit, self.runs = key, circuit, runs
+        self.columns = sum(run.variables * run.width for run in runs)
+        self._kernels: dict[tuple[str, torch.device], Kernel] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return evaluator_of, (self.circuit, self.runs)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return make_plan(self.circuit, self.runs)
+
+    @cached_property
+    def unconstrained(self) -> Evaluator:
+        """The same variables under no rule."""
+        true = np.zeros(1, bool), np.zeros(2, np.int64), np.zeros(0, np.int64)
+        return evaluator_of(Circuit(self.circuit.sizes, *true), self.runs)
+
+    def run(self, kernel: str, job: Job) -> tuple[Tensor, Tensor]:
+        choice = (kernel, job.scores.device)
+        if choice not in self._kernels:
+            # Tensors made under inference_mode could not serve later calls outside it.
+            with torch.inference_mode(False):
+                self._kernels[choice] = self._build(*choice)
+        return self._kernels[choice].run(job)
+
+    def _build(self, kernel: str, device: torch.device) -> Kernel:
+        if kernel == "numba" and device.type != "cpu":
+            raise UnsupportedError(f"the numba kernel takes CPU tensors, and these are on {device}")
+        if kernel in ("auto", "numba") and device.type == "cpu":
+            from kcompile_runtime.kernels.native.kernel import NativeKernel
+
+            return NativeKernel(self.plan)
+        from kcompile_runtime.kernels.layered import LayeredKernel
+
+        if kernel != "triton":
+            return LayeredKernel(self.plan, device)
+        require("triton", "triton")
+        from kcompile_runtime.kernels.fused import TritonPasses
+
+        return LayeredKernel(self.plan, device, TritonPasses)
+
+
+def evaluator_of(circuit: Circuit, runs: tuple[Run, ...]) -> Evaluator:
+    digest = hashlib.sha256(repr((runs, len(circuit.is_or))).encode())
+    for array in (circuit.is_or, circuit.starts, circuit.children):
+        digest.update(array.tobytes())
+    key = digest.hexdigest()
+    return _by_key.setdefault(key, Evaluator(key, circuit, runs))
+
+
+def evaluator_by_key(key: str) -> Evaluator:
+    if key not in _by_key:
+        raise UnsupportedError("a compiled graph uses rules that are not loaded in this process")
+    return _by_key[key]
+
+
+def runs_of(compiled: Compiled) -> tuple[Run, ...]:
+    """The circuit's variables, as kernels read them."""
+    program = compiled.program
+    single = [
+        *(
+            Run(Source.CHOICE if it.domain else Source.BOOL, it.choices, it.elements)
+            for it in program.discrete(Role.OUTPUT)
+        ),
+        *(Run(Source.OBSERVED, it.choices, it.elements) for it in program.discrete(Role.GIVEN)),
+        Run(Source.INDICATOR, 2, len(compiled.indicator_rules)),
+    ]
+    alike = groupby((run for run in single if run.variables), lambda run: (run.source, run.size))
+    return tuple(Run(*kind, sum(run.variables for run in runs)) for kind, runs in alike)

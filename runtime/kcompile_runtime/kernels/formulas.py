@@ -1,0 +1,201 @@
+"""The mathematics of every query: from columns to leaves, and from leaves back to columns.
+
+The torch kernel runs these functions on tensors, and the CPU kernel traces them into vector code.
+Each variable's weights sum to 1 (for PREDICT, their maximum is 1), so a circuit that leaves a
+variable out needs no smoothing. A leaf's *flow*, weight x adjoint, is the probability of passing
+through it; what the flows lack to 1 is the probability that the variable is *free*.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf, nan
+
+from kcompile_runtime.kernels.interface import Arithmetic, Index, Number, Real, Task, Variables
+from kcompile_runtime.kernels.plan import Source
+
+ByValue = Callable[[Index], Real]
+
+
+@dataclass(frozen=True)
+class Formulas:
+    task: Task
+    inputs: str
+    numbers: Arithmetic
+
+    def weigh(self, it: Variables) -> None:
+        """Set the leaves' weights from the scores."""
+        numbers, where = self.numbers, self.numbers.where
+        if it.source is Source.OBSERVED:
+            seen = it.score(0)
+            it.each(
+                lambda k: it.set_weight(
+                    k, numbers.select(seen == it.position(k), numbers.one, numbers.zero)
+                )
+            )
+            return
+        # NaN must reach the loss even from a variable that no rule mentions.
+        if it.source is Source.CHOICE:
+            it.add_to_row(it.total(lambda k: where(it.score(k) == it.score(k), 0.0, nan)))
+            self._weigh_choice(it)
+        else:
+            it.add_to_row(where(it.score(0) == it.score(0), 0.0, nan))
+            self._weigh_bool(it)
+        if self.task.dual:
+            feature = self._feature(it)
+            mean = self._mean(it, feature)
+            it.each(lambda k: it.set_weight(k, numbers.perturb(it.weight(k), feature(k) - mean)))
+            if self.task is Task.ENTROPY:
+                it.add_to_row(mean)
+
+    def row_value(self, root: Number, offset: Real) -> tuple[Real, Real]:
+        """The row's value, and its log Z, which is -inf if it is impossible."""
+        where = self.numbers.where
+        log_z = self.numbers.log(root)
+        # The sum is a probability, and the entropy is not negative: only rounding says otherwise.
+        log_z = where(log_z > 0.0, 0.0, log_z) + offset
+        if self.task is not Task.ENTROPY:
+            return log_z, log_z
+        entropy = log_z + self.numbers.slope(root)
+        return where((log_z == -inf) | (entropy < 0.0), 0.0, entropy), log_z
+
+    def finish(self, it: Variables, log_z: Real) -> None:
+        """Emit the columns' results. An impossible row gets zeros."""
+        where = self.numbers.where
+        possible, filler = log_z > -inf, where(log_z == log_z, 0.0, nan)
+        if it.source is Source.OBSERVED:
+            it.emit(0, filler)
+            return
+        if self.task.descends:
+            result = self._assignment(it)
+        elif self.task is Task.MARGINALS:
+            result = self._marginal(it)
+        else:
+            result = self._gradient(it)
+        if it.source is Source.CHOICE:
+            it.each(lambda k: it.emit(k, where(possible, result(k), filler)))
+        else:
+            it.emit(0, where(possible, result(1), filler))
+
+    def _form(self, it: Variables) -> str:
+        return "logits" if it.source is Source.INDICATOR else self.inputs
+
+    def _weigh_bool(self, it: Variables) -> None:
+        numbers, score = self.numbers, it.score(0)
+        if self._form(it) == "probs":
+            false, true = numbers.of(1.0 - score), numbers.of(score)
+        elif self._form(it) == "log_probs":
+            false, true = numbers.of(0.0 - numbers.expm1(score)), numbers.exp(score)
+        else:
+            light, heavy = numbers.exp(-abs(score)), numbers.one
+            if self.task is not Task.PREDICT:
+                heavy = numbers.of(1.0 / (1.0 + numbers.real(light)))
+                light = numbers.times(light, heavy)
+            false = numbers.select(score > 0.0, light, heavy)
+            true = numbers.select(score > 0.0, heavy, light)
+        it.set_weight(0, false)
+        it.set_weight(1, true)
+
+    def _weigh_choice(self, it: Variables) -> None:
+        numbers, where = self.numbers, self.numbers.where
+        if self.inputs == "probs":
+            it.each(lambda k: it.set_weight(k, numbers.of(it.score(k))))
+            total = it.total(it.score)
+            it.add_to_row(where(total == 0.0, -inf, 0.0))
+        else:
+            top = it.largest(it.score)
+            it.add_to_row(where(top == -inf, -inf, 0.0))
+            # Spelling out the top's own gap keeps inf - inf out.
+            it.each(
+                lambda k: it.set_weight(
+                    k, numbers.exp(where(it.score(k) == top, 0.0, it.score(k) - top))
+                )
+            )
+            if self.task is Task.PREDICT:
+                return
+            total = it.total(lambda k: numbers.real(it.weight(k)))
+        scale = numbers.inverse(numbers.of(total))
+        it.each(lambda k: it.set_weight(k, numbers.times(it.weight(k), scale)))
+
+    def _feature(self, it: Variables) -> ByValue:
+        """What a dual task takes the expectation of."""
+        if self.task is Task.ENTROPY:
+
+            def surprise(k: Index) -> Real:
+                log_weight = self.numbers.log(it.weight(k))
+                return self.numbers.where(log_weight > -inf, -log_weight, 0.0)
+
+            return surprise
+        if it.source is Source.CHOICE:
+            return it.direction
+        return lambda k: it.direction(0) * it.position(k)
+
+    def _mean(self, it: Variables, feature: ByValue) -> Real:
+        return it.total(lambda k: self.numbers.real(it.weight(k)) * feature(k))
+
+    def _flow(self, it: Variables) -> ByValue:
+        def flow(k: Index) -> Real:
+            share = self.numbers.real(self.numbers.times(it.adjoint(k), it.weight(k)))
+            # Exponents beyond 2^53 round, and a probability must not overflow for that.
+            return self.numbers.where(share > 1.0, 1.0, share)
+
+        return flow
+
+    def _assignment(self, it: Variables) -> ByValue:
+        free, default = 1.0 - it.total(it.taken), it.pick()
+        return lambda k: it.taken(k) + self.numbers.where(default == it.position(k), free, 0.0)
+
+    def _marginal(self, it: Variables) -> ByValue:
+        flow = self._flow(it)
+        bound = it.total(flow)
+        free = self.numbers.where(bound < 1.0, 1.0 - bound, 0.0)
+        scale = 1.0 / (bound + free)
+        return lambda k: (flow(k) + free * self.numbers.real(it.weight(k))) * scale
+
+    def _gradient(self, it: Variables) -> ByValue:
+        """The chain rule from the weights to the scores, with no division by a weight."""
+        by_weight, by_log_weight = self._derivatives(it)
+        form = self._form(it)
+
+        def weight(k: Index) -> Real:
+            return self.numbers.real(it.weight(k))
+
+        if it.source is Source.CHOICE:
+            shared = it.total(by_log_weight)
+            if form == "probs":
+                total = it.total(it.score)
+                return lambda k: (by_weight(k) - shared) / total
+            return lambda k: by_log_weight(k) - weight(k) * shared
+        if form == "probs":
+            return lambda _: by_weight(1) - by_weight(0)
+        if form == "log_probs":
+            return lambda _: by_log_weight(1) - weight(1) * by_weight(0)
+        return lambda _: by_log_weight(1) * weight(0) - by_log_weight(0) * weight(1)
+
+    def _derivatives(self, it: Variables) -> tuple[ByValue, ByValue]:
+        """The derivative by each leaf's weight, and that times the weight.
+
+        It is the derivative of log Z, or for a dual task of the feature's expectation. The
+        entropy's other terms cancel.
+        """
+        numbers = self.numbers
+        if not self.task.dual:
+            return lambda k: numbers.real(it.adjoint(k)), self._flow(it)
+        free = 1.0 - it.total(self._flow(it))
+
+        def by_log_weight(k: Index) -> Real:
+            flow = numbers.times(it.adjoint(k), it.weight(k))
+            return numbers.tangent(it.weight(k)) * free + numbers.tangent(flow)
+
+        if self._form(it) == "logits":
+            return by_log_weight, by_log_weight
+        feature = self._feature(it)
+        mean = self._mean(it, feature)
+
+        def by_weight(k: Index) -> Real:
+            centred = feature(k) - mean
+            shifted = numbers.times(it.adjoint(k), numbers.perturb(numbers.one, centred))
+            return centred * free + numbers.tangent(shifted)
+
+        return by_weight, by_log_weight

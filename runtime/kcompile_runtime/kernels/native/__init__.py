@@ -1,0 +1,1 @@
+"""The CPU kernel: numba functions whose inner loops are explicit LLVM vector code."""

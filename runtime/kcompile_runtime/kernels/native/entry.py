@@ -1,0 +1,80 @@
+"""The numba function of each kernel variant."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from numba import types
+from numba.extending import intrinsic
+
+from kcompile_runtime.kernels.interface import Task
+from kcompile_runtime.kernels.jit import jit
+from kcompile_runtime.kernels.native.code import INT64, Value
+from kcompile_runtime.kernels.native.tile import Arguments, Tile, Variant
+
+
+@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+def _run_tile(_context: Any, name: Any, arguments: Any) -> Any:
+    task, inputs, itemsize, lanes, scaled = name.literal_value.split("-")
+    variant = Variant(Task(task), inputs, int(itemsize), int(lanes), scaled == "True")
+
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        fields = range(len(Arguments._fields))
+        unpacked = (Value(builder, builder.extract_value(values[1], field)) for field in fields)
+        return Tile(builder, variant, Arguments(*unpacked)).write().raw
+
+    return types.int64(name, arguments), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _fetch_and_add(_context: Any, address: Any, amount: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        counter = builder.inttoptr(values[0], INT64.as_pointer())
+        return builder.atomic_rmw("add", counter, values[1], "monotonic")
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@cache
+def entry_point(variant: Variant) -> Callable[..., bool]:
+    """A function that claims tiles from a shared counter until none is left.
+
+    If plain numbers cannot hold a tile, it stops the other threads too and gives False.
+    """
+    name, lanes = "-".join(map(str, variant)), variant.lanes
+
+    def run(
+        scratch: int,
+        tape: int,
+        scores: int,
+        direction: int,
+        values: int,
+        results: int,
+        rows: int,
+        seed: int,
+        counter: int,
+    ) -> bool:
+        while True:
+            row = _fetch_and_add(counter, lanes)
+            if row >= rows:
+                return True
+            arguments = (tape, scratch, scores, direction, values, results, rows, seed, row)
+            if not _run_tile(name, arguments):
+                _fetch_and_add(counter, rows)
+                return False
+
+    # numba names a cache file after the function, and watches only the function's own source.
+    run.__qualname__ = f"run_{name.replace('-', '_')}_{_source_digest()}"
+    return jit(run)
+
+
+@cache
+def _source_digest() -> str:
+    here = Path(__file__).parent
+    shared = [here.parent / f"{name}.py" for name in ("formulas", "interface", "plan")]
+    sources = b"".join(path.read_bytes() for path in [*shared, *sorted(here.glob("*.py"))])
+    return hashlib.sha256(sources).hexdigest()[:12]

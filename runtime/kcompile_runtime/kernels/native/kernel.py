@@ -1,0 +1,98 @@
+"""Running the compiled CPU kernel on tensors, on as many threads as torch uses."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kcompile_runtime.kernels.interface import Job
+from kcompile_runtime.kernels.native.entry import entry_point
+from kcompile_runtime.kernels.native.tape import Header, make_tape
+from kcompile_runtime.kernels.native.tile import Variant
+from kcompile_runtime.kernels.plan import Plan
+
+_LANES, _FEW_LANES = 16, 4
+_CACHE_LINE = 64
+_WORK_FOR_A_THREAD = 1_500_000
+"""Tape entries times rows. Less takes about as long as waking a thread."""
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), "kcompile")
+
+
+if hasattr(os, "register_at_fork"):
+    # A forked DataLoader worker inherits the pool but not its threads.
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+class NativeKernel:
+    def __init__(self, plan: Plan) -> None:
+        self._tape = make_tape(plan)
+        self._address = self._tape.ctypes.data
+        self._slots, self._columns = int(self._tape[Header.SLOTS]), plan.columns
+        self._work = len(self._tape) + 20 * plan.columns
+        self._spare: list[tuple[NDArray[np.uint8], int]] = []
+
+    def run(self, job: Job) -> tuple[Tensor, Tensor]:
+        scores = job.scores
+        values = scores.new_empty(scores.shape[0], dtype=torch.float64)
+        results = torch.empty_like(scores) if job.wants_columns else scores.new_empty(0)
+        # Redoing the whole batch keeps the result independent of how threads shared it.
+        if not self._attempt(job, values, results, scaled=False):
+            self._attempt(job, values, results, scaled=True)
+        return values, results
+
+    def _attempt(self, job: Job, values: Tensor, results: Tensor, scaled: bool) -> bool:
+        rows = values.shape[0]
+        lanes = _FEW_LANES if rows <= _FEW_LANES else _LANES
+        variant = Variant(job.task, job.inputs, job.scores.element_size(), lanes, scaled)
+        work = (entry_point(variant), variant, job, values, results, ctypes.c_int64())
+        threads = rows * self._work // _WORK_FOR_A_THREAD
+        if threads < 2:
+            return self._work_off(*work)
+        threads = min(threads, -(-rows // lanes), torch.get_num_threads())
+        helpers = [_pool().submit(self._work_off, *work) for _ in range(threads - 1)]
+        outcomes = [self._work_off(*work)]
+        outcomes += [helper.result() for helper in helpers if not helper.cancel()]
+        return all(outcomes)
+
+    def _work_off(
+        self,
+        function: Callable[..., bool],
+        variant: Variant,
+        job: Job,
+        values: Tensor,
+        results: Tensor,
+        counter: ctypes.c_int64,
+    ) -> bool:
+        size = variant.scratch_bytes(self._slots, self._columns) + _CACHE_LINE
+        try:
+            scratch, address = self._spare.pop()
+        except IndexError:
+            scratch, address = np.empty(0, np.uint8), 0
+        if len(scratch) < size:
+            scratch = np.empty(size, np.uint8)
+            address = -(-scratch.ctypes.data // _CACHE_LINE) * _CACHE_LINE
+        finished = function(
+            address,
+            self._address,
+            job.scores.data_ptr(),
+            0 if job.direction is None else job.direction.data_ptr(),
+            values.data_ptr(),
+            results.data_ptr() if job.wants_columns else 0,
+            values.shape[0],
+            job.seed,
+            ctypes.addressof(counter),
+        )
+        self._spare.append((scratch, address))
+        return finished

@@ -1,0 +1,140 @@
+"""How the CPU kernel represents weights. A number is a tuple of vectors."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import Any
+
+from kcompile_runtime.kernels.native.code import LN2, Code, Value
+
+Parts = tuple[Value, ...]
+
+
+class Plain:
+    """A float64, and its tangent if numbers are dual.
+
+    No slot exceeds 1, nor does the root's derivative by any slot, so underflow moves the root by
+    under 1e-307 a term. That is far below rounding while the root is above `SMALLEST_ROOT`.
+    """
+
+    SMALLEST_ROOT = 1e-250
+
+    def __init__(self, code: Code, dual: bool) -> None:
+        self.code = code
+        self.dual = dual
+        self.where, self.expm1 = code.where, code.expm1
+        self.zero, self.one = self.of(code.real(0.0)), self.of(code.real(1.0))
+
+    def of(self, real: Value) -> Parts:
+        return (real, self.code.real(0.0)) if self.dual else (real,)
+
+    def exp(self, real: Value) -> Parts:
+        fraction, exponent = self.code.split_exp(real)
+        power = self.code.power_of_two(exponent)
+        return self.of(fraction * power + power)
+
+    def real(self, number: Parts) -> Value:
+        return number[0]
+
+    def tangent(self, number: Parts) -> Value:
+        return number[1]
+
+    def slope(self, number: Parts) -> Value:
+        return number[1] / number[0]
+
+    def log(self, number: Parts) -> Value:
+        return self.code.log(number[0])
+
+    def times(self, left: Parts, right: Parts) -> Parts:
+        if self.dual:
+            return left[0] * right[0], left[0] * right[1] + left[1] * right[0]
+        return (left[0] * right[0],)
+
+    def plus(self, left: Parts, right: Parts) -> Parts:
+        return tuple(one + other for one, other in zip(left, right, strict=True))
+
+    def inverse(self, number: Parts) -> Parts:
+        value = self.where(number[0] == 0.0, 0.0, 1.0 / number[0])
+        return (value, -(number[1] * value) * value) if self.dual else (value,)
+
+    def perturb(self, number: Parts, slope: Any) -> Parts:
+        return number[0], number[0] * slope, *number[2:]
+
+    def select(self, condition: Value, then: Parts, otherwise: Parts) -> Parts:
+        return tuple(self.where(condition, *pair) for pair in zip(then, otherwise, strict=True))
+
+    def tidy(self, number: Parts) -> Parts:
+        """The form in which a number is stored."""
+        return number
+
+
+class Scaled(Plain):
+    """A plain number times 2^e, with e in a last part: nothing underflows. For 0, e is -inf."""
+
+    def __init__(self, code: Code, dual: bool) -> None:
+        self._plain = Plain(code, dual)
+        super().__init__(code, dual)
+
+    def of(self, real: Value) -> Parts:
+        return self.tidy((*self._plain.of(real), self.where(real == 0.0, -inf, 0.0)))
+
+    def exp(self, real: Value) -> Parts:
+        fraction, exponent = self.code.split_exp(real)
+        return *self._plain.of(fraction + 1.0), exponent
+
+    def real(self, number: Parts) -> Value:
+        return self._unscaled(number[0], number[-1])
+
+    def tangent(self, number: Parts) -> Value:
+        return self._unscaled(number[1], number[-1])
+
+    def log(self, number: Parts) -> Value:
+        return self.code.log(number[0]) + number[-1] * LN2
+
+    def times(self, left: Parts, right: Parts) -> Parts:
+        return *self._plain.times(left, right), left[-1] + right[-1]
+
+    def plus(self, left: Parts, right: Parts) -> Parts:
+        exponent = self.code.maximum(left[-1], right[-1])
+        aligned = (
+            _scale(side[:-1], self.code.power_of_two(side[-1] - exponent)) for side in (left, right)
+        )
+        return *self._plain.plus(*aligned), exponent
+
+    def inverse(self, number: Parts) -> Parts:
+        return self.select(
+            number[-1] == -inf, self.zero, (*self._plain.inverse(number), -number[-1])
+        )
+
+    def tidy(self, number: Parts) -> Parts:
+        exponent, scale = self.code.split(number[0])
+        return *_scale(number[:-1], scale), number[-1] + exponent
+
+    def _unscaled(self, mantissa: Value, exponent: Value) -> Value:
+        # Two finite factors overflow only when the result does, and never make 0 x inf.
+        first = self.where(exponent > 1023.0, 1023.0, exponent)
+        return mantissa * self.code.power_of_two(first) * self.where(exponent > 1023.0, 1e300, 1.0)
+
+
+class Tropical(Plain):
+    """A logarithm, with the maximum in place of the sum."""
+
+    def __init__(self, code: Code, dual: bool) -> None:
+        super().__init__(code, dual)
+        self.zero, self.one = (code.real(-inf),), (code.real(0.0),)
+
+    def exp(self, real: Value) -> Parts:
+        return (real,)
+
+    def log(self, number: Parts) -> Value:
+        return number[0]
+
+    def times(self, left: Parts, right: Parts) -> Parts:
+        return (left[0] + right[0],)
+
+    def plus(self, left: Parts, right: Parts) -> Parts:
+        return (self.code.maximum(left[0], right[0]),)
+
+
+def _scale(parts: Parts, factor: Value) -> Parts:
+    return tuple(part * factor for part in parts)

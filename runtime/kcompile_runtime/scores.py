@@ -1,0 +1,178 @@
+"""Users' predictions, givens and targets as the matrices that the kernels read, and back."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from math import inf, prod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kcompile_runtime.errors import check_choice
+from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.symbols import Domain, Kind, Role, Variable
+from kcompile_runtime.tensors import (
+    INPUTS,
+    Batch,
+    Given,
+    Layout,
+    Tensors,
+    can_inspect,
+    check_scores,
+    require,
+    result_dtype,
+)
+
+
+class Scores(NamedTuple):
+    """`matrix` has a row for each of the batch's `shape`, and the columns of a `Plan`.
+
+    `flat` has the same rows and the user's columns, with those of real outputs.
+    """
+
+    matrix: Tensor
+    shape: tuple[int, ...]
+    flat: Tensor
+
+
+class Columns(nn.Module):
+    """The discrete outputs' columns. They come first in a matrix, before givens and weights."""
+
+    places: Tensor
+    """Where each stands among the user's columns."""
+    variables: Tensor
+    """Its variable in the circuit."""
+    values: Tensor
+    """The position of the value that it scores."""
+    is_bool: Tensor
+
+    def __init__(self, program: Program, layout: Layout) -> None:
+        super().__init__()
+        self.layout = layout
+        self.givens = program.discrete(Role.GIVEN)
+        self._merged = Layout(Program({}, {}, _merge(layout.outputs), ()))
+        outputs = self._merged.outputs
+        repeats = [it.elements for it in outputs]
+        widths = np.repeat(np.array([it.width for it in outputs], np.int64), repeats)
+        kinds = np.array([it.kind for it in outputs], str).repeat(repeats)
+        elements = np.repeat(np.arange(len(widths)), widths)
+        discrete = kinds != Kind.REAL
+        places = np.flatnonzero(discrete[elements])
+        is_bool = (kinds == Kind.BOOL)[elements[places]]
+        buffers = {
+            "places": places,
+            "variables": (np.cumsum(discrete) - 1)[elements[places]],
+            "values": places - (np.cumsum(widths) - widths)[elements[places]] + is_bool,
+            "is_bool": is_bool,
+        }
+        for name, array in buffers.items():
+            self.register_buffer(name, torch.from_numpy(array), persistent=False)
+        self.count = len(places)
+        self.given_count = sum(it.elements for it in self.givens)
+
+    def read(self, x: Tensors, given: Given, inputs: str, weights: Tensor | None) -> Scores:
+        """Check a call's arguments. `weights` has an entry for each indicator."""
+        layout = self.layout
+        if isinstance(x, Tensor):
+            layout.check_flat(x)
+            check_scores(x)
+            flat = x
+        else:
+            flat = layout.flatten(layout.predictions(x))
+        shape = tuple(flat.shape[:-1])
+        if flat.dtype is not torch.float32:
+            flat = flat.to(result_dtype(flat))
+        if inputs != "logits":
+            check_choice("inputs", inputs, INPUTS)
+            self._check_range(flat, inputs)
+        if len(shape) != 1:
+            flat = flat.reshape(prod(shape), layout.width)
+        parts = [self._discrete(flat)]
+        if self.givens or given is not None:
+            batch = Batch(shape, flat.device)
+            layout.add_givens(batch, given, self.givens)
+            parts += [_as_matrix(batch, it).to(flat.dtype) for it in self.givens]
+        if weights is not None:
+            parts.append(weights.to(flat).expand(flat.shape[0], -1))
+        return Scores(parts[0] if len(parts) == 1 else torch.cat(parts, 1), shape, flat)
+
+    def targets(self, y: Tensors) -> tuple[Tensor, tuple[int, ...]]:
+        """The position of each discrete output, or -1, as [rows, variables]; and the batch shape."""
+        layout = self._merged if isinstance(y, Tensor) else self.layout
+        if isinstance(y, Tensor):
+            self.layout.check_flat(y)
+        batch = layout.assignments(y, partial=True)
+        parts = [_as_matrix(batch, it) for it in layout.outputs if it.kind is not Kind.REAL]
+        none = torch.zeros(prod(batch.shape), 0, dtype=torch.int64, device=batch.device)
+        return torch.cat([none, *parts], 1), batch.shape
+
+    def observe(self, matrix: Tensor, positions: Tensor, inputs: str) -> Tensor:
+        """The matrix with all the probability on each position that is known."""
+        device = matrix.device
+        seen = positions[:, self.variables.to(device)]
+        if inputs == "logits":
+            certain, excluded = inf, -inf
+        else:
+            certain, excluded = (1.0, 0.0) if inputs == "probs" else (0.0, -inf)
+        fixed = torch.where(seen == self.values.to(device), certain, excluded)
+        return self._with_outputs(matrix, torch.where(seen < 0, matrix[:, : self.count], fixed))
+
+    def as_logits(self, matrix: Tensor, inputs: str) -> Tensor:
+        if inputs == "logits":
+            return matrix
+        matrix = matrix.double()
+        given = matrix[:, : self.count]
+        if inputs == "probs":
+            true, false = given.log(), (-given).log1p()
+        else:
+            true, false = given, (-given.expm1()).log()
+        is_bool = self.is_bool.to(matrix.device)
+        return self._with_outputs(matrix, torch.where(is_bool, true - false, true))
+
+    def for_user(self, results: Tensor, scores: Scores, draws: tuple[int, ...] = ()) -> Tensor:
+        """A kernel's results in the user's columns and batch shape. Reals pass through."""
+        flat = scores.flat
+        if results.shape[1] != self.count:
+            results = results[:, : self.count]
+        results = results.to(flat.dtype)
+        if self.count != self.layout.width:
+            places = self.places.to(flat.device)
+            results = flat.repeat(prod(draws), 1).index_copy(1, places, results)
+        return results.reshape(*draws, *scores.shape, self.layout.width).contiguous()
+
+    def _discrete(self, flat: Tensor) -> Tensor:
+        return flat if self.count == self.layout.width else flat[..., self.places.to(flat.device)]
+
+    def _with_outputs(self, matrix: Tensor, outputs: Tensor) -> Tensor:
+        if matrix.shape[1] == self.count:
+            return outputs
+        return torch.cat([outputs, matrix[:, self.count :]], 1)
+
+    def _check_range(self, flat: Tensor, inputs: str) -> None:
+        scores = self._discrete(flat.detach())
+        low, high = (0.0, 1.0) if inputs == "probs" else (-inf, 0.0)
+        if can_inspect(scores) and scores.numel():
+            least, most = scores.aminmax()
+            if low <= least.item() and most.item() <= high:
+                return
+        valid = ~((scores < low) | (scores > high))
+        require(valid, scores, f"with inputs='{inputs}', x must lie in [{low:g}, {high:g}]")
+
+
+def _as_matrix(batch: Batch, variable: Variable) -> Tensor:
+    return batch.rows(variable).reshape(prod(batch.shape), variable.elements)
+
+
+def _merge(outputs: list[Variable]) -> dict[str, Variable]:
+    """Neighbours of one type as one array, so that a flat tensor costs no step for each."""
+    merged = {}
+    for _, group in groupby(outputs, lambda it: (it.kind, it.width)):
+        first, *rest = alike = list(group)
+        if rest:
+            axis = Domain("", range(sum(it.elements for it in alike)))
+            name = f"{first.name} … {rest[-1].name}"
+            first = Variable(name, first.role, first.kind, (axis,), first.domain)
+        merged[first.name] = first
+    return merged
