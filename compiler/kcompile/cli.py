@@ -15,6 +15,8 @@ from kcompile_runtime.errors import KCompileError, did_you_mean
 COMMANDS = {
     "compile": "compile rules into a circuit (the default command)",
     "info": "show a compiled file's columns, rules, size and model count",
+    "draw": "draw a compiled circuit as an SVG picture",
+    "embed": "train a logic embedder for EmbeddingLoss",
 }
 """Each has a module in `kcompile.commands`, with `add_arguments(parser)` and `run(arguments)`."""
 

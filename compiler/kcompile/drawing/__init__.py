@@ -1,0 +1,1 @@
+"""Pictures of circuits: `boxes` decides what is shown, `layout` where, and `svg` how."""
