@@ -1,0 +1,60 @@
+"""The four published SDDs, the same rules as we compile them, and KLay's loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+import kcompile
+from examples.common.hmc import load_hmc
+
+SDDS = {
+    "ROAD-R": "road_r/road_r.sdd",
+    "sudoku": "circuits/sudoku_4.sdd",
+    "4-grid": "grid_paths/4-grid.sdd",
+    "FunCat": "circuits/seq_fun.sdd",
+}
+
+
+def own_compilation(name: str, data: Path) -> kcompile.Rules:
+    """The rules of an SDD, from their source and with the same columns."""
+    if name == "ROAD-R":
+        return kcompile.compile(data / "road_r/requirements_dimacs.txt")
+    if name == "sudoku":
+        return kcompile.compile(data / "circuits/sudoku_4.cnf")
+    if name == "4-grid":
+        edges = [(4 * row + at, 4 * row + at + 1) for row in range(4) for at in range(3)]
+        edges += [(4 * at + column, 4 * at + column + 4) for column in range(4) for at in range(3)]
+        return kcompile.compile_text(
+            f"""domain Node = 0..15
+            fact edge(Node, Node) = {{{", ".join(map(str, edges))}}}
+            output used[edge], end[Node]: bool
+            rule route: path(used, end)"""
+        )
+    hierarchy = load_hmc(data / "hmc/cellcycle_FUN")
+    labels = sorted([*hierarchy.labels, "root"], key=lambda label: (label.count("/"), label))
+    parents = {label: "root" for label in hierarchy.labels} | dict(hierarchy.parents)
+    pairs = [(labels.index(child), labels.index(parent)) for child, parent in parents.items()]
+    return kcompile.compile_text(
+        f"""domain Label = 0..{len(labels) - 1}
+        fact parent(Label, Label) = {{{", ".join(map(str, pairs))}}}
+        output label[Label]: bool
+        rule is_a: forall (child, above) in parent: label[child] -> label[above]"""
+    )
+
+
+def klay_loss(sdd: Path, device: str = "cpu", compiled: bool = False) -> Callable[[Tensor], Tensor]:
+    """Semantic loss on logits. `compiled` is KLay's own `torch.compile`, with CUDA graphs."""
+    import klay
+
+    circuit = klay.Circuit()
+    circuit.add_sdd_from_file(str(sdd))
+    if compiled:
+        # Otherwise earlier circuits count against the limit on recompilations.
+        torch.compiler.reset()
+    module = circuit.to_torch_module(compile=compiled).to(device)
+    return lambda x: -module(logsigmoid(x), logsigmoid(-x)).mean()
