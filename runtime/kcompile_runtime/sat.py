@@ -42,7 +42,7 @@ class Columns:
         self.one_hot = is_choice.repeat(counts)
         widths = np.where(self.one_hot, self.sizes, 1)
         self.first_leaves = np.cumsum(self.sizes) - self.sizes
-        self.variable_of_leaf = owners = np.repeat(np.arange(len(widths)), self.sizes)
+        owners = np.repeat(np.arange(len(widths)), self.sizes)
         values = np.arange(len(owners)) - self.first_leaves[owners]
         firsts = (np.cumsum(widths) - widths + 1)[owners]
         self.of_leaves = np.where(self.one_hot[owners], firsts + values, firsts * (2 * values - 1))

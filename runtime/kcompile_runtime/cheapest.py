@@ -1,0 +1,161 @@
+"""Weighted MaxSAT: the model of some clauses whose literals cost the least in all."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kcompile_runtime.ir.clauses import Clauses
+from kcompile_runtime.ir.symbols import Ints
+
+Costs = NDArray[np.float64]
+"""[2, variables]: of each variable's being false, and true. One of the two is 0; inf forbids."""
+Truths = NDArray[np.bool_]
+CheapestModel = Callable[[Costs, float], Truths | None]
+"""Takes the costs and a deadline on `time.monotonic`. Gives None if no model has a finite cost."""
+
+# scipy's flows are 32-bit.
+_FLOW_BITS = 29
+# HiGHS proves its optimum to 1e-6, so the greatest cost is scaled to this.
+_COST_SCALE = 1e6
+_WIDEST_RANGE = 1e3
+
+
+class OutOfTime(Exception):
+    """The deadline passed before an optimum was proved."""
+
+
+def cheapest_model_finder(clauses: Clauses) -> CheapestModel:
+    lengths = np.diff(clauses.starts)
+    firsts = clauses.starts[:-1][lengths == 2]
+    one, other = clauses.literals[firsts], clauses.literals[firsts + 1]
+    if np.isin(lengths, (1, 2)).all() and ((one > 0) != (other > 0)).all():
+        units = clauses.literals[clauses.starts[:-1][lengths == 1]]
+        return _MinimumCut(-np.minimum(one, other) - 1, np.maximum(one, other) - 1, units)
+    return _IntegerProgram(clauses)
+
+
+def _remaining(deadline: float) -> float:
+    if (seconds := deadline - time.monotonic()) <= 0:
+        raise OutOfTime
+    return seconds
+
+
+class _MinimumCut:
+    """For units and implications. The true variables are those on the source's side of the cut."""
+
+    def __init__(self, premises: Ints, conclusions: Ints, units: Ints) -> None:
+        self._premises, self._conclusions = np.unique([premises, conclusions], axis=1)
+        self._units = units
+
+    def __call__(self, costs: Costs, deadline: float) -> Truths | None:
+        count = costs.shape[1]
+        costs = costs.copy()
+        costs[(self._units < 0).astype(np.int64), np.abs(self._units) - 1] = np.inf
+        variables, source, sink = np.arange(count), count, count + 1
+        tails = np.concatenate([np.full(count, source), variables, self._premises])
+        heads = np.concatenate([variables, np.full(count, sink), self._conclusions])
+        prices = np.append(costs, np.full(len(self._premises), np.inf))
+        finite = prices < np.inf
+        capacities = _as_integers(np.where(finite, prices, 0))
+        capacities[~finite] = forbidden = capacities.sum() + 1
+        side = _source_side(tails, heads, capacities, source, sink, deadline)
+        return None if capacities[side[tails] & ~side[heads]].sum() >= forbidden else side[:count]
+
+
+def _as_integers(values: NDArray[np.float64]) -> NDArray[Any]:
+    """Python integers in exactly the proportions of the values."""
+    mantissas, exponents = np.frexp(values)
+    shifts = np.where(values > 0, exponents - exponents[values > 0].min(initial=0), 0)
+    return np.left_shift(
+        np.ldexp(mantissas, 53).astype(np.int64).astype(object), shifts.astype(object)
+    )
+
+
+def _source_side(
+    tails: Ints, heads: Ints, capacities: NDArray[Any], source: int, sink: int, deadline: float
+) -> Truths:
+    """An exact minimum cut. Each round pushes the leading bits of the flow that is still missing."""
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import breadth_first_order, maximum_flow
+
+    count = sink + 1
+    keys, places = np.unique([tails * count + heads, heads * count + tails], return_inverse=True)
+    residual = np.zeros(len(keys), object)
+    residual[places.ravel()[: len(tails)]] = capacities
+    tails, heads = (ends.astype(np.int32) for ends in np.divmod(keys, count))
+    side = np.arange(count) == source
+    while missing := residual[side[tails] & ~side[heads]].sum():
+        _remaining(deadline)
+        shift = max(missing.bit_length() - _FLOW_BITS, 0)
+        rounded = np.minimum(residual >> shift, 2**_FLOW_BITS).astype(np.int32)
+        network = csr_array((rounded, (tails, heads)), shape=(count, count))
+        flows = maximum_flow(network, source, sink).flow[tails, heads]
+        moved = np.flatnonzero(flows)
+        residual[moved] -= flows[moved].astype(object) << shift
+        open_ = flows < rounded
+        spare = csr_array((open_[open_], (tails[open_], heads[open_])), shape=(count, count))
+        side = np.zeros(count, np.bool_)
+        side[breadth_first_order(spare, source, return_predecessors=False)] = True
+    return side
+
+
+class _IntegerProgram:
+    """Branch and bound by HiGHS, which copes with real weights far better than SAT cores do."""
+
+    def __init__(self, clauses: Clauses) -> None:
+        from scipy.optimize import LinearConstraint
+        from scipy.sparse import csr_array
+
+        rows, exactly_one = _with_cliques(clauses)
+        literals = np.array([literal for row in rows for literal in row], np.int64)
+        owners = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
+        shape = len(rows), clauses.variables
+        places = owners.astype(np.int32), (np.abs(literals) - 1).astype(np.int32)
+        matrix = csr_array((np.sign(literals), places), shape=shape)
+        least = 1 - np.bincount(owners[literals < 0], minlength=len(rows))
+        most = np.where(exactly_one, least, np.inf)
+        self._constraint = LinearConstraint(matrix, least, most)
+
+    def __call__(self, costs: Costs, deadline: float) -> Truths | None:
+        from scipy.optimize import Bounds, milp
+
+        allowed = costs < np.inf
+        while True:
+            prices = np.where(allowed, costs, 0)
+            scale = prices.max() or 1.0
+            result = milp(
+                (prices[1] - prices[0]) / scale * _COST_SCALE,
+                integrality=1,
+                bounds=Bounds(~allowed[0] * 1.0, allowed[1] * 1.0),
+                constraints=self._constraint,
+                options={"mip_rel_gap": 0, "time_limit": _remaining(deadline)},
+            )
+            if result.status == 2:
+                return None
+            if result.status != 0:
+                raise OutOfTime
+            truths = result.x > 0.5
+            total = np.where(truths, prices[1], prices[0]).sum()
+            if not 0 < total < scale / _WIDEST_RANGE:
+                return np.asarray(truths)
+            # A huge cost, such as that of a masked logit, has drowned the others. No optimum pays it.
+            allowed &= costs <= total
+
+
+def _with_cliques(clauses: Clauses) -> tuple[list[tuple[int, ...]], list[bool]]:
+    """The clauses, and which of them say "exactly one". Those replace their pairwise exclusions."""
+    rows = dict.fromkeys((tuple(sorted(clause)) for clause in clauses.as_lists()), False)
+    covered: set[tuple[int, ...]] = set()
+    for row in rows:
+        negated = [-literal for literal in reversed(row)]
+        if len(row) > 2 and all(pair in rows for pair in combinations(negated, 2)):
+            rows[row] = True
+            covered.update(combinations(negated, 2))
+    kept = [row for row in rows if row not in covered]
+    return kept, [rows[row] for row in kept]
