@@ -9,6 +9,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from kcompile.api import compile as compile
     from kcompile.api import compile_text as compile_text
+    from kcompile.embeddings import Embedder as Embedder
+    from kcompile.embeddings import EmbeddingLoss as EmbeddingLoss
+    from kcompile.embeddings import load_embedder as load_embedder
+    from kcompile.embeddings import train_embedder as train_embedder
     from kcompile_runtime.errors import ArtifactError as ArtifactError
     from kcompile_runtime.errors import InputError as InputError
     from kcompile_runtime.errors import KCompileError as KCompileError
@@ -22,13 +26,17 @@ if TYPE_CHECKING:
     from kcompile_runtime.knowledge.graph import FactGraph as FactGraph
     from kcompile_runtime.knowledge.retrieval import Subgraphs as Subgraphs
     from kcompile_runtime.losses.constrained import ConstrainedNLLLoss as ConstrainedNLLLoss
+    from kcompile_runtime.losses.distillation import DistillationLoss as DistillationLoss
+    from kcompile_runtime.losses.fuzzy import FuzzyLoss as FuzzyLoss
     from kcompile_runtime.losses.laplacian import LaplacianLoss as LaplacianLoss
+    from kcompile_runtime.losses.numeric import NumericLoss as NumericLoss
     from kcompile_runtime.losses.preference import PreferenceLoss as PreferenceLoss
     from kcompile_runtime.losses.semantic import SemanticLoss as SemanticLoss
     from kcompile_runtime.ontology.boxes import BoxEmbedding as BoxEmbedding
     from kcompile_runtime.ontology.expansion import ConceptExpansion as ConceptExpansion
     from kcompile_runtime.ontology.hyperbolic import HyperbolicHead as HyperbolicHead
     from kcompile_runtime.ontology.patterns import GraphPatterns as GraphPatterns
+    from kcompile_runtime.report import Report as Report
     from kcompile_runtime.rules import Rules as Rules
     from kcompile_runtime.rules import load as load
 
@@ -39,7 +47,11 @@ _HOMES = {
     "BoxEmbedding": "kcompile_runtime.ontology.boxes",
     "ConceptExpansion": "kcompile_runtime.ontology.expansion",
     "ConstrainedNLLLoss": "kcompile_runtime.losses.constrained",
+    "DistillationLoss": "kcompile_runtime.losses.distillation",
+    "Embedder": "kcompile.embeddings",
+    "EmbeddingLoss": "kcompile.embeddings",
     "FactGraph": "kcompile_runtime.knowledge.graph",
+    "FuzzyLoss": "kcompile_runtime.losses.fuzzy",
     "GatedFusion": "kcompile_runtime.knowledge.fusion",
     "GraftNet": "kcompile_runtime.knowledge.graftnet",
     "GraphPatterns": "kcompile_runtime.ontology.patterns",
@@ -49,7 +61,9 @@ _HOMES = {
     "KnowledgeContext": "kcompile_runtime.knowledge.context",
     "LaplacianLoss": "kcompile_runtime.losses.laplacian",
     "LimitError": "kcompile_runtime.errors",
+    "NumericLoss": "kcompile_runtime.losses.numeric",
     "PreferenceLoss": "kcompile_runtime.losses.preference",
+    "Report": "kcompile_runtime.report",
     "Rules": "kcompile_runtime.rules",
     "SemanticLoss": "kcompile_runtime.losses.semantic",
     "SourceError": "kcompile_runtime.errors",
@@ -59,6 +73,8 @@ _HOMES = {
     "compile": "kcompile.api",
     "compile_text": "kcompile.api",
     "load": "kcompile_runtime.rules",
+    "load_embedder": "kcompile.embeddings",
+    "train_embedder": "kcompile.embeddings",
 }
 
 if not TYPE_CHECKING:

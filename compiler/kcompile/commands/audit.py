@@ -1,0 +1,151 @@
+"""`kcompile audit rules.kr labels.csv`."""
+
+from __future__ import annotations
+
+import csv
+import json
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kcompile.commands.options import (
+    add_budget_options,
+    add_source_options,
+    open_budget,
+    source_keywords,
+)
+from kcompile_runtime.errors import Span, UnsupportedError, listing
+
+if TYPE_CHECKING:
+    from kcompile.frontend.labels import LabelTable
+    from kcompile_runtime.ir.compiled import Compiled
+    from kcompile_runtime.report import Report
+
+_SHOWN_ROWS = 30
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="RULES", help="a rule file, or a compiled one")
+    parser.add_argument(
+        "table",
+        type=Path,
+        metavar="LABELS",
+        help="a CSV or TSV file with a column for each variable",
+    )
+    parser.add_argument(
+        "--columns",
+        type=lambda text: [name.strip() for name in next(csv.reader([text]), [""])],
+        metavar="NAME,NAME,...",
+        help="the columns' names, for a table without a header",
+    )
+    parser.add_argument("--all", action="store_true", help="list every row that breaks a rule")
+    parser.add_argument("--json", action="store_true", help="print everything as JSON")
+    parser.add_argument(
+        "--strict", action="store_true", help="exit with 1 if a row breaks a hard rule"
+    )
+    add_source_options(parser)
+    add_budget_options(parser)
+
+
+def run(arguments: Namespace) -> int:
+    from kcompile.frontend.labels import LabelTable
+    from kcompile.frontend.tables import read_table
+
+    compiled = _read_rules(arguments)
+    labels = LabelTable(read_table(arguments.table), arguments.columns)
+    report = _judge(compiled, labels)
+    rows = _rows_at_fault(report, labels)
+    if arguments.json:
+        rules = [asdict(count) for count in report]
+        summary = {"rows": report.rows, "valid": int(report.valid.sum()), "rules": rules}
+        print(json.dumps({**summary, "violations": rows}, indent=2))
+    else:
+        print(
+            report, *_row_lines(rows, labels, len(rows) if arguments.all else _SHOWN_ROWS), sep="\n"
+        )
+    return int(arguments.strict and not report.valid.all())
+
+
+def _read_rules(arguments: Namespace) -> Compiled:
+    """The rules, with clauses if one of them takes a search. No circuit is compiled."""
+    from kcompile.cnf.encode import encode
+    from kcompile.cnf.flatten import to_clauses
+    from kcompile.frontend.log import ReadLog
+    from kcompile.pipeline import compile_file
+    from kcompile_runtime.artifact import read_artifact
+    from kcompile_runtime.formulas.judge import Judge
+
+    path: Path = arguments.file
+    with open_budget(arguments, quiet=arguments.json) as budget:
+        if path.suffix.lower() == ".pt":
+            compiled = read_artifact(path)
+        else:
+            is_circuit = path.suffix.lower() in (".sdd", ".nnf")
+            keywords = source_keywords(arguments)
+            compiled = compile_file(
+                path, budget, ReadLog(budget.check), circuit=is_circuit, **keywords
+            )
+        program = compiled.program
+        if not program.sized:
+            unsized = [name for name, domain in program.domains.items() if domain.size is None]
+            cause = f"a table's columns cannot tell the size of the domain {listing(unsized)}"
+            raise UnsupportedError(cause, Span(str(path)), "give it its values")
+        if compiled.circuits or not Judge(program, range(len(program.rules))).groups:
+            return compiled
+        budget.rules = program.rules
+        encoding = encode(program, budget)
+        clauses = to_clauses(encoding, budget)
+        return replace(compiled, indicator_rules=encoding.indicator_rules, clauses=clauses)
+
+
+def _judge(compiled: Compiled, labels: LabelTable) -> Report:
+    import torch
+
+    from kcompile_runtime.ir.symbols import Role
+    from kcompile_runtime.ir.terms import Op
+    from kcompile_runtime.rules import Rules
+
+    program = compiled.program
+    mentioned = frozenset().union(*(rule.variables for rule in program.rules))
+    everything = any(rule.body.op is Op.CIRCUIT for rule in program.rules)
+    visible = [it for it in program.variables.values() if it.role is not Role.HIDDEN]
+    arrays = labels.read([it for it in visible if everything or it.name in mentioned])
+    values = {}
+    for variable in visible:
+        if variable.name in arrays:
+            values[variable.name] = torch.from_numpy(arrays[variable.name])
+        else:
+            # No rule looks at it, so it needs no column.
+            any_value = int(variable.domain.codes(0)) if variable.domain else 0
+            values[variable.name] = torch.tensor(any_value).expand(
+                len(labels.rows), *variable.shape
+            )
+    outputs = {it.name: values.pop(it.name) for it in program.with_role(Role.OUTPUT)}
+    return Rules(compiled).report(outputs, values)
+
+
+def _rows_at_fault(report: Report, labels: LabelTable) -> list[dict[str, Any]]:
+    """Each row that breaks a rule. Its label is its cell in the first column that no rule reads."""
+    names = [count.name for count in report]
+    spare = next((at for at in range(len(labels.header)) if at not in labels.used), None)
+    rows: dict[int, dict[str, Any]] = {}
+    for row, rule in report.broken.nonzero().tolist():
+        if row not in rows:
+            label = None if spare is None else labels.rows[row][spare]
+            rows[row] = {"row": row + 1, "line": labels.lines[row], "label": label, "rules": []}
+        rows[row]["rules"].append(names[rule])
+    return list(rows.values())
+
+
+def _row_lines(rows: list[dict[str, Any]], labels: LabelTable, most: int) -> list[str]:
+    from kcompile_runtime.report import printable
+
+    lines = [""] if rows else []
+    for row in rows[:most]:
+        label = f" ({row['label'][:40]})" if row["label"] else ""
+        where = Span(labels.table.file, row["line"])
+        lines.append(printable(f"{where}{label} breaks {listing(row['rules'])}"))
+    if len(rows) > most:
+        lines.append(f"and {len(rows) - most:,} more rows; --all lists them")
+    return lines

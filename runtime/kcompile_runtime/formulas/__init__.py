@@ -1,0 +1,1 @@
+"""The rules as written, evaluated on tensors: fuzzy truth, numeric violation and crisp truth."""

@@ -1,0 +1,111 @@
+"""The hard linear equations over real outputs, as a sparse matrix."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from scipy.sparse import coo_array, csr_array
+
+from kcompile_runtime.formulas.reals import LINEAR, as_floats, scaled
+from kcompile_runtime.ir.program import Program, Rule
+from kcompile_runtime.ir.static import Scope, bind, evaluate
+from kcompile_runtime.ir.symbols import Ints, Kind, Role, Variable
+from kcompile_runtime.ir.terms import Op, Term, walk
+
+Entries = tuple[Ints, Any, Any]
+"""For each entry of a matrix: its instance, its column and its coefficient."""
+
+
+class Equations:
+    """The equations that always have to hold, and the rules with one that does so only at times.
+
+    The columns are the elements of the `outputs`, then of the `givens`, and last the number 1.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.outputs = [it for it in program.with_role(Role.OUTPUT) if it.kind is Kind.REAL]
+        self._unknowns = {variable.name for variable in self.outputs}
+        self.found: list[tuple[Rule, tuple[Term, ...], Term]] = []
+        self.conditional: list[Rule] = []
+        for rule in program.rules:
+            if rule.weight is None and not self._unknowns.isdisjoint(rule.variables):
+                self._collect(rule, (), rule.body)
+        terms = list(walk(term for _, binders, it in self.found for term in (*binders, it)))
+        names = {term.value for term in terms if term.op is Op.VARIABLE}
+        self.givens = [it for it in program.with_role(Role.GIVEN) if it.name in names]
+        self.ranged = {term.value[1] for term in terms if term.op is Op.FOR_DOMAIN}
+
+    def matrix(self, sizes: Mapping[str, int]) -> tuple[Any, int]:
+        """A row for each instance, whose product with the columns must be 0; and the unknowns."""
+        top = Scope(self.program, sizes=sizes)
+        variables = self.outputs + self.givens
+        starts = np.cumsum([0] + [math.prod(_shape(it, sizes)) for it in variables]).tolist()
+        columns = {it.name: start for it, start in zip(variables, starts, strict=False)}
+        parts, rows = [], 0
+        for _, binders, equation in self.found:
+            scope, _ = bind(binders, top)
+            for side, sign in zip(equation.args, (1, -1), strict=True):
+                entries = _entries(side, scope, columns, starts[-1])
+                parts += [(at + rows, column, sign * value) for at, column, value in entries]
+            rows += scope.shape[0]
+        at, column, value = (np.concatenate(part) for part in zip(*parts, strict=True))
+        matrix = csr_array(coo_array((value, (at, column)), shape=(rows, starts[-1] + 1)))
+        matrix.eliminate_zeros()
+        return matrix, starts[len(self.outputs)]
+
+    def _collect(self, rule: Rule, binders: tuple[Term, ...], term: Term) -> None:
+        if term.op is Op.AND:
+            for arg in dict.fromkeys(term.args):
+                self._collect(rule, binders, arg)
+        elif term.op is Op.FORALL:
+            self._collect(rule, (*binders, *term.args[:-1]), term.args[-1])
+        elif term.op is Op.IMPLIES and term.args[0].static:
+            self._collect(rule, (*binders, Term(Op.WHERE, term.args[:1])), term.args[1])
+        elif self._is_equation(term) and all(map(self._is_linear, term.args)):
+            self.found.append((rule, binders, term))
+        elif any(map(self._is_equation, walk([term]))) and rule not in self.conditional:
+            self.conditional.append(rule)
+
+    def _is_equation(self, term: Term) -> bool:
+        return term.op is Op.EQUAL and any(
+            it.op is Op.VARIABLE and it.value in self._unknowns for it in walk([term])
+        )
+
+    def _is_linear(self, term: Term) -> bool:
+        if term.op is Op.VARIABLE:
+            given = self.program.variables[term.value].role is Role.GIVEN
+            return given or term.value in self._unknowns
+        linear = term.op in LINEAR or term.op is Op.EACH
+        return term.static or (linear and all(map(self._is_linear, term.args)))
+
+
+def _shape(variable: Variable, sizes: Mapping[str, int]) -> list[int]:
+    return [sizes[axis.name] if axis.size is None else axis.size for axis in variable.axes]
+
+
+def _entries(term: Term, scope: Scope, columns: Mapping[str, int], one: int) -> Iterator[Entries]:
+    instances = np.arange(scope.shape[0])
+    if term.static:
+        yield instances, scope.spread(one), scope.spread(as_floats(term, scope))
+    elif term.op is Op.VARIABLE:
+        element: Any = 0
+        shape = _shape(scope.program.variables[term.value], scope.sizes)
+        for index, length in zip(term.args, shape, strict=True):
+            element = element * length + evaluate(index, scope)
+        yield instances, scope.spread(columns[term.value] + element), scope.spread(1.0)
+    elif term.op is Op.EACH:
+        inner, parents = bind(term.args[:-1], scope)
+        for at, column, value in _entries(term.args[-1], inner, columns, one):
+            yield parents[at], column, value
+    elif term.op is Op.ADD or term.op is Op.SUM:
+        for arg in term.args:
+            yield from _entries(arg, scope, columns, one)
+    else:
+        varying, factor = scaled(term)
+        factors = scope.spread(as_floats(factor, scope))
+        for at, column, value in _entries(varying, scope, columns, one):
+            yield at, column, value * factors[at]

@@ -1,0 +1,172 @@
+"""Rules ready to run: their plans, kept by the sizes of the unsized domains."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from kcompile_runtime.errors import InputError, SourceError, listing
+from kcompile_runtime.formulas.layered import LayeredPlan
+from kcompile_runtime.formulas.lowering import Lowering
+from kcompile_runtime.formulas.plan import ACROSS_ROWS
+from kcompile_runtime.formulas.reading import Call, read_block
+from kcompile_runtime.formulas.spaces import PLAIN, Space
+from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.symbols import Role
+from kcompile_runtime.ir.terms import Op, walk
+from kcompile_runtime.tensors import Batch, Given, Layout, Tensors, check_scores, result_dtype
+
+if TYPE_CHECKING:
+    from kcompile_runtime.formulas.fused import FusedPlan
+
+Reading = Callable[[Program, Mapping[str, int]], Lowering]
+Sizes = tuple[int, ...]
+
+_KEPT_PLANS = 64
+_KEPT_SLOTS = 2**25
+_TRIAL_SIZE = 3
+
+
+class Prepared:
+    """The plan for one choice of sizes, and its forms for each device and type."""
+
+    def __init__(self, lowering: Lowering, indices: Sequence[int]) -> None:
+        roots = [lowering.rule(lowering.program.rules[index]) for index in indices]
+        self.plan = lowering.builder.finish(roots)
+        self.blocks = lowering.blocks.used()
+        self.starts = [block.start for block in self.blocks]
+        self.largest = lowering.largest
+        self.operations = self.plan.operations
+        self.layered: dict[str, LayeredPlan] = {}
+        self.fused: dict[torch.dtype, FusedPlan] = {}
+
+
+class Evaluator:
+    """Some rules of a program under one reading. Rules that it cannot read are refused at once."""
+
+    def __init__(self, program: Program, indices: Sequence[int], reading: Reading) -> None:
+        self.program = program
+        self.indices = list(indices)
+        self.reading = reading
+        self._plans: dict[Sizes, Prepared] = {}
+        rules = [program.rules[index] for index in indices]
+        names = frozenset().union(*(rule.variables for rule in rules))
+        self.givens = [it for it in program.with_role(Role.GIVEN) if it.name in names]
+        self.unsized: list[str] = []
+        if not program.sized:
+            terms = walk(rule.body for rule in rules)
+            ranged = {term.value[1] for term in terms if term.op is Op.FOR_DOMAIN}
+            ranged |= {axis.name for name in names for axis in program.variables[name].axes}
+            self.unsized = [
+                k for k, it in program.domains.items() if it.size is None and k in ranged
+            ]
+        if not self.unsized:
+            self.prepared(())
+            return
+        trial = reading(program, dict.fromkeys(self.unsized, _TRIAL_SIZE))
+        for rule in rules:
+            # An index may be out of range at this size alone.
+            with suppress(SourceError):
+                trial.rule(rule)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_plans": {}}
+
+    def read(self, layout: Layout, x: Tensors, given: Given, inputs: str) -> Call:
+        """Check a prediction and its givens."""
+        flat = None
+        if isinstance(x, Tensor):
+            layout.check_flat(x)
+            check_scores(x)
+            # Splitting it by variable could take longer than the rules do.
+            batch = Batch(tuple(x.shape[:-1]), x.device)
+            flat = x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+        else:
+            batch = layout.predictions(x)
+        dtype = result_dtype(*(batch.tensors.values() if flat is None else [flat]))
+        self.add_givens(layout, batch, given)
+        return Call(batch, inputs, dtype, flat)
+
+    def add_givens(self, layout: Layout, batch: Batch, given: Given) -> None:
+        """Add the givens that the rules mention, and any other that tells a domain's size."""
+        if given is None and not self.givens:
+            return
+        sizing = [
+            it
+            for it in layout.givens
+            if not it.sized and it not in self.givens and isinstance(given, Mapping) and it.name in given
+        ]  # fmt: skip
+        layout.add_givens(batch, given, self.givens + sizing)
+
+    def sizes(self, call: Call) -> Sizes:
+        unknown = [name for name in self.unsized if name not in call.batch.sizes]
+        if unknown:
+            raise InputError(f"no tensor tells the size of the domain {listing(unknown)}")
+        return tuple(operator.index(call.batch.sizes[name]) for name in self.unsized)
+
+    def prepared(self, sizes: Sizes) -> Prepared:
+        prepared = self._plans.get(sizes)
+        if prepared is None:
+            lowering = self.reading(self.program, dict(zip(self.unsized, sizes, strict=True)))
+            prepared = Prepared(lowering, self.indices)
+            slots = sum(it.plan.slots for it in list(self._plans.values()))
+            if len(self._plans) >= _KEPT_PLANS or slots > _KEPT_SLOTS:
+                self._plans = {}
+            self._plans[sizes] = prepared
+        return prepared
+
+    def can_fuse(self, call: Call) -> bool:
+        return (
+            not torch.compiler.is_compiling()
+            and call.batch.device.type == "cpu"
+            and call.rows > 0
+            and not torch._C._are_functorch_transforms_active()
+            and ACROSS_ROWS.isdisjoint(self.prepared(self.sizes(call)).operations)
+        )
+
+    def values(
+        self, call: Call, dtype: torch.dtype, weights: Tensor | None = None, space: Space = PLAIN
+    ) -> Tensor:
+        """Each rule's value, `[rows, rules]`, or their sum with constant `weights`, `[rows]`."""
+        sizes, device = self.sizes(call), call.batch.device
+        if not (space is PLAIN and self.can_fuse(call)):
+            key = _lay_out(self, sizes, device, dtype)
+            prepared = self._plans[sizes]
+            blocks = [read_block(block, call, dtype, space) for block in prepared.blocks]
+            return _weighted(prepared.layered[key].run(blocks, call.rows, space), weights)
+        prepared, rows = self.prepared(sizes), call.rows
+        if dtype not in prepared.fused:
+            from kcompile_runtime.formulas.fused import FusedPlan
+
+            prepared.fused[dtype] = FusedPlan(prepared.plan, prepared.starts, dtype)
+
+        def again(*blocks: Tensor) -> Tensor:
+            layered = LayeredPlan(prepared.plan, prepared.starts, device, dtype)
+            return _weighted(layered.run(blocks, rows, space), weights)
+
+        blocks = [read_block(block, call, dtype, space) for block in prepared.blocks]
+        return prepared.fused[dtype].run(blocks, rows, weights, again)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _lay_out(evaluator: Evaluator, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> str:
+    """Make the plan's indices, and return their key. `torch.compile` runs this without tracing."""
+    prepared, key = evaluator.prepared(sizes), f"{device} {dtype}"
+    if key not in prepared.layered:
+        with torch.inference_mode(False):
+            prepared.layered[key] = LayeredPlan(prepared.plan, prepared.starts, device, dtype)
+    return key
+
+
+def _weighted(values: Tensor, weights: Tensor | None) -> Tensor:
+    # A matrix product would drop to half precision under autocast.
+    return values if weights is None else (values * weights.to(values)).sum(1)
+
+
+def widest(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64

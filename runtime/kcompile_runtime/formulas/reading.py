@@ -1,0 +1,107 @@
+"""Turning one call's tensors into a plan's blocks of inputs."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from kcompile_runtime.formulas.blocks import Block, Form
+from kcompile_runtime.formulas.plan import Do
+from kcompile_runtime.formulas.reals import DOUBLE_ROUNDING
+from kcompile_runtime.formulas.spaces import LOG_ZERO, LOGARITHMIC, PLAIN, Space
+from kcompile_runtime.ir.symbols import Kind, Role
+from kcompile_runtime.tensors import Batch, codes_of, require
+
+_SINGLE_ROUNDING = 2.0**-24
+
+
+class Call(NamedTuple):
+    """Checked tensors, and the type of results from them.
+
+    `inputs` is None for an assignment. `flat` is the prediction as `[rows, columns]`, if it is one.
+    """
+
+    batch: Batch
+    inputs: str | None = None
+    dtype: torch.dtype = torch.float32
+    flat: Tensor | None = None
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.batch.shape)
+
+
+def read_block(block: Block, call: Call, dtype: torch.dtype, space: Space) -> Tensor:
+    """The block's slots, `[rows, slots]`."""
+    variable = block.variables[0]
+    inputs = call.inputs if variable.role is Role.OUTPUT else None
+    raw = _raw(block, call, inputs is not None)
+    if variable.kind is Kind.REAL:
+        return raw.to(dtype) if block.form is Form.VALUE else _rounding(raw, dtype)
+    if block.form is Form.VALUE:
+        return codes_of(variable, raw.device)[raw].to(dtype)
+    complement = block.form is Form.COMPLEMENT
+    if inputs is None:
+        if variable.domain:
+            raw = (raw[..., None] == torch.arange(variable.width, device=raw.device)).flatten(1)
+        return space.from_plain(1 - raw.to(dtype) if complement else raw.to(dtype))
+    scores = raw.to(dtype)
+    if inputs != "logits":
+        low, high = (0, 1) if inputs == "probs" else (-math.inf, 0)
+        within = ~((raw < low) | (raw > high))
+        require(within, raw, f"with inputs={inputs!r}, a prediction must be from {low} to {high}")
+    if variable.domain is None:
+        return _bools(scores, inputs, complement, space)
+    scores = scores.unflatten(1, (-1, variable.width))
+    chances = _choices(scores, inputs, space)
+    return (_others(chances, space) if complement else chances).flatten(1)
+
+
+def _raw(block: Block, call: Call, scores: bool) -> Tensor:
+    if scores and call.flat is not None:
+        whole = block.columns == ((0, call.flat.shape[1]),)
+        parts = [call.flat if whole else call.flat[:, start:stop] for start, stop in block.columns]
+    else:
+        tensors = (call.batch.rows(variable, scores) for variable in block.variables)
+        parts = [tensor.reshape(call.rows, math.prod(tensor.shape[1:])) for tensor in tensors]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def _rounding(values: Tensor, dtype: torch.dtype) -> Tensor:
+    coarse = values.is_floating_point() and values.dtype is not torch.float64
+    sizes = values.detach().to(dtype).abs().nan_to_num(0, 0)
+    return sizes * (_SINGLE_ROUNDING if coarse else DOUBLE_ROUNDING)
+
+
+def _bools(scores: Tensor, inputs: str, complement: bool, space: Space) -> Tensor:
+    if inputs == "logits":
+        logits = -scores if complement else scores
+        return logits.sigmoid() if space is PLAIN else logsigmoid(logits).clamp_min(LOG_ZERO)
+    if inputs == "probs":
+        return space.from_plain(1 - scores if complement else scores)
+    if complement:
+        return space.from_plain(-scores.expm1())
+    return scores.exp() if space is PLAIN else scores.clamp_min(LOG_ZERO)
+
+
+def _choices(scores: Tensor, inputs: str, space: Space) -> Tensor:
+    if inputs == "probs":
+        return space.from_plain(scores)
+    if inputs == "log_probs":
+        return scores.exp() if space is PLAIN else scores.clamp_min(LOG_ZERO)
+    # An infinite logit is a certainty, where softmax would give NaN.
+    scores = scores.clamp(LOG_ZERO, -LOG_ZERO)
+    return scores.softmax(-1) if space is PLAIN else scores.log_softmax(-1).clamp_min(LOG_ZERO)
+
+
+def _others(chances: Tensor, space: Space) -> Tensor:
+    """The sum of each value's rivals. Only the likeliest value's would cancel in a subtraction."""
+    top = chances.argmax(-1, keepdim=True) == torch.arange(chances.shape[-1], device=chances.device)
+    rivals = chances.masked_fill(top, LOG_ZERO if space is LOGARITHMIC else 0)
+    whole = space.total(chances, [-1])[..., None]
+    rest = space.operations[Do.SUBTRACT](whole, rivals)
+    return torch.where(top, space.total(rivals, [-1])[..., None], rest)

@@ -1,0 +1,207 @@
+"""Distilling rules, or an expert, into a network."""
+
+from __future__ import annotations
+
+from math import inf
+from numbers import Real
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from kcompile_runtime.errors import InputError, UnsupportedError
+from kcompile_runtime.files import FilePath
+from kcompile_runtime.formulas.spaces import LOG_ZERO, LOGARITHMIC, safe_log
+from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.symbols import Role
+from kcompile_runtime.losses.base import RuleLoss
+from kcompile_runtime.rules import Form, Rules
+from kcompile_runtime.scores import Columns, Scores
+from kcompile_runtime.tensors import Given, Layout, Tensors, require
+
+_SUM_TOLERANCE = 0.02  # Enough for probabilities that were stored in bfloat16.
+
+
+class DistillationLoss(RuleLoss):
+    """(1 - π) CE(labels) + π T² CE(teacher), summed over the outputs.
+
+    The teacher is q(y) ∝ p(y) exp(-Σ weight x violations) over the assignments that obey the hard
+    rules, where p is the network's own prediction at temperature T. No gradient flows through it.
+
+    Args:
+        imitation: π, from 0 to 1.
+        decay: if set, π is min(imitation, 1 - decay^epoch); see `set_epoch`.
+        temperature: T.
+        learn_weights: fit the soft rules' weights to the labels. Pass this module's parameters to
+            the optimizer.
+        zero_infinity: make the loss of an impossible row 0.
+        partial: confirm that numeric rules are left out.
+    """
+
+    epoch: Tensor
+
+    def __init__(
+        self,
+        rules: Rules | FilePath,
+        imitation: float = 0.5,
+        *,
+        decay: float | None = None,
+        temperature: float = 1.0,
+        learn_weights: bool = False,
+        reduction: str = "mean",
+        inputs: str = "logits",
+        zero_infinity: bool = False,
+        partial: bool = False,
+    ) -> None:
+        super().__init__(rules, reduction, inputs)
+        for name, value in (("imitation", imitation), ("decay", 0 if decay is None else decay)):
+            if not isinstance(value, Real) or not 0 <= value <= 1:
+                raise InputError(f"{name} must be a number from 0 to 1, not {value!r}")
+        if not isinstance(temperature, Real) or not 0 < temperature < inf:
+            raise InputError(f"temperature must be a positive number, not {temperature!r}")
+        program = self.rules.program
+        if not program.discrete(Role.OUTPUT) or not self.rules.layout.sized:
+            raise UnsupportedError(
+                "DistillationLoss needs discrete outputs of known sizes",
+                hint="use FuzzyLoss for unsized domains, and NumericLoss for reals",
+            )
+        self.imitation, self.decay, self.temperature = imitation, decay, temperature
+        self.zero_infinity = zero_infinity
+        self.register_buffer("epoch", torch.tensor(0))
+        outputs = Program({}, {}, {it.name: it for it in self.rules.layout.outputs}, ())
+        self.columns = Columns(outputs, Layout(outputs))
+        self._elements = sum(it.elements for it in program.discrete(Role.OUTPUT))
+        if learn_weights:
+            self.rules.learn_weights()
+        numeric = [rule for rule in program.rules if program.is_numeric(rule)]
+        self.announce_left_out(numeric, "NumericLoss", partial)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the number of finished epochs, which `decay` depends on. It is saved in the state."""
+        if not isinstance(epoch, int) or epoch < 0:
+            raise InputError(f"epoch must be a whole number from 0, not {epoch!r}")
+        self.epoch.fill_(epoch)
+
+    def teacher(self, x: Form, given: Given = None) -> Form:
+        """The teacher's probability for each column, in the form of `x`."""
+        scores = self.columns.read(x, None, self.inputs, None)
+        flat = self.rules.marginals(self._for_rules(scores, self.temperature), given)
+        return cast(Form, self.rules.layout.scores_like(flat, x))
+
+    def forward(
+        self,
+        x: Tensors,
+        target: Tensors | None = None,
+        given: Given = None,
+        *,
+        expert: Tensors | None = None,
+    ) -> Tensor:
+        """Without a `target`, or where it is -100, only the teacher counts.
+
+        `expert` has probabilities in the form of `x`. The KL divergence from them then takes the
+        place of the teacher's cross-entropy.
+        """
+        scores = self.columns.read(x, None, self.inputs, None)
+        logits, heat = self._logits(scores.matrix, self.inputs), self.temperature
+        share: Tensor | float = self.imitation
+        if self.decay is not None:
+            share = (1 - self.decay ** self.epoch.to(logits)).clamp_max(self.imitation)
+        student = self._log_chances(logits / heat)
+        if expert is None:
+            imitated = self._teacher_entropy(scores, given, student)
+        else:
+            imitated = self._divergence(scores, expert, student)
+        losses = share * heat**2 * imitated
+        if target is not None:
+            positions, shape = self.columns.targets(target)
+            _check_shape("target", shape, scores)
+            positions = positions.to(logits.device)
+            seen = positions[:, self.columns.variables.to(logits.device)]
+            labels = seen == self.columns.values.to(logits.device)
+            log_yes, log_no = student if heat == 1 else self._log_chances(logits)
+            labelled = torch.where(labels, log_yes, log_no).masked_fill(seen < 0, 0)
+            losses = losses - (1 - share) * labelled.sum(1)
+            if expert is None and self.rules.weights.requires_grad and torch.is_grad_enabled():
+                losses = losses + self._weight_gradient(scores, positions, given)
+        # What stands for log 0 is far beyond any true loss, even after it is scaled down.
+        impossible = losses > (-LOG_ZERO) ** 0.5
+        losses = losses.masked_fill(impossible, 0 if self.zero_infinity else inf)
+        return self.reduce(losses.reshape(scores.shape))
+
+    def _teacher_entropy(
+        self, scores: Scores, given: Given, student: tuple[Tensor, Tensor]
+    ) -> Tensor:
+        flat = self._for_rules(scores, self.temperature)
+        with torch.no_grad():
+            marginals = self.rules.marginals(flat, given)
+            impossible = (self.rules.log_prob(flat, given) == -inf).reshape(-1, 1)
+        teacher = self.columns.read(marginals, None, "logits", None).matrix
+        teacher = teacher.masked_fill(impossible, 0)
+        entropy = _cross_entropy(teacher, 1 - teacher, student)
+        return entropy.masked_fill(impossible[:, 0], -LOG_ZERO)
+
+    def _divergence(
+        self, scores: Scores, expert: Tensors, student: tuple[Tensor, Tensor]
+    ) -> Tensor:
+        read = self.columns.read(expert, None, "probs", None)
+        _check_shape("expert", read.shape, scores)
+        chances = read.matrix.detach().to(scores.matrix)
+        variables, is_bool = (
+            it.to(chances.device) for it in (self.columns.variables, self.columns.is_bool)
+        )
+        totals = chances.new_zeros(len(chances), self._elements).index_add(1, variables, chances)
+        totals = totals[:, variables]
+        whole = is_bool | ((totals - 1).abs() <= _SUM_TOLERANCE)
+        require(whole, totals, "the expert's probabilities must sum to 1 over a variable's values")
+        logs = self._log_chances(self._logits(chances, "probs") / self.temperature)
+        gaps = student[0] - logs[0], student[1] - logs[1]
+        return _cross_entropy(logs[0].exp(), logs[1].exp(), gaps)
+
+    def _weight_gradient(self, scores: Scores, positions: Tensor, given: Given) -> Tensor:
+        """0, with the gradient that -log q(labels) has for the soft rules' weights."""
+        columns, rules = self.columns, self.rules
+        observed = columns.observe(scores.matrix.detach(), positions, self.inputs)
+        labelled = self._for_rules(scores._replace(matrix=observed), 1.0)
+        with torch.no_grad():
+            seen = rules.expected_violations(labelled, given)
+            expected = rules.expected_violations(self._for_rules(scores, 1.0), given)
+            # Labels that break a hard rule say nothing of the soft ones.
+            valid = rules.log_prob(labelled, given) > -inf
+            gaps = torch.where(valid[..., None], seen - expected, 0).reshape(-1, seen.shape[-1])
+        weights = rules.weights.to(gaps)
+        return (gaps * (weights - weights.detach())).sum(1)
+
+    def _for_rules(self, scores: Scores, temperature: float) -> Tensor:
+        logits = self.columns.as_logits(scores.matrix.detach(), self.inputs) / temperature
+        return self.columns.for_user(logits, scores).detach()
+
+    def _logits(self, matrix: Tensor, inputs: str) -> Tensor:
+        """Finite logits with finite gradients, even for a probability of 0 or 1."""
+        if inputs == "logits":
+            return matrix.clamp(LOG_ZERO, -LOG_ZERO)
+        if inputs == "probs":
+            log_yes, no = safe_log(matrix), 1 - matrix
+        else:
+            log_yes, no = matrix.clamp_min(LOG_ZERO), -matrix.expm1()
+        return torch.where(self.columns.is_bool.to(matrix.device), log_yes - safe_log(no), log_yes)
+
+    def _log_chances(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each column's log probability, and that of a bool being false (0 for a choice)."""
+        is_bool, variables = (
+            it.to(logits.device) for it in (self.columns.is_bool, self.columns.variables)
+        )
+        totals = LOGARITHMIC.scattered(logits.T, variables, self._elements).T
+        log_yes = torch.where(is_bool, logsigmoid(logits), logits - totals[:, variables])
+        return log_yes, torch.where(is_bool, logsigmoid(-logits), 0)
+
+
+def _cross_entropy(yes: Tensor, no: Tensor, logs: tuple[Tensor, Tensor]) -> Tensor:
+    return -(yes * logs[0] + no * logs[1]).sum(1)
+
+
+def _check_shape(name: str, shape: tuple[int, ...], scores: Scores) -> None:
+    if shape != scores.shape:
+        raise InputError(
+            f"the {name} has batch shape {list(shape)}, and the predictions {list(scores.shape)}"
+        )

@@ -1,0 +1,106 @@
+"""Semantic-based regularisation: the rules as written, on truths from 0 to 1."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from kcompile_runtime.errors import UnsupportedError
+from kcompile_runtime.files import FilePath
+from kcompile_runtime.formulas.evaluator import widest
+from kcompile_runtime.formulas.fuzzy import FuzzyLowering, Semantics
+from kcompile_runtime.formulas.plan import Do
+from kcompile_runtime.formulas.reading import Call
+from kcompile_runtime.formulas.spaces import LOG_ZERO, LOGARITHMIC
+from kcompile_runtime.losses.written import WrittenLoss
+from kcompile_runtime.rules import Rules
+from kcompile_runtime.tensors import Given, Tensors
+
+# Within these bounds, plain float64 loses nothing against logarithms, and is much faster.
+_LARGEST_PLAIN_SCORE = 30
+_LEAST_PLAIN_TRUTH = 1e-200
+_LEAST_PLAIN_DIFFERENCE = 1e-8
+
+
+class FuzzyLoss(WrittenLoss):
+    """The sum over the logical rules of weight x (1 - truth), or of weight x -log truth.
+
+    Args:
+        tnorm: "product", "godel" or "lukasiewicz".
+        implication: "residual", or "material" to read `a -> b` as `not a or b`.
+        forall: "mean", "pmean", "min" or "tnorm".
+        exists: "max", "pmean", "mean" or "tnorm".
+        p: the power of the p-means.
+        penalty: "linear", or "log", which keeps a gradient on confident mistakes.
+        zero_infinity: make a row's infinite log penalty 0.
+        partial: confirm that rules without a fuzzy meaning are left out.
+    """
+
+    def __init__(
+        self,
+        rules: Rules | FilePath,
+        tnorm: str = "product",
+        *,
+        implication: str = "residual",
+        forall: str = "mean",
+        exists: str = "max",
+        p: float = 2,
+        penalty: str = "linear",
+        reduction: str = "mean",
+        inputs: str = "logits",
+        zero_infinity: bool = False,
+        partial: bool = False,
+    ) -> None:
+        super().__init__(rules, reduction, inputs)
+        self.semantics = Semantics(tnorm, implication, forall, exists, p, penalty)
+        self.zero_infinity = zero_infinity
+        program = self.rules.program
+        logical = [at for at, rule in enumerate(program.rules) if not program.is_numeric(rule)]
+        if not logical:
+            hint = "use NumericLoss for rules over reals" if program.rules else None
+            raise UnsupportedError("FuzzyLoss needs a logical rule, and there is none", hint=hint)
+        self.cover(logical, functools.partial(FuzzyLowering, self.semantics), partial)
+        numeric = [rule for rule in program.rules if program.is_numeric(rule)]
+        self.announce_left_out(numeric, "NumericLoss", partial)
+
+    def forward(self, x: Tensors, given: Given = None) -> Tensor:
+        call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
+        weights = self.rule_weights()
+        if self.semantics.penalty == "linear":
+            losses = self.evaluator.values(call, call.dtype, weights)
+        else:
+            penalties, weights = -self._log_truth(call), weights.to(call.batch.device)
+            false = penalties >= -LOG_ZERO / 2
+            losses = (penalties.masked_fill(false, 0) * weights).sum(1).to(call.dtype)
+            impossible = (false & (weights != 0)).any(1)
+            losses = losses.masked_fill(impossible, 0 if self.zero_infinity else torch.inf)
+        return self.reduce(losses.reshape(call.batch.shape))
+
+    def truth(self, x: Tensors, given: Given = None) -> Tensor:
+        """Each rule's truth, `[..., rules]`, in the order of `names`."""
+        call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
+        if self.semantics.penalty == "linear":
+            truths = 1 - self.evaluator.values(call, call.dtype)
+        else:
+            truths = self._log_truth(call).exp().to(call.dtype)
+        return truths.reshape(*call.batch.shape, len(self.names))
+
+    def _log_truth(self, call: Call) -> Tensor:
+        dtype = widest(call.batch.device)
+        if self.evaluator.can_fuse(call) and self._is_moderate(call):
+            truths = self.evaluator.values(call, dtype)
+            operations = self.evaluator.prepared(self.evaluator.sizes(call)).operations
+            cancels = Do.SUBTRACT in operations or Do.EXCESS in operations
+            if truths.min() > (_LEAST_PLAIN_DIFFERENCE if cancels else _LEAST_PLAIN_TRUTH):
+                return truths.log()
+        return self.evaluator.values(call, dtype, space=LOGARITHMIC)
+
+    def _is_moderate(self, call: Call) -> bool:
+        tensors = call.batch.tensors.values() if call.flat is None else [call.flat]
+        scores = (it for it in tensors if it.is_floating_point() and it.numel())
+        return all(it.detach().abs().max() <= _LARGEST_PLAIN_SCORE for it in scores)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in vars(self.semantics).items())

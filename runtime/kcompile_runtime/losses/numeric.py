@@ -1,0 +1,60 @@
+"""Penalties for ranges, linear equations and inequalities, and monotonicity."""
+
+from __future__ import annotations
+
+import functools
+
+from torch import Tensor
+
+from kcompile_runtime.errors import UnsupportedError, check_choice
+from kcompile_runtime.files import FilePath
+from kcompile_runtime.formulas.evaluator import widest
+from kcompile_runtime.formulas.violation import FORALL, ViolationLowering
+from kcompile_runtime.losses.written import WrittenLoss
+from kcompile_runtime.rules import Rules
+from kcompile_runtime.tensors import Given, Tensors
+
+
+class NumericLoss(WrittenLoss):
+    """The sum over the rules that mention a real of weight x violation.
+
+    Args:
+        forall: how a quantifier joins its instances' violations: "mean", "sum" or "max".
+        inputs: what the discrete outputs in guards are. A real output is always its value.
+        partial: confirm that the logical rules are left out.
+    """
+
+    def __init__(
+        self,
+        rules: Rules | FilePath,
+        *,
+        forall: str = "mean",
+        reduction: str = "mean",
+        inputs: str = "logits",
+        partial: bool = False,
+    ) -> None:
+        super().__init__(rules, reduction, inputs)
+        check_choice("forall", forall, FORALL)
+        program = self.rules.program
+        numeric = [at for at, rule in enumerate(program.rules) if program.is_numeric(rule)]
+        if not numeric:
+            hint = "use SemanticLoss or FuzzyLoss for logical rules" if program.rules else None
+            raise UnsupportedError(
+                "NumericLoss needs a rule over reals, and there is none", hint=hint
+            )
+        self.cover(numeric, functools.partial(ViolationLowering, forall), partial)
+        logical = [rule for rule in program.rules if not program.is_numeric(rule)]
+        self.announce_left_out(logical, "SemanticLoss or FuzzyLoss", partial)
+
+    def forward(self, x: Tensors, given: Given = None) -> Tensor:
+        return self.reduce(self._values(x, given, self.rule_weights()))
+
+    def violation(self, x: Tensors, given: Given = None) -> Tensor:
+        """Each rule's violation, `[..., rules]`, in the order of `names`."""
+        return self._values(x, given, None)
+
+    def _values(self, x: Tensors, given: Given, weights: Tensor | None) -> Tensor:
+        call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
+        # The sides of an equation cancel, and a given may be a large integer such as a time.
+        values = self.evaluator.values(call, widest(call.batch.device), weights)
+        return values.to(call.dtype).reshape((*call.batch.shape, *values.shape[1:]))

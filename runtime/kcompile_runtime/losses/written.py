@@ -1,0 +1,49 @@
+"""What the losses that evaluate the rules as written have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kcompile_runtime.errors import UnsupportedError, listing
+from kcompile_runtime.formulas.evaluator import Evaluator, Reading
+from kcompile_runtime.formulas.lowering import needs_search
+from kcompile_runtime.losses.base import RuleLoss
+
+
+class WrittenLoss(RuleLoss):
+    """A weighted sum over some of the rules. `names` has those that it covers, in order."""
+
+    weight_positions: Tensor
+
+    def cover(self, indices: Sequence[int], reading: Reading, partial: bool) -> None:
+        """Take on these rules. Those that only a search can judge need `partial` to be left out."""
+        program, name = self.rules.program, type(self).__name__
+        searched = {
+            at: program.rules[at] for at in indices if needs_search(program, program.rules[at])
+        }
+        covered = [at for at in indices if at not in searched]
+        if searched and not (partial and covered):
+            raise UnsupportedError(
+                f"{name} has no meaning for hidden variables, paths or imported circuits, "
+                f"as in {listing(searched.values())}",
+                next(iter(searched.values())).span,
+                "use SemanticLoss"
+                + (", or pass partial=True to leave them out" if covered else ""),
+            )
+        self.evaluator = Evaluator(program, covered, reading)
+        self.names = [program.rules[at].name for at in covered]
+        soft = [at for at, rule in enumerate(program.rules) if rule.weight is not None]
+        position = {at: 1 + k for k, at in enumerate(soft)}
+        positions = [position.get(at, 0) for at in covered]
+        self._all_hard = not any(positions)
+        self.register_buffer("weight_positions", torch.tensor(positions), persistent=False)
+
+    def rule_weights(self) -> Tensor:
+        """1 for a hard rule. They take no gradient, since it could only drive them down."""
+        if self._all_hard:
+            return torch.ones_like(self.weight_positions)
+        soft = self.rules.weights.detach()
+        return torch.cat([soft.new_ones(1), soft])[self.weight_positions]

@@ -1,0 +1,166 @@
+"""Moving real predictions to the nearest point that meets the hard linear equations."""
+
+from __future__ import annotations
+
+import math
+import operator
+import warnings
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from scipy.sparse import block_array
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+from kcompile_runtime.errors import InputError, LimitError, UnsupportedError, listing
+from kcompile_runtime.formulas.equations import Equations
+from kcompile_runtime.formulas.evaluator import widest
+from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.symbols import Kind
+from kcompile_runtime.tensors import Given, Tensors, codes_of, require, result_dtype
+
+if TYPE_CHECKING:
+    from kcompile_runtime.rules import Rules
+
+MAX_SYSTEM = 2**22
+"""The most equations times unknowns in one linked system, which is inverted as a dense matrix."""
+_CONTRADICTION = 1e-5
+_KEPT_SYSTEMS = 16
+_projectors: WeakKeyDictionary[Rules, _Projector] = WeakKeyDictionary()
+
+
+class _System:
+    """The equations at one size. Independent parts of one shape are solved together."""
+
+    def __init__(self, equations: Equations, sizes: dict[str, int], device: torch.device) -> None:
+        matrix, self.unknowns = equations.matrix(sizes)
+        # Rows of like size keep the rank from depending on the units of an equation.
+        norms = np.sqrt(matrix[:, : self.unknowns].power(2).sum(1))
+        matrix = (matrix * (1 / np.where(norms > 0, norms, 1))[:, None]).tocsr()
+        self.count, entries, dtype = matrix.shape[0], matrix.tocoo(), widest(device)
+        self.rows = torch.tensor(entries.row, dtype=torch.int64, device=device)
+        self.columns = torch.tensor(entries.col, dtype=torch.int64, device=device)
+        self.coefficients = torch.tensor(entries.data, dtype=dtype, device=device)
+        self.parts = [
+            (
+                torch.tensor(rows, device=device),
+                torch.tensor(columns, device=device).flatten(),
+                torch.tensor(np.linalg.pinv(dense, rtol=None), dtype=dtype, device=device),
+            )
+            for rows, columns, dense in _independent_parts(matrix[:, : self.unknowns])
+        ]
+
+    def project(self, values: Tensor) -> Tensor:
+        """Move the unknowns among `[rows, columns]`. The second step removes the first's rounding."""
+        before = self._terms(values).detach()
+        for _ in range(2):
+            residuals = self._totals(self._terms(values))
+            for rows, columns, inverse in self.parts:
+                step = torch.einsum("bke,kue->bku", residuals[:, rows], inverse)
+                values = values.index_add(1, columns, -step.flatten(1))
+        terms = self._terms(values).detach()
+        sizes = self._totals(terms.abs() + before.abs()).sum(1, keepdim=True) / max(self.count, 1)
+        misses = self._totals(terms).abs()
+        cause = "the equations contradict each other: each must have a residual of 0"
+        require(~(misses > _CONTRADICTION * sizes), misses, cause)
+        return values[:, : self.unknowns]
+
+    def _terms(self, values: Tensor) -> Tensor:
+        return values[:, self.columns] * self.coefficients
+
+    def _totals(self, terms: Tensor) -> Tensor:
+        return terms.new_zeros(len(terms), self.count).index_add(1, self.rows, terms)
+
+
+class _Projector:
+    def __init__(self, program: Program) -> None:
+        self.equations = Equations(program)
+        self.systems: dict[Any, _System] = {}
+        conditional = listing(self.equations.conditional)
+        if not self.equations.found:
+            raise UnsupportedError(
+                "project needs a hard linear equation over real outputs that always has to hold"
+                + (f", unlike those of {conditional}" if conditional else ""),
+                hint="NumericLoss covers inequalities, guards and soft rules",
+            )
+        if conditional:
+            warnings.warn(
+                f"project leaves out the equations of {conditional}, which depend on a guard or "
+                "a discrete output. NumericLoss covers them.",
+                stacklevel=5,
+            )
+
+
+def project(rules: Rules, x: Tensors, given: Given = None) -> Tensors:
+    """`x`, with its reals moved by the least Euclidean distance. Other outputs stay as they are."""
+    equations = _equations(rules)
+    batch = rules.layout.predictions(x)
+    dtype = result_dtype(*batch.tensors.values())
+    rules.layout.add_givens(batch, given, equations.givens)
+    sizes = tuple((name, operator.index(size)) for name, size in batch.sizes.items())
+    system = _system(rules, sizes, batch.device)
+    rows, wide = math.prod(batch.shape), widest(batch.device)
+    parts = []
+    for variable in equations.outputs + equations.givens:
+        values = batch.rows(variable)
+        if variable.kind is Kind.CHOICE:
+            values = codes_of(variable, values.device)[values]
+        parts.append(values.reshape(rows, math.prod(values.shape[1:])).to(wide))
+    moved = system.project(torch.cat([*parts, parts[0].new_ones(rows, 1)], 1))
+    widths = [part.shape[1] for part in parts[: len(equations.outputs)]]
+    for variable, values in zip(equations.outputs, moved.split(widths, 1), strict=True):
+        batch.tensors[variable.name] = values.reshape(batch.tensors[variable.name].shape).to(dtype)
+    if isinstance(x, Tensor):
+        return rules.layout.flatten(batch)
+    return {output.name: batch.tensors[output.name] for output in rules.layout.outputs}
+
+
+@torch.compiler.assume_constant_result
+def _equations(rules: Rules) -> Equations:
+    if rules not in _projectors:
+        _projectors[rules] = _Projector(rules.program)
+    return _projectors[rules].equations
+
+
+@torch.compiler.assume_constant_result
+def _system(rules: Rules, sizes: tuple[tuple[str, int], ...], device: torch.device) -> _System:
+    projector = _projectors[rules]
+    equations, system = projector.equations, projector.systems.get((sizes, device))
+    if system is None:
+        unsized = {name for name in equations.ranged if rules.program.domains[name].size is None}
+        if unknown := unsized - dict(sizes).keys():
+            raise InputError(f"no tensor tells the size of the domain {listing(sorted(unknown))}")
+        if len(projector.systems) >= _KEPT_SYSTEMS:
+            projector.systems = {}
+        with torch.inference_mode(False):
+            system = projector.systems[sizes, device] = _System(equations, dict(sizes), device)
+    return system
+
+
+def _independent_parts(matrix: Any) -> list[tuple[Any, Any, Any]]:
+    """For each shape of linked system: the rows, the columns and the dense matrix of each."""
+    count = matrix.shape[0]
+    if not matrix.nnz:
+        return []
+    total, labels = connected_components(block_array([[None, matrix], [matrix.T, None]]))
+    sides = labels[:count], labels[count:]
+    orders = [np.argsort(side, kind="stable") for side in sides]
+    lengths = np.stack([np.bincount(side, minlength=total) for side in sides], 1)
+    starts = lengths.cumsum(0) - lengths
+    parts = []
+    for shape in np.unique(lengths[lengths.all(1)], axis=0):
+        if shape.prod() > MAX_SYSTEM:
+            raise LimitError(
+                f"{shape[0]:,} equations link {shape[1]:,} outputs, and project takes at most "
+                f"{MAX_SYSTEM:,} for their product",
+                hint="train with NumericLoss, which has no such limit",
+            )
+        alike = starts[(lengths == shape).all(1)]
+        rows, columns = (orders[k][alike[:, k, None] + np.arange(shape[k])] for k in range(2))
+        entries = matrix[rows.ravel()][:, columns.ravel()].tocoo()
+        dense = np.zeros((rows.size, shape[1]))
+        dense[entries.row, entries.col % shape[1]] = entries.data
+        parts.append((rows, columns, dense.reshape(-1, *shape)))
+    return parts
