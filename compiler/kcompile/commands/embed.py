@@ -1,0 +1,123 @@
+"""`kcompile embed rules.kr … -o embedder.pt`."""
+
+from __future__ import annotations
+
+import time
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kcompile.commands import options
+from kcompile_runtime.errors import InputError, SourceError
+
+if TYPE_CHECKING:
+    from kcompile_runtime.rules import Rules
+
+_SETTINGS = (
+    ("dimension", int, "N", "coordinates (default: 256 to 1,024; 100 for lensr)"),
+    ("epochs", int, "N", "the most epochs (default: 30)"),
+    ("patience", int, "N", "stop after N epochs without a gain (default: 5)"),
+    ("learning-rate", float, "RATE", "default: the encoder's own"),
+    ("seed", int, "N", "default: 0"),
+    ("regularizer", float, "WEIGHT", "lensr only (default: 0.1 for ddnnf, else 0)"),
+)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "files", type=Path, nargs="+", metavar="FILE", help="rule sets, compiled (.pt) or not"
+    )
+    parser.add_argument("-o", "--output", type=Path, required=True, help="such as embedder.pt")
+    parser.add_argument(
+        "--validation", type=Path, nargs="+", metavar="FILE", help="held-out rule sets"
+    )
+    parser.add_argument(
+        "--features", type=Path, metavar="TABLE", help="CSV rows of a column's name and its vector"
+    )
+    parser.add_argument(
+        "--encoder", choices=("order", "lensr"), default="order", help="default: order"
+    )
+    for name, kind, metavar, text in _SETTINGS:
+        parser.add_argument(f"--{name}", type=kind, metavar=metavar, default=SUPPRESS, help=text)
+    parser.add_argument(
+        "--form",
+        choices=("formula", "cnf", "ddnnf"),
+        default=SUPPRESS,
+        help="lensr only: the graph to embed (default: ddnnf)",
+    )
+    parser.add_argument(
+        "--untyped",
+        dest="typed",
+        action="store_false",
+        default=SUPPRESS,
+        help="lensr only: one weight matrix for all node types",
+    )
+    options.add_source_options(parser)
+    options.add_budget_options(parser)
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only errors")
+
+
+def run(arguments: Namespace) -> int:
+    started = time.monotonic()
+    output: Path = arguments.output
+    inputs = [*arguments.files, *(arguments.validation or ()), *filter(None, [arguments.features])]
+    options.check_output(output, inputs)
+    if output.suffix.lower() not in (".pt", ".pth", ""):
+        raise InputError(f"cannot write a {output.suffix} file", hint="end -o in .pt")
+    rules = _read_rules(arguments.files, arguments)
+    names = ["form", "typed", *(name.replace("-", "_") for name, *_ in _SETTINGS)]
+
+    from kcompile.embeddings import train_embedder
+
+    embedder = train_embedder(
+        rules,
+        encoder=arguments.encoder,
+        features=_read_features(arguments.features) if arguments.features else None,
+        validation=_read_rules(arguments.validation, arguments) if arguments.validation else None,
+        progress=False if arguments.quiet else None,
+        **{name: getattr(arguments, name) for name in names if name in arguments},
+    )
+    embedder.save(output)
+    if not arguments.quiet:
+        print(
+            f"wrote {output} in {time.monotonic() - started:.1f} s",
+            f"encoder     {embedder.encoder}, {embedder.dimension:,} coordinates",
+            f"epochs      {len(embedder.history)}",
+            f"separation  AUC {embedder.kept.validation_auc:.3f} on validation pairs",
+            sep="\n",
+        )
+    return 0
+
+
+def _read_rules(paths: Sequence[Path], arguments: Namespace) -> list[Rules]:
+    from kcompile.frontend.log import ReadLog
+    from kcompile.pipeline import compile_file
+    from kcompile_runtime.rules import Rules, load
+
+    rule_sets = []
+    for path in paths:
+        if path.suffix.lower() in (".pt", ".pth"):
+            rule_sets.append(load(path))
+            continue
+        with options.open_budget(arguments, arguments.quiet) as budget:
+            log = ReadLog(budget.check)
+            compiled = compile_file(path, budget, log, **options.source_keywords(arguments))
+        options.check_output(arguments.output, log.files)
+        rule_sets.append(Rules(compiled))
+    return rule_sets
+
+
+def _read_features(path: Path) -> dict[str, list[float]]:
+    from kcompile.frontend.tables import read_table
+
+    table, features = read_table(path), {}
+    for row, (name, *cells) in enumerate(table.rows):
+        if name in features:
+            raise SourceError(f"{name!r} has a second vector", table.span(row))
+        try:
+            features[name] = [float(cell) for cell in cells]
+        except ValueError:
+            if row or len(table.rows) == 1:  # The first row may be a header.
+                raise SourceError("expected a name and then numbers", table.span(row)) from None
+    return features

@@ -1,0 +1,1 @@
+"""Logic embeddings of large rule sets over labels."""

@@ -1,0 +1,1 @@
+"""Logic embeddings of random formulas."""

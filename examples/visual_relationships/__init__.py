@@ -1,0 +1,1 @@
+"""Visual relationships with logic losses."""

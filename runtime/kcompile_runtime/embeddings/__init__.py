@@ -1,0 +1,1 @@
+"""Logic embeddings: rules and predictions as vectors, near each other when the rules hold."""

@@ -1,0 +1,36 @@
+"""The encoders by name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from kcompile_runtime.embeddings.embedder import Embedder
+from kcompile_runtime.embeddings.order import OrderEmbedder
+from kcompile_runtime.errors import InputError, check_choice, did_you_mean
+
+_LENSR_OPTIONS = ("form", "typed", "regularizer")
+
+
+def make_embedder(
+    encoder: str, names: Sequence[str], supplied: Tensor, dimension: int | None, **options: Any
+) -> Embedder[Any]:
+    """An untrained embedder. `supplied` has the features of the last names."""
+    check_choice("encoder", encoder, ("order", "lensr"))
+    if dimension is not None and (not isinstance(dimension, int) or dimension < 1):
+        raise InputError(f"dimension must be a whole number of at least 1, not {dimension!r}")
+    for option in options:
+        if option not in _LENSR_OPTIONS:
+            raise InputError(
+                f"unknown option {option!r}", hint=did_you_mean(option, _LENSR_OPTIONS)
+            )
+        if encoder != "lensr":
+            raise InputError(f"{option!r} is an option of the encoder 'lensr' only")
+    if encoder == "order":
+        return OrderEmbedder(names, supplied, dimension)
+    # torch-geometric takes seconds to import.
+    from kcompile_runtime.embeddings.lensr import LensrEmbedder
+
+    return LensrEmbedder(names, supplied, dimension, **options)

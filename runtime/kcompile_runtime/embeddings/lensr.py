@@ -1,0 +1,124 @@
+"""The LENSR embedder of Xie et al. (2019): a graph network over the rules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
+from kcompile_runtime.embeddings.embedder import Embedder, Vocabulary
+from kcompile_runtime.embeddings.gcn import (
+    GraphBatch,
+    TypedConvolution,
+    and_penalty,
+    convolve_assignment,
+    or_penalty,
+)
+from kcompile_runtime.embeddings.graphs import NodeType, graph_of
+from kcompile_runtime.embeddings.triplets import Pairs, triplet_loss
+from kcompile_runtime.errors import InputError, check_choice
+from kcompile_runtime.ir.compiled import Compiled
+
+FORMS = ("formula", "cnf", "ddnnf")
+_WIDTH = 50
+_LAYERS = 3
+
+_Prepared = tuple[GraphBatch, Tensor]
+
+
+class LensrEmbedder(Embedder[_Prepared]):
+    """q is the global node's output after three graph convolutions; the distance is ‖q - q'‖².
+
+    A prediction is the graph of one and-node over a leaf for each variable. That leaf's feature is
+    its values' vectors weighted by their probabilities, where false has the negated vector of true.
+    """
+
+    encoder = "lensr"
+    learning_rate = 0.005
+    pairs_per_step = 256
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        supplied: Tensor,
+        dimension: int | None = None,
+        form: str = "ddnnf",
+        typed: bool = True,
+        regularizer: float | None = None,
+    ) -> None:
+        super().__init__(Vocabulary(names, supplied, _WIDTH), dimension or 100)
+        check_choice("form", form, FORMS)
+        if regularizer is None:
+            regularizer = 0.1 if form == "ddnnf" else 0.0
+        if not 0 <= regularizer < float("inf"):
+            raise InputError(f"regularizer must be a weight of 0 or more, not {regularizer!r}")
+        self.form, self.typed, self.regularizer = form, bool(typed), float(regularizer)
+        # The leaf type's own feature stands for every auxiliary variable.
+        self.type_features = nn.Parameter(torch.randn(len(NodeType), _WIDTH) / _WIDTH**0.5)
+        widths = pairwise([_WIDTH] * _LAYERS + [self.dimension])
+        self.layers = nn.ModuleList(TypedConvolution(*it, typed) for it in widths)
+
+    def distance(self, rules: Tensor, predictions: Tensor) -> Tensor:
+        return (predictions - rules).square().sum(-1)
+
+    def encode(self, probabilities: Tensor, atoms: Atoms, vectors: Tensor) -> Tensor:
+        dtype = probabilities.dtype
+        signed = torch.where(atoms.is_bool, 2 * probabilities - 1, probabilities)
+        leaves = signed.unsqueeze(-1) * vectors.to(dtype)
+        if atoms.scalars < len(atoms.names):
+            sums = leaves.new_zeros((*leaves.shape[:-2], atoms.scalars, _WIDTH))
+            leaves = sums.index_add(-2, atoms.owners, leaves)
+        features = self.type_features.to(dtype)
+        return convolve_assignment(
+            list(self.layers), leaves, features[NodeType.AND], features[NodeType.GLOBAL]
+        )
+
+    def prepare(self, rule_sets: Sequence[Compiled]) -> _Prepared:
+        """The graphs, and each node's row among the types' features and then the names' vectors."""
+        batch = GraphBatch([graph_of(it, self.form) for it in rule_sets], self.type_features.device)
+        known = [self.vocabulary.find(atoms_of(it).names) for it in rule_sets]
+        names = nn.utils.rnn.pad_sequence(known, batch_first=True)[batch.graph, batch.column]
+        return batch, torch.where(batch.column < 0, batch.types, len(NodeType) + names)
+
+    def encode_nodes(self, prepared: _Prepared) -> Tensor:
+        """`[nodes, dimension]`, the global nodes first."""
+        batch, rows = prepared
+        features = torch.cat([self.type_features, self.vocabulary()])
+        z = features.index_select(0, rows) * batch.sign.unsqueeze(1)
+        for depth, layer in enumerate(self.layers):
+            z = layer(z.relu() if depth else z, batch)
+        return z
+
+    def encode_rules(self, prepared: _Prepared) -> Tensor:
+        return self.encode_nodes(prepared)[: prepared[0].graphs]
+
+    def objective(self, prepared: _Prepared, groups: Sequence[tuple[Atoms, Pairs]]) -> Tensor:
+        """The triplet loss, plus the weighted regulariser's mean over the rule sets."""
+        batch, nodes = prepared[0], self.encode_nodes(prepared)
+        sides = torch.cat([self._encode_distinct(torch.stack(it), on) for on, it in groups], 1)
+        loss = triplet_loss(*self.distance(nodes[: batch.graphs, None], sides))
+        if not self.regularizer:
+            return loss
+        penalty = or_penalty(nodes, batch) + and_penalty(nodes, batch)
+        return loss + self.regularizer * penalty / batch.graphs
+
+    def _encode_distinct(self, assignments: Tensor, atoms: Atoms) -> Tensor:
+        """Over a few variables the same assignments recur, and each is encoded once."""
+        rows = assignments.flatten(0, -2)
+        keys = rows.numpy().view(f"V{rows.shape[1]}").ravel()
+        _, first, inverse = map(torch.from_numpy, np.unique(keys, True, True))
+        distinct = rows[first].to(self.type_features.dtype)
+        encoded = self.encode(distinct, atoms, self.vectors(atoms))
+        return encoded.index_select(0, inverse).unflatten(0, assignments.shape[:-1])
+
+    def initialize(self, groups: Sequence[tuple[Atoms, Pairs]]) -> None:
+        self.vocabulary.start_at(torch.randn(len(self.vocabulary.positions), _WIDTH) / _WIDTH**0.5)
+
+    def settings(self) -> Mapping[str, Any]:
+        own = {"form": self.form, "typed": self.typed, "regularizer": self.regularizer}
+        return {**super().settings(), **own}

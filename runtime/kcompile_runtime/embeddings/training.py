@@ -1,0 +1,193 @@
+"""Training an embedder on triplets."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
+from kcompile_runtime.embeddings.embedder import Embedder, Epoch, RuleSets, as_rule_sets
+from kcompile_runtime.embeddings.encoders import make_embedder
+from kcompile_runtime.embeddings.triplets import Pairs, auc, draw_pairs, triplet_loss
+from kcompile_runtime.errors import InputError, UnsupportedError, did_you_mean
+from kcompile_runtime.ir.compiled import Compiled
+
+_RULE_SETS_PER_STEP = 32
+_FEWEST_STEPS_PER_EPOCH = 16
+_FEWEST_PAIRS = 64
+_LEAST_GAIN = 1e-3
+
+
+def train_embedder(
+    rules: RuleSets,
+    *,
+    encoder: str = "order",
+    dimension: int | None = None,
+    features: Mapping[str, Any] | None = None,
+    validation: RuleSets | None = None,
+    epochs: int = 30,
+    patience: int = 5,
+    learning_rate: float | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+    **lensr_options: Any,
+) -> Embedder[Any]:
+    """Train on the CPU, and return the embedder of the epoch with the lowest validation loss.
+
+    Validation uses fresh assignments of the `validation` rule sets, or else of `rules`. Training
+    stops after `patience` epochs without a gain. `features` has vectors by column name; the other
+    atoms' vectors are learned. `progress=None` shows a bar only on a terminal. The encoder
+    "lensr" also takes `form`, `typed` and `regularizer`.
+    """
+    for name, value in (("epochs", epochs), ("patience", patience)):
+        if not isinstance(value, int) or value < 1:
+            raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+    if learning_rate is not None and not 0 < learning_rate < math.inf:
+        raise InputError(f"learning_rate must be above 0, not {learning_rate!r}")
+    training = [it.compiled for it in as_rule_sets(rules)]
+    held_out = training if validation is None else [it.compiled for it in as_rule_sets(validation)]
+    declared = dict.fromkeys(name for it in training for name in atoms_of(it).names)
+    supplied = _stack_features(features or {}, declared)
+    names = [*(name for name in declared if name not in (features or {})), *(features or {})]
+    with torch.random.fork_rng([]), torch.enable_grad():
+        torch.default_generator.manual_seed(seed)
+        embedder = make_embedder(encoder, names, supplied, dimension=dimension, **lensr_options)
+        pairs = 2 * _FEWEST_STEPS_PER_EPOCH * embedder.pairs_per_step
+        batches = make_batches(embedder, training, pairs)
+        checks = make_batches(embedder, held_out, 2 * embedder.pairs_per_step)
+        embedder.initialize([group for batch in batches for group in batch.groups])
+        rate = learning_rate or embedder.learning_rate
+        _fit(embedder, batches, checks, epochs, patience, rate, progress)
+    return embedder.eval()
+
+
+class TripletBatch:
+    """Rule sets that are embedded together, each with the same number of pairs."""
+
+    def __init__(self, embedder: Embedder[Any], members: Sequence[tuple[Compiled, Pairs]]) -> None:
+        self.prepared = embedder.prepare([compiled for compiled, _ in members])
+        self.rule_sets, self.pairs = len(members), len(members[0][1].valid)
+        self.groups: list[tuple[Atoms, Pairs]] = []
+        for _, run in groupby(members, lambda member: atoms_of(member[0]).names):
+            rule_sets, pairs = zip(*run, strict=True)
+            stacked = Pairs(*map(torch.stack, zip(*pairs, strict=True)))
+            self.groups.append((atoms_of(rule_sets[0]), stacked))
+
+    def draw(self, pairs: int) -> list[tuple[Atoms, Pairs]]:
+        """About `pairs` pairs in all, the same number for each rule set."""
+        chosen = torch.randperm(self.pairs)[: pairs // self.rule_sets]
+        return [(on, Pairs(it.valid[:, chosen], it.invalid[:, chosen])) for on, it in self.groups]
+
+    def distances(self, embedder: Embedder[Any]) -> Tensor:
+        """`[2, rule sets, pairs]`, for the valid and then the invalid assignments."""
+        sides = [
+            embedder.encode(torch.stack(pairs).float(), atoms, embedder.vectors(atoms))
+            for atoms, pairs in self.groups
+        ]
+        return embedder.distance(embedder.encode_rules(self.prepared)[:, None], torch.cat(sides, 1))
+
+
+def make_batches(
+    embedder: Embedder[Any], rule_sets: Sequence[Compiled], pairs: int
+) -> list[TripletBatch]:
+    """Share about `pairs` pairs among the rule sets. One that nothing breaks is left out."""
+    count = max(_FEWEST_PAIRS, pairs // len(rule_sets))
+    shuffled = [rule_sets[at] for at in torch.randperm(len(rule_sets)).tolist()]
+    shuffled.sort(key=lambda it: atoms_of(it).names)
+    members = [(it, drawn) for it in shuffled if (drawn := draw_pairs(it, count))]
+    if not members:
+        raise UnsupportedError(
+            "found no assignment that breaks the hard rules, so there is nothing to separate",
+            hint="for soft rules, or rules that are very rarely broken, use SemanticLoss",
+        )
+    parts = torch.arange(len(members)).tensor_split(math.ceil(len(members) / _RULE_SETS_PER_STEP))
+    return [TripletBatch(embedder, [members[at] for at in part.tolist()]) for part in parts]
+
+
+def run_epoch(
+    embedder: Embedder[Any], batches: Sequence[TripletBatch], optimizer: torch.optim.Optimizer
+) -> float:
+    """At least one step on each batch. Returns the mean objective."""
+    steps = len(batches) * math.ceil(_FEWEST_STEPS_PER_EPOCH / len(batches))
+    total = 0.0
+    for step in torch.randperm(steps).tolist():
+        batch = batches[step % len(batches)]
+        optimizer.zero_grad()
+        loss = embedder.objective(batch.prepared, batch.draw(embedder.pairs_per_step))
+        loss.backward()
+        optimizer.step()
+        embedder.after_step(optimizer.param_groups[0]["lr"])
+        total += loss.item()
+    return total / steps
+
+
+def _fit(
+    embedder: Embedder[Any],
+    batches: Sequence[TripletBatch],
+    checks: Sequence[TripletBatch],
+    epochs: int,
+    patience: int,
+    learning_rate: float,
+    progress: bool | None,
+) -> None:
+    optimizer = torch.optim.Adam(embedder.parameters(), learning_rate, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    best, best_state, last_gain = math.inf, deepcopy(embedder.state_dict()), 0
+    hidden = None if progress is None else not progress
+    with tqdm(range(epochs), "embedding", unit="epoch", leave=False, disable=hidden) as bar:
+        for epoch in bar:
+            loss = run_epoch(embedder, batches, optimizer)
+            if not math.isfinite(loss):
+                raise InputError("training diverged", hint="lower the learning rate")
+            schedule.step()
+            with torch.no_grad():
+                valid, invalid = torch.cat([it.distances(embedder) for it in checks], 1)
+            result = Epoch(loss, triplet_loss(valid, invalid).item(), auc(valid, invalid))
+            embedder.history.append(result)
+            bar.set_postfix(result._asdict(), refresh=False)
+            if result.validation_loss < best - _LEAST_GAIN:
+                last_gain = epoch
+            if result.validation_loss < best:
+                best, best_state = result.validation_loss, deepcopy(embedder.state_dict())
+            if best < _LEAST_GAIN or epoch - last_gain >= patience:
+                break
+    embedder.load_state_dict(best_state)
+    optimizer.zero_grad()
+
+
+def _stack_features(features: Mapping[str, Any], declared: Mapping[str, None]) -> Tensor:
+    if not features:
+        return torch.zeros(0, 0)
+    if declared.keys().isdisjoint(features):
+        first = str(next(iter(features)))
+        raise InputError(
+            f"no feature is named after a column, such as {next(iter(declared))!r}",
+            hint=did_you_mean(first, declared),
+        )
+    vectors = list(_read_vectors(features))
+    return torch.stack(vectors)
+
+
+def _read_vectors(features: Mapping[str, Any]) -> Iterator[Tensor]:
+    length = 0
+    for name, feature in features.items():
+        try:
+            vector = torch.as_tensor(feature).detach().to("cpu", torch.float32)
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"the feature of {name!r} must be a vector of numbers") from None
+        length = length or vector.numel()
+        if not isinstance(name, str) or not length or vector.shape != (length,):
+            raise InputError(
+                "features must be vectors of one length by column name, "
+                f"but {name!r} has shape {list(vector.shape)}"
+            )
+        if not vector.isfinite().all():
+            raise InputError(f"the feature of {name!r} has a value that is not finite")
+        yield vector

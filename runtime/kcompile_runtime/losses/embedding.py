@@ -1,0 +1,84 @@
+"""The distance from the rules' embedding to a prediction's."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
+from kcompile_runtime.embeddings.embedder import Embedder, RuleSets, as_rule_sets
+from kcompile_runtime.embeddings.storage import load_embedder
+from kcompile_runtime.errors import InputError
+from kcompile_runtime.files import FilePath
+from kcompile_runtime.losses.base import RuleLoss
+from kcompile_runtime.tensors import Given, Tensors, require
+
+
+class EmbeddingLoss(RuleLoss):
+    """`embedder.distance(q(rules), q(prediction))` for each row.
+
+    The loss keeps a frozen copy of the embedder, and embeds the rules once. Given a list of rule
+    sets with the same declarations, it is called with `which`, each row's position in that list.
+    """
+
+    centers: Tensor
+    vectors: Tensor
+
+    def __init__(
+        self,
+        rules: RuleSets,
+        embedder: Embedder[Any] | FilePath,
+        reduction: str = "mean",
+        inputs: str = "logits",
+        partial: bool = False,
+    ) -> None:
+        rule_sets = as_rule_sets(rules)
+        super().__init__(rule_sets[0], reduction, inputs)
+        self.atoms = Atoms(self.rules.compiled)
+        for position, other in enumerate(rule_sets):
+            if (
+                other.columns != self.rules.columns
+                or atoms_of(other.compiled).names != self.atoms.names
+            ):
+                raise InputError(
+                    f"rule set {position} does not declare the outputs and givens of rule set 0",
+                    hint="the rows of a batch share their columns, so declare all of them in each",
+                )
+        left_out = [(it.program, rule) for it in rule_sets for rule in it.program.rules]
+        numeric = [rule for program, rule in left_out if program.is_numeric(rule)]
+        soft = [
+            rule for it, rule in left_out if rule.weight is not None and not it.is_numeric(rule)
+        ]
+        self.announce_left_out(numeric, "NumericLoss", partial)
+        self.announce_left_out(soft, "FuzzyLoss", partial)
+        frozen = deepcopy(embedder) if isinstance(embedder, Embedder) else load_embedder(embedder)
+        self.embedder = frozen.requires_grad_(False)
+        self.register_buffer("centers", frozen.embed_rules(rule_sets))
+        self.register_buffer("vectors", frozen.vectors(self.atoms))
+        self.atoms.to(self.vectors.device)
+
+    def forward(self, x: Tensors, given: Given = None, which: Tensor | None = None) -> Tensor:
+        probabilities = self.atoms.probabilities(self.rules, x, given, self.inputs)
+        with torch.autocast(probabilities.device.type, enabled=False):
+            embedded = self.embedder.encode(probabilities, self.atoms, self.vectors)
+            centers = self._centers(which, embedded.shape[:-1]).to(embedded.dtype)
+            return self.reduce(self.embedder.distance(centers, embedded))
+
+    def _centers(self, which: Tensor | None, shape: torch.Size) -> Tensor:
+        count = len(self.centers)
+        if which is None:
+            if count > 1:
+                raise InputError(f"pass which=, to say which of the {count} rule sets each row has")
+            return self.centers[0]
+        which = torch.as_tensor(which, device=self.centers.device)
+        if which.is_floating_point() or (which.dim() and which.shape != shape):
+            raise InputError(
+                f"which must hold integers in the batch shape {list(shape)}, "
+                f"not {which.dtype} in the shape {list(which.shape)}"
+            )
+        which = which.long()
+        require((which >= 0) & (which < count), which, f"which must be from 0 to {count - 1}")
+        return torch.nn.functional.embedding(which, self.centers)
