@@ -80,7 +80,7 @@ def _as_integers(values: NDArray[np.float64]) -> NDArray[Any]:
 def _source_side(
     tails: Ints, heads: Ints, capacities: NDArray[Any], source: int, sink: int, deadline: float
 ) -> Truths:
-    """An exact minimum cut. Each round pushes the leading bits of the flow that is still missing."""
+    """An exact minimum cut. Each round pushes the leading bits of the missing flow."""
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
@@ -144,7 +144,7 @@ class _IntegerProgram:
             total = np.where(truths, prices[1], prices[0]).sum()
             if not 0 < total < scale / _WIDEST_RANGE:
                 return np.asarray(truths)
-            # A huge cost, such as that of a masked logit, has drowned the others. No optimum pays it.
+            # A huge cost, such as a masked logit's, drowned the others. No optimum pays it.
             allowed &= costs <= total
 
 

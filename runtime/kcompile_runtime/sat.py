@@ -71,11 +71,11 @@ class RuleSolver:
         self.rules: list[int] = np.unique(clauses.owners[clauses.owners != STRUCTURAL]).tolist()
         """The hard rules that have clauses. The others always hold."""
         self._check = check
-        self._solver = new_solver()
+        self.solver = new_solver()
         for clause, owner in zip(clauses.as_lists(), clauses.owners.tolist(), strict=True):
             if owner != STRUCTURAL:
                 clause.append(-self.switch(owner))
-            self._solver.add_clause(clause)
+            self.solver.add_clause(clause)
 
     def switch(self, rule: int) -> int:
         """The literal that puts a rule in force."""
@@ -83,22 +83,27 @@ class RuleSolver:
 
     def solve(self, rules: Iterable[int], literals: Sequence[int] = ()) -> bool:
         """Whether these rules and literals can all hold."""
-        return solve(self._solver, [*map(self.switch, rules), *literals], self._check)
+        return solve(self.solver, [*map(self.switch, rules), *literals], self._check)
 
     def conflict(self, literals: Sequence[int] = ()) -> list[int]:
         """Rules that cannot all hold with the literals, though any fewer can. Empty if all can."""
         if self.solve(self.rules, literals):
             return []
+        return self.minimal(self.blamed(self.rules), literals)
+
+    def minimal(self, rules: Sequence[int], literals: Sequence[int]) -> list[int]:
+        """Drop rules from some that refuse the literals, until none can be spared."""
         needed: list[int] = []
-        candidates = self._blamed(self.rules)
+        candidates = list(rules)
         while candidates:
             rule = candidates.pop()
             if self.solve([*needed, *candidates], literals):
                 needed.append(rule)
             else:
-                candidates = self._blamed(candidates)
+                candidates = self.blamed(candidates)
         return sorted(needed)
 
-    def _blamed(self, rules: Sequence[int]) -> list[int]:
-        core = set(self._solver.get_core() or ())
+    def blamed(self, rules: Sequence[int]) -> list[int]:
+        """Those of the rules that the last, failed, search depended on."""
+        core = set(self.solver.get_core() or ())
         return [rule for rule in rules if self.switch(rule) in core]

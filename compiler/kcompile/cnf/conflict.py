@@ -34,7 +34,7 @@ def require_satisfiable(program: Program, clauses: Clauses, budget: Budget) -> N
         raise conflict_error([program.rules[index] for index in conflict])
 
 
-def conflict_error(rules: Sequence[Rule]) -> UnsatisfiableError:
+def conflict_error(rules: Sequence[Rule], most: int | None = _MOST_LISTED) -> UnsatisfiableError:
     """The error that lists a minimal conflict."""
     if len(rules) == 1:
         return UnsatisfiableError(
@@ -43,14 +43,14 @@ def conflict_error(rules: Sequence[Rule]) -> UnsatisfiableError:
             "correct the rule, or give it a weight to make it soft",
         )
     lines = [f"the rules are unsatisfiable: these {len(rules):,} cannot all hold"]
-    lines += [f"    {describe(rule)}" for rule in rules[:_MOST_LISTED]]
-    if len(rules) > _MOST_LISTED:
-        lines.append(f"    and {len(rules) - _MOST_LISTED:,} more: see 'kcompile check --json'")
+    lines += [f"    {_describe(rule)}" for rule in rules[:most]]
+    if most is not None and len(rules) > most:
+        lines.append(f"    and {len(rules) - most:,} more; 'kcompile check --all' lists them")
     hint = "correct or remove any one of them, or give it a weight, to end this conflict"
     return UnsatisfiableError("\n".join(lines), rules[0].span._replace(source_line=""), hint)
 
 
-def describe(rule: Rule) -> str:
+def _describe(rule: Rule) -> str:
     """A rule's name, place and text on one line."""
     text = " ".join(rule.text.split())
     if len(text) > _TEXT_WIDTH:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from itertools import chain, product
 from typing import NamedTuple
@@ -47,6 +47,8 @@ class Encoding:
     indicator_rules: Ints
     owners: Sequence[int]
     one_hot: Sequence[bool]
+    mentioned: Set[int]
+    """The variables that some rule reads, be it to no effect."""
 
 
 def encode(program: Program, budget: Budget) -> Encoding:
@@ -69,7 +71,7 @@ def encode(program: Program, budget: Budget) -> Encoding:
         cnf = Cnf(sizes, grounder.kept, grounder.hidden, tuple(encoder.constraints))
         indicator_rules = np.array(grounder.indicator_rules, np.int64)
         one_hot = grounder.is_choice + [size != 2 for size in sizes[len(grounder.is_choice) :]]
-        return Encoding(cnf, indicator_rules, encoder.owners, one_hot)
+        return Encoding(cnf, indicator_rules, encoder.owners, one_hot, grounder.mentioned)
 
 
 class _Expansion(NamedTuple):

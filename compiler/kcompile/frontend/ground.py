@@ -53,6 +53,7 @@ class Grounder:
                 self.is_choice += [variable.kind is Kind.CHOICE] * variable.elements
         self.hidden = len(sizes) - self.kept
         self.formulas = Formulas(sizes, self.frames.spend)
+        self.mentioned: set[int] = set()
         self._codes: dict[str, tuple[int, ...]] = {}
 
     def instances(self, index: int) -> list[Formula]:
@@ -214,5 +215,8 @@ class Grounder:
             element = element * length + position
         element = element + self.first[term.value]
         if isinstance(element, np.ndarray | np.generic):
-            return list(frame.scope.spread(element).tolist())
-        return [element] * frame.size
+            elements: list[int] = frame.scope.spread(element).tolist()
+        else:
+            elements = [element] * frame.size
+        self.mentioned.update(elements)
+        return elements

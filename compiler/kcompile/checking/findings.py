@@ -1,0 +1,137 @@
+"""Gathers what is worth telling the author of some rules."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from kcompile.budget import Budget
+from kcompile.checking.questions import Questions
+from kcompile.cnf.encode import Encoding, encode
+from kcompile.cnf.flatten import to_clauses
+from kcompile_runtime.errors import LimitError
+from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.program import Program, Rule
+from kcompile_runtime.ir.symbols import Kind, Role
+from kcompile_runtime.sat import Columns
+
+Value = bool | int | str
+
+
+class Futile(NamedTuple):
+    """A soft rule of whose `instances` the hard rules decide some, so that they weigh nothing."""
+
+    rule: Rule
+    instances: int
+    always_broken: int
+    always_held: int
+
+
+@dataclass
+class Findings:
+    """`satisfiable` is None if the rules cannot be ground. `unfinished` has what the budget cut."""
+
+    satisfiable: bool | None = None
+    conflict: list[Rule] = field(default_factory=list)
+    impossible: dict[str, list[Value]] = field(default_factory=dict)
+    unmentioned: list[str] = field(default_factory=list)
+    redundant: dict[Rule, list[Rule]] = field(default_factory=dict)
+    futile: list[Futile] = field(default_factory=list)
+    all_false: bool = False
+    unfinished: list[str] = field(default_factory=list)
+
+
+def examine(program: Program, budget: Budget) -> Findings:
+    """Raises `LimitError` only if the budget ends before it is known whether the rules conflict."""
+    if not program.sized:
+        return Findings(unmentioned=_unmentioned(program, None))
+    encoding = encode(program, budget)
+    clauses = to_clauses(encoding, budget)
+    budget.stage = "looking for a conflict"
+    questions = Questions(clauses, budget)
+    conflict = [program.rules[index] for index in questions.conflict()]
+    findings = Findings(not conflict, conflict, unmentioned=_unmentioned(program, encoding))
+    if not conflict:
+        _reason(Compiled(program, (), encoding.indicator_rules), questions, findings, budget)
+    return findings
+
+
+def _unmentioned(program: Program, encoding: Encoding | None) -> list[str]:
+    """Whole outputs by their names, and else their elements."""
+    mentioned = frozenset().union(*(rule.variables for rule in program.rules))
+    numeric = frozenset().union(*(it.variables for it in program.rules if program.is_numeric(it)))
+    names, first = [], 0
+    for variable in program.with_role(Role.OUTPUT):
+        if variable.name not in mentioned:
+            names.append(variable.name)
+        elif encoding and variable.name not in numeric:
+            elements = enumerate(variable.element_names(), first)
+            names += [name for element, name in elements if element not in encoding.mentioned]
+        if encoding and variable.kind is not Kind.REAL:
+            first += variable.elements
+    return names
+
+
+def _reason(compiled: Compiled, questions: Questions, findings: Findings, budget: Budget) -> None:
+    program, columns = compiled.program, Columns(compiled)
+    questions.watch(columns.of_leaves)
+    # Of two rules that say the same, the later is the one to go.
+    work = {
+        "values that never occur": (questions.can_occur, columns.of_leaves.tolist()),
+        "redundant rules": (questions.is_needed, questions.rules[::-1]),
+    }
+    findings.unfinished = ["the all-false prediction", *work]
+    try:
+        for patient in (False, True):
+            for topic, (question, subjects) in work.items():
+                budget.stage = f"looking for {topic}"
+                subjects[:] = questions.ask(question, subjects, patient)
+                if not subjects and topic in findings.unfinished:
+                    findings.unfinished.remove(topic)
+            if not patient:
+                findings.all_false = _all_false_suffices(compiled, columns, questions)
+                del findings.unfinished[0]
+    except LimitError:
+        pass
+    _add_impossible(compiled, np.isin(columns.of_leaves, questions.impossible).tolist(), findings)
+    with_clauses = set(questions.rules)
+    for index, rule in enumerate(program.rules):
+        if index in questions.redundant:
+            findings.redundant[rule] = [program.rules[it] for it in questions.redundant[index]]
+        elif index not in with_clauses and rule.weight is None and not program.is_numeric(rule):
+            findings.redundant[rule] = []
+
+
+def _all_false_suffices(compiled: Compiled, columns: Columns, questions: Questions) -> bool:
+    """Whether every rule holds once the bool outputs are false, whatever the others are."""
+    program = compiled.program
+    outputs = sum(variable.elements for variable in program.discrete(Role.OUTPUT))
+    bools = columns.literals(np.where(columns.one_hot[:outputs], -1, 0))
+    soft = len(compiled.indicator_rules)
+    held = columns.literals(np.repeat([-1, 1], [len(columns.sizes) - soft, soft]))
+    if not bools or not (questions.rules or held) or any(map(program.is_numeric, program.rules)):
+        return False
+    if len(bools) + soft == len(columns.sizes):
+        return questions.solve(questions.rules, bools + held)
+    return questions.always_hold(bools, held)
+
+
+def _add_impossible(compiled: Compiled, flags: list[bool], findings: Findings) -> None:
+    """`flags` says of each leaf whether it never occurs."""
+    program, never = compiled.program, iter(flags)
+    for variable in program.discrete(Role.OUTPUT) + program.discrete(Role.GIVEN):
+        values = (variable.domain and variable.domain.values) or (False, True)
+        for name in variable.element_names():
+            if missing := [value for value in values if next(never)]:
+                findings.impossible[name] = list[Value](missing)
+    instances: dict[int, list[tuple[bool, bool]]] = defaultdict(list)
+    for rule in compiled.indicator_rules.tolist():
+        instances[rule].append((next(never), next(never)))
+    for index, rule in enumerate(program.rules):
+        if rule.weight is not None and not program.is_numeric(rule):
+            held, broken = (sum(pair[side] for pair in instances[index]) for side in (0, 1))
+            if broken or held == len(instances[index]):
+                findings.futile.append(Futile(rule, len(instances[index]), broken, held))
