@@ -14,6 +14,7 @@ from kcompile_runtime.errors import KCompileError, did_you_mean
 
 COMMANDS = {
     "compile": "compile rules into a circuit (the default command)",
+    "check": "find errors, conflicts, impossible values and redundant rules",
     "info": "show a compiled file's columns, rules, size and model count",
     "audit": "show which rows of a table of labels break which rules",
     "draw": "draw a compiled circuit as an SVG picture",
