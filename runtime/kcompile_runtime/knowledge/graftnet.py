@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch_geometric.utils import scatter, softmax
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.knowledge.graph import EdgeLists, FactGraph, check_positive, read_numbers
-from kcompile_runtime.knowledge.retrieval import ONWARD, Subgraphs, retrieve
+from kcompile_runtime.knowledge.retrieval import ONWARD, Retriever, Subgraphs
 from kcompile_runtime.rules import Rules
 
 
@@ -84,25 +85,58 @@ class GraftNet(nn.Module):
         self.answer = nn.Linear(width, 1)
 
     def retrieve(self, topics: Tensor, size: int = 100, tolerance: float = 1e-5) -> Subgraphs:
-        """The subgraph around each row of `topics`. Nothing here is learned: call it once."""
+        """The subgraph around each row of `topics`. Nothing here is learned: call it once.
+
+        After its first step, a walk stops where each link would carry less than `tolerance`.
+        """
         check_positive(size=size)
+        if not 0 <= tolerance <= 1:
+            raise InputError(f"tolerance must be from 0 to 1, not {tolerance!r}")
         topics = self.graph.read_nodes(topics, "topics")
         if topics.dim() != 2:
             raise InputError(f"topics must have shape [questions, n], not {list(topics.shape)}")
-        return retrieve(self.graph, self.mentions, topics, len(self.layers), size, tolerance)
+        return self._retriever(topics, size, tolerance)
 
     def forward(self, questions: Tensor, subgraphs: Subgraphs) -> Tensor:
-        """A logit for each of `subgraphs.nodes`. Padding gets the lowest finite number."""
+        """A logit for each of `subgraphs.nodes`. Padding gets a huge negative one."""
         questions = self._read_tokens(questions, "questions")
         if len(questions) != len(subgraphs):
             raise InputError(f"got {len(questions)} questions but {len(subgraphs)} subgraphs")
         subgraphs = subgraphs.to(questions.device)
         present = self.graph.read_nodes(subgraphs.nodes, "subgraphs") >= 0
+        read_numbers(subgraphs.sentences, "subgraphs", "sentences", len(self.sentences), True)
         links = self._link(subgraphs, present)
 
+        # Ranks are products of small shares, which half precision would round to nothing.
+        with torch.autocast(questions.device.type, enabled=False):
+            logits = self._propagate(questions, subgraphs.is_topic, present, links)
+        # Finite, with room to subtract from, so that no loss meets 0 · inf.
+        padding = logits.new_full(present.shape, torch.finfo(logits.dtype).min / 2)
+        return padding.masked_scatter(present, logits)
+
+    def loss(self, questions: Tensor, subgraphs: Subgraphs, answers: Tensor) -> Tensor:
+        """The mean cross-entropy from an even choice among a question's retrieved `answers`.
+
+        A question with none counts as 0.
+        """
+        logits = self(questions, subgraphs)
+        right = subgraphs.mark(self.graph.read_nodes(answers, "answers")).to(logits)
+        losses = -(right * logits.log_softmax(1)).sum(1) / right.sum(1).clamp(min=1)
+        total: Tensor = losses.sum()
+        return total / max(len(losses), 1)
+
+    @torch.no_grad()
+    def predict(self, questions: Tensor, subgraphs: Subgraphs) -> Tensor:
+        """Each question's best node, or -100 if it has no topic."""
+        best = self(questions, subgraphs).argmax(1, keepdim=True)
+        return subgraphs.nodes.to(best.device).gather(1, best)[:, 0]
+
+    def _propagate(
+        self, questions: Tensor, is_topic: Tensor, present: Tensor, links: _Links
+    ) -> Tensor:
         read = self.question_reader(self.words(questions), questions)
         asked = read.sum(1) / (questions > 0).sum(1, keepdim=True).clamp(min=1)
-        is_topic = subgraphs.is_topic.to(self.words.weight.dtype)
+        is_topic = is_topic.to(self.words.weight.dtype)
         rank = (is_topic / is_topic.sum(1, keepdim=True).clamp(min=1))[present]
         state = is_topic[present, None] * self.start(asked)[links.question]
         text = self.words(links.tokens)
@@ -110,10 +144,12 @@ class GraftNet(nn.Module):
             text = self.sentence_reader(text, links.tokens)
         for layer in self.layers:
             state, rank, text = layer(asked, state, rank, text, links)
+        logits: Tensor = self.answer(state)[:, 0]
+        return logits
 
-        logits = self.answer(state)[:, 0]
-        padding = logits.new_full(present.shape, torch.finfo(logits.dtype).min)
-        return padding.masked_scatter(present, logits)
+    @cached_property
+    def _retriever(self) -> Retriever:
+        return Retriever(self.graph, self.mentions, len(self.layers))
 
     def _read_tokens(self, tokens: Tensor, role: str) -> Tensor:
         tokens = read_numbers(tokens, role, "tokens", self.words.num_embeddings, padded=False)

@@ -22,19 +22,17 @@ if TYPE_CHECKING:
     from torch_geometric.data import Data
 
 Value = int | str
+# Looking for a close name takes about a second for every 100,000.
+_MOST_NAMES_FOR_A_HINT = 50_000
 
 
 def fact_graph(rules: Rules | FilePath, name: str) -> Data:
-    """The fact as a torch-geometric graph, with the names of its nodes and of its edge types."""
+    """The fact as a torch-geometric graph, numbered as in `FactGraph`."""
     from torch_geometric.data import Data
 
     graph = FactGraph(rules, name)
     return Data(
-        edge_index=graph.edge_index,
-        edge_type=graph.edge_type,
-        num_nodes=len(graph.entities),
-        entities=graph.entities,
-        relations=graph.relations,
+        edge_index=graph.edge_index, edge_type=graph.edge_type, num_nodes=len(graph.entities)
     )
 
 
@@ -86,12 +84,13 @@ class FactGraph(nn.Module):
         return numbers.to(self.edge_type.device)
 
     def _node(self, entity: Value) -> int:
-        node = self._node_by_entity.get(entity) if isinstance(entity, Value | np.integer) else None
+        names = self._node_by_name
+        node = names.get(str(entity))
         if node is None:
-            raise InputError(
-                f"'{self.name}' has no entity {entity!r}",
-                hint=did_you_mean(str(entity), map(str, self.entities)),
+            hint = (
+                did_you_mean(str(entity), names) if len(names) <= _MOST_NAMES_FOR_A_HINT else None
             )
+            raise InputError(f"'{self.name}' has no entity {entity!r}", hint=hint)
         if node < 0:
             raise InputError(
                 f"{entity!r} is in both domains of '{self.name}', so it names two nodes",
@@ -100,10 +99,10 @@ class FactGraph(nn.Module):
         return node
 
     @cached_property
-    def _node_by_entity(self) -> dict[Value, int]:
-        nodes: dict[Value, int] = {}
-        for node, entity in enumerate(self.entities):
-            nodes[entity] = -1 if entity in nodes else node
+    def _node_by_name(self) -> dict[str, int]:
+        nodes: dict[str, int] = {}
+        for node, name in enumerate(map(str, self.entities)):
+            nodes[name] = -1 if name in nodes else node
         return nodes
 
 
@@ -125,7 +124,7 @@ class EdgeLists(nn.Module):
     def forward(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
         """For each edge of each of the nodes: the place in `nodes`, and the edge."""
         counts = self.starts[nodes + 1] - self.starts[nodes]
-        places = counts.repeat_interleave()
+        places = torch.repeat_interleave(counts)
         shifts = self.starts[nodes + 1] - counts.cumsum(0)
         return places, self.edges[torch.arange(len(places), device=nodes.device) + shifts[places]]
 

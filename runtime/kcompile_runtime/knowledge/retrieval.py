@@ -11,13 +11,14 @@ from scipy.sparse import csr_array, diags_array
 from torch import Tensor
 
 from kcompile_runtime.errors import InputError
+from kcompile_runtime.ir.symbols import Ints
 from kcompile_runtime.knowledge.graph import FactGraph
 from kcompile_runtime.tensors import UNKNOWN
 
 ONWARD = 0.8
 """The share of PageRank that moves on at each step."""
 
-_QUESTIONS_AT_ONCE = 256
+_QUESTIONS_AT_ONCE = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,53 +52,59 @@ class Subgraphs:
         return (ordered.gather(1, places) == self.nodes) & (self.nodes >= 0)
 
 
-def retrieve(
-    graph: FactGraph, mentions: Tensor, topics: Tensor, hops: int, size: int, tolerance: float
-) -> Subgraphs:
-    """The `size` nodes and sentences that rank highest in walks of up to `hops` from `topics`.
+class Retriever:
+    """Random walks whose step follows an edge either way, or passes through a sentence.
 
-    A step follows an edge either way, or enters a sentence by one mention and leaves it by any.
-    The rank is Σ_k ONWARD^k P(at the node after k steps). After the first step, a walk stops at
-    a node that would send less than `tolerance` along each link, which bounds the cost of hubs.
+    A node's rank is Σ_k ONWARD^k P(the walk is there after k steps), up to k = `hops`.
+    torch-geometric's `get_ppr` has no such limit, and is far slower on a graph with hubs.
     """
-    count = len(graph.entities)
-    heads, tails = graph.edge_index.cpu().numpy()
-    edges = csr_array((np.ones(len(heads)), (heads, tails)), shape=(count, count))
-    edges = (edges + edges.T).tocsr()
-    mentioned = _as_sparse(mentions, count)
-    entering, leaving = mentioned.T.tocsr(), _normalised(mentioned)
-    links = np.maximum(edges.sum(1) + entering.sum(1), 1)
 
-    distinct, inverse = np.unique(topics.cpu().numpy(), axis=0, return_inverse=True)
-    seeds = _as_sparse(torch.from_numpy(distinct), count).sign()
-    if seeds.sum(1).max(initial=0) > size:
-        raise InputError(f"size={size} leaves no room for all of a question's topics")
-    nodes = np.full((len(distinct), size), UNKNOWN)
-    sentences = np.full((len(distinct), size if len(mentions) else 0), UNKNOWN)
-    for start in range(0, len(distinct), _QUESTIONS_AT_ONCE):
-        rows = slice(start, start + _QUESTIONS_AT_ONCE)
-        walk = _normalised(seeds[rows])
-        # No rank reaches hops + 1, so that the topics come first.
-        rank = seeds[rows] * (hops + 1)
-        visits = csr_array((walk.shape[0], len(mentions)))
-        for hop in range(hops):
-            walk.data /= links[walk.indices]
+    def __init__(self, graph: FactGraph, mentions: Tensor, hops: int) -> None:
+        count = len(graph.entities)
+        heads, tails = graph.edge_index.cpu().numpy()
+        edges = csr_array((np.ones(len(heads)), (heads, tails)), shape=(count, count))
+        mentioned = _as_sparse(mentions.cpu().numpy(), count)
+        self.edges = (edges + edges.T).tocsr()
+        self.entering, self.leaving = mentioned.T.tocsr(), _normalised(mentioned)
+        self.degrees = np.maximum(self.edges.sum(1) + self.entering.sum(1), 1)
+        self.hops = hops
+
+    def __call__(self, topics: Tensor, size: int, tolerance: float) -> Subgraphs:
+        """The `size` nodes and sentences that rank highest in walks from each row of `topics`."""
+        distinct, inverse = np.unique(topics.cpu().numpy(), axis=0, return_inverse=True)
+        seeds = _as_sparse(distinct, len(self.degrees)).sign()
+        if seeds.sum(1).max(initial=0) > size:
+            raise InputError(f"size={size} leaves no room for all of a question's topics")
+        nodes = np.full((len(distinct), size), UNKNOWN)
+        sentences = np.full((len(distinct), min(size, self.leaving.shape[0])), UNKNOWN)
+        for start in range(0, len(distinct), _QUESTIONS_AT_ONCE):
+            rows = slice(start, start + _QUESTIONS_AT_ONCE)
+            rank, visits = self._walk(seeds[rows], tolerance)
+            _fill_with_best(nodes[rows], rank)
+            _fill_with_best(sentences[rows], visits)
+        is_topic = np.arange(size) < seeds.sum(1)[:, None]
+        parts = (torch.from_numpy(part[inverse.ravel()]) for part in (nodes, is_topic, sentences))
+        return Subgraphs(*parts).to(topics.device)
+
+    def _walk(self, seeds: csr_array, tolerance: float) -> tuple[csr_array, csr_array]:
+        walk = _normalised(seeds)
+        # The steps add up to less than `hops`, so this puts the topics first.
+        rank = seeds * self.hops
+        visits = csr_array((seeds.shape[0], self.leaving.shape[0]))
+        for hop in range(self.hops):
+            walk.data /= self.degrees[walk.indices]
             if hop:
+                # Whatever the hubs, at most 1 / tolerance links are left to follow.
                 walk.data[walk.data < tolerance] = 0
                 walk.eliminate_zeros()
-            entered = walk @ entering
-            walk = ONWARD * (walk @ edges + entered @ leaving)
+            entered = walk @ self.entering
+            walk = ONWARD * (walk @ self.edges + entered @ self.leaving)
             rank, visits = rank + walk, visits + entered
-        _fill_with_best(nodes[rows], rank)
-        _fill_with_best(sentences[rows], visits)
-    is_topic = np.arange(size) < seeds.sum(1)[:, None]
-    parts = (torch.from_numpy(part[inverse.ravel()]) for part in (nodes, is_topic, sentences))
-    return Subgraphs(*parts).to(topics.device)
+        return rank, visits
 
 
-def _as_sparse(padded: Tensor, columns: int) -> csr_array:
+def _as_sparse(numbers: Ints, columns: int) -> csr_array:
     """How often each row holds each number."""
-    numbers = padded.cpu().numpy()
     rows, places = np.nonzero(numbers >= 0)
     return csr_array((np.ones(len(rows)), (rows, numbers[rows, places])), (len(numbers), columns))
 
@@ -106,7 +113,7 @@ def _normalised(matrix: csr_array) -> csr_array:
     return (diags_array(1 / np.maximum(matrix.sum(1), 1)) @ matrix).tocsr()
 
 
-def _fill_with_best(best: np.ndarray[Any, Any], scores: csr_array) -> None:
+def _fill_with_best(best: Ints, scores: csr_array) -> None:
     """Write each row's columns by falling score, the lower column first in a tie."""
     size = best.shape[1]
     for row, start, stop in zip(best, scores.indptr, scores.indptr[1:], strict=False):

@@ -58,5 +58,5 @@ class LaplacianLoss(Loss):
         heads, tails = self.graph.edge_index.to(features.device)
         # Differences, unlike a product with L, lose no digits when neighbours are close.
         gaps = features.index_select(-2, heads) - features.index_select(-2, tails)
-        losses = torch.linalg.vecdot(gaps, gaps)
+        losses = (gaps * gaps).sum(-1)
         return self.reduce(losses if self.weights is None else losses * self.weights.to(losses))
