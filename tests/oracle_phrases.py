@@ -335,6 +335,8 @@ class Phrases:
         if kind == 9:
             return self.use_of_define(scope, True) or self.atom(scope)
         value = self.number(scope, depth)
+        if rng.random() < 0.15:
+            value = self.times(rng.choice(["0.5", "1.25"]), value)
         if kind == 10:
             return self.membership(value, rng.sample(range(-1, 5), 3))
         if kind == 11:
@@ -342,6 +344,12 @@ class Phrases:
             text = f"{low} <= {self.at(value, SUM)} < {high}"
             return combined(text, COMPARISON, lambda it: low <= it < high, value)
         return self.comparison(value, self.number(scope, depth - 1))
+
+    def times(self, factor, phrase):
+        exact = Fraction(factor) if isinstance(factor, str) else factor
+        return combined(
+            f"{factor} * {self.at(phrase, SIGN)}", PRODUCT, lambda it: exact * it, phrase
+        )
 
     def number(self, scope, depth):
         rng, kind = self.rng, self.rng.randrange(10)
@@ -360,10 +368,7 @@ class Phrases:
             text = f"{self.at(left, SUM)} {sign} {self.at(right, PRODUCT)}"
             return combined(text, SUM, function, left, right)
         if kind == 6:
-            factor = rng.choice(["2", "3", "-2", "0", "0.5", "1.25", str(10**20 + 1)])
-            exact = Fraction(factor) if "." in factor else int(factor)
-            text = f"{factor} * {self.at(left, SIGN)}"
-            return combined(text, PRODUCT, lambda it: exact * it, left)
+            return self.times(rng.choice([2, 3, -2, 0, 10**20 + 1]), left)
         if kind == 7:
             return self.use_of_define(scope, False) or combined(
                 f"-{self.at(left, ATOM)}", SIGN, operator.neg, left

@@ -54,7 +54,8 @@ def _never(name: str, values: Sequence[Value]) -> str:
 
 
 def _redundant(rule: Rule, implied_by: Sequence[Rule]) -> str:
-    return f"{rule} follows from {listing(implied_by, 4)}" if implied_by else f"{rule} always holds"
+    others = listing(f"'{other.name}'" for other in implied_by)
+    return f"{rule} follows from {others}" if others else f"{rule} always holds"
 
 
 def _futile(futile: Futile) -> str:
