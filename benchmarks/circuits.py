@@ -23,7 +23,10 @@ SDDS = {
 def own_compilation(name: str, data: Path) -> kcompile.Rules:
     """The rules of an SDD, from their source and with the same columns."""
     if name == "ROAD-R":
-        return kcompile.compile(data / "road_r/requirements_dimacs.txt")
+        return kcompile.compile_text(
+            'output label[41]: bool\ninclude "requirements_dimacs.txt" over label',
+            folder=data / "road_r",
+        )
     if name == "sudoku":
         return kcompile.compile(data / "circuits/sudoku_4.cnf")
     if name == "4-grid":

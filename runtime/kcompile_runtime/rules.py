@@ -120,7 +120,7 @@ class Rules(nn.Module):
         """Each column's probability given the rules, in the form of `x`. Differentiable."""
         self.require_circuit("marginals")
         scores = self.read(x, given, inputs)
-        flat = self.matrix.for_user(operators.marginals(self.call(inputs), scores.matrix), scores)
+        flat = self.matrix.for_user(self._marginals(scores, inputs), scores)
         return cast(Form, self.layout.scores_like(flat, x))
 
     def entropy(self, x: Tensors, given: Given = None, *, inputs: str = "logits") -> Tensor:
@@ -137,7 +137,7 @@ class Rules(nn.Module):
         self.require_circuit("expected_violations")
         scores = self.read(x, given, inputs)
         first = self.matrix.count + self.matrix.given_count
-        broken = 1 - operators.marginals(self.call(inputs), scores.matrix)[:, first:]
+        broken = 1 - self._marginals(scores, inputs)[:, first:]
         totals = broken.new_zeros(len(broken), len(self.weights))
         totals = totals.index_add(1, self._indicator_weights.to(broken.device), broken)
         return totals.reshape(*scores.shape, len(self.weights))
@@ -237,6 +237,9 @@ class Rules(nn.Module):
         if self.has_indicators or not self.exact:
             total = total.masked_fill(total == -torch.inf, -torch.inf)  # No gradient there.
         return total
+
+    def _marginals(self, scores: Scores, inputs: str) -> Tensor:
+        return operators.run(self.call(inputs), Task.MARGINALS, scores.matrix)[1]
 
     def _assignments(
         self, values: Tensor, found: Tensor, scores: Scores, x: Tensors, draws: tuple[int, ...] = ()

@@ -73,10 +73,16 @@ class Formulas:
             result = self._marginal(it)
         else:
             result = self._gradient(it)
+
+        def emit(column: Index, value: Real) -> None:
+            # The entropy's terms can reach inf - inf if the rules force a logit near 1e308.
+            keep = possible & (value == value) if self.task is Task.ENTROPY else possible
+            it.emit(column, where(keep, value, filler))
+
         if it.source is Source.CHOICE:
-            it.each(lambda k: it.emit(k, where(possible, result(k), filler)))
+            it.each(lambda k: emit(k, result(k)))
         else:
-            it.emit(0, where(possible, result(1), filler))
+            emit(0, result(1))
 
     def _form(self, it: Variables) -> str:
         return "logits" if it.source is Source.INDICATOR else self.inputs

@@ -39,7 +39,11 @@ class Task(StrEnum):
 
 
 class Job(NamedTuple):
-    """A task on `scores` of shape [rows, columns], contiguous, in float32 or float64."""
+    """A task on `scores` of shape [rows, columns], contiguous, in float32 or float64.
+
+    With a `scale`, the rows' values are summed into one number of the scores' type, and both
+    that and the columns' results are multiplied by it.
+    """
 
     task: Task
     inputs: str
@@ -47,6 +51,7 @@ class Job(NamedTuple):
     wants_columns: bool = True
     direction: Tensor | None = None
     seed: int = 0
+    scale: float | None = None
 
 
 class Kernel(Protocol):

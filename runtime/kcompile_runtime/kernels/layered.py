@@ -61,7 +61,7 @@ class Logarithms:
         return number[0], slope
 
     def tangent(self, number: Logarithm) -> Real:
-        return torch.where(number[1] == 0.0, 0.0, number[0].exp() * number[1])
+        return (number[0].exp() * number[1]).nan_to_num_(0.0, inf, -inf)
 
     def slope(self, number: Logarithm) -> Real:
         return number[1]
@@ -104,8 +104,9 @@ class TensorPasses:
             else:
                 torch.logsumexp(logs, 0, out=total)
             if slots.shape[1] == 2:
-                shares = (logs - total).exp_().nan_to_num_(0.0)
-                torch.sum(shares * terms[:, :, 1], 0, out=slots[nodes, 1])
+                # NaN arises only for a term of weight 0.
+                shares = (logs - total).exp_().mul_(terms[:, :, 1]).nan_to_num_(0.0)
+                torch.sum(shares, 0, out=slots[nodes, 1])
 
     def descend(self, slots: Tensor, marks: Tensor, generator: torch.Generator | None) -> None:
         logs = slots[:, 0]
@@ -187,7 +188,9 @@ class LayeredKernel:
         for start in range(0, len(scores), step):
             rows = slice(start, start + step)
             values[rows] = self._run_rows(Chunk(job, rows, results[rows], generator, self._dtype))
-        return values, results
+        if job.scale is None:
+            return values, results
+        return (values.sum() * job.scale + 0.0).to(scores.dtype), results.mul_(job.scale)
 
     def _run_rows(self, chunk: Chunk) -> Tensor:
         plan, job, numbers = self._plan, chunk.job, Logarithms(chunk.scores)

@@ -1,4 +1,9 @@
-"""The kernels' tasks as differentiable torch operations, eager or under `torch.compile`."""
+"""The kernels' tasks as differentiable torch operations.
+
+There are three ways in, because the general ones cost more than a small circuit does: a custom
+operator for graph capture, `_Evaluate` for eager autograd and `torch.func`, and `_RowValues` for
+the training step.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +16,9 @@ from kcompile_runtime.errors import UnsupportedError
 from kcompile_runtime.kernels.evaluator import Evaluator, evaluator_by_key
 from kcompile_runtime.kernels.interface import Job, Task
 
+Pair = tuple[Tensor, Tensor]
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
 
 class Call(NamedTuple):
     """Which circuit runs on which kernel, and what the scores are."""
@@ -20,50 +28,44 @@ class Call(NamedTuple):
     inputs: str
 
 
-def row_values(call: Call, task: Task, scores: Tensor) -> Tensor:
-    """LOG_PROB or ENTROPY for each row, in float64."""
-    if not (scores.requires_grad and torch.is_grad_enabled()):
-        return run(call, task, scores, wants_columns=False)[0]
-    if torch.compiler.is_compiling():
-        return run(call, task, scores)[0]
-    values: Tensor = _RowValues.apply(scores, call, task, None)
-    return values
-
-
-def scaled_log_prob(call: Call, scores: Tensor, scale: float) -> Tensor:
-    """`scale` times the sum of the rows' log Z, as one node of autograd's graph."""
-    if torch.compiler.is_compiling() or not (scores.requires_grad and torch.is_grad_enabled()):
-        return (row_values(call, Task.LOG_PROB, scores).sum() * scale).to(scores.dtype)
-    total: Tensor = _RowValues.apply(scores, call, Task.LOG_PROB, scale)
-    return total
-
-
-def marginals(call: Call, scores: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or not (scores.requires_grad and torch.is_grad_enabled()):
-        return run(call, Task.MARGINALS, scores)[1]
-    result: Tensor = _Marginals.apply(scores, call)
-    return result
+def row_values(call: Call, task: Task, scores: Tensor, scale: float | None = None) -> Tensor:
+    """LOG_PROB or ENTROPY of each row in float64, or their sum times `scale` in the scores' type."""
+    values: Tensor
+    if _captured(scores) or torch._C._are_functorch_transforms_active():
+        values = run(call, task, scores, wants_columns=torch.is_grad_enabled())[0]
+        return values if scale is None else (values.sum() * scale).to(scores.dtype)
+    if scores.requires_grad and torch.is_grad_enabled():
+        values = _RowValues.apply(scores, call, task, scale)
+        return values
+    job = Job(task, call.inputs, _plain(scores), wants_columns=False, scale=scale)
+    return call.evaluator.run(call.kernel, job)[0]
 
 
 def run(
     call: Call,
     task: Task,
     scores: Tensor,
-    wants_columns: bool = True,
     direction: Tensor | None = None,
+    wants_columns: bool = True,
     seed: int = 0,
-) -> tuple[Tensor, Tensor]:
-    # The custom operator costs more than a small circuit does, so eager calls go around it.
-    if torch.compiler.is_compiling():
-        key, kernel, inputs = call.evaluator.key, call.kernel, call.inputs
-        pair: tuple[Tensor, Tensor] = evaluate(
-            scores, direction, key, kernel, inputs, task.value, wants_columns, seed
-        )
-        return pair
-    if direction is not None:
-        direction = _plain(direction.to(scores.dtype))
-    job = Job(task, call.inputs, _plain(scores), wants_columns, direction, seed)
-    return call.evaluator.run(call.kernel, job)
+) -> Pair:
+    """The rows' values and the columns' results, with every derivative that the task has."""
+    settings = (call.evaluator.key, call.kernel, call.inputs, task.value, wants_columns, seed)
+    pair: Pair
+    if _captured(scores):
+        pair = evaluate(scores, direction, *settings)
+    elif (
+        torch.is_grad_enabled() and scores.requires_grad
+    ) or torch._C._are_functorch_transforms_active():
+        pair = _Evaluate.apply(scores, direction, *settings)
+    else:
+        pair = _evaluate(scores, direction, *settings)
+    return pair
+
+
+def _captured(scores: Tensor) -> bool:
+    """Whether something records the operations, and would miss a kernel's raw writes."""
+    return torch.compiler.is_compiling() or type(scores) not in _ORDINARY or torch.jit.is_tracing()
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -72,63 +74,28 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 class _RowValues(torch.autograd.Function):
+    """The kernel finds the gradient while the rows are in cache, and `backward` hands it over."""
+
     @staticmethod
     def forward(ctx: Any, scores: Tensor, call: Call, task: Task, scale: float | None) -> Tensor:
-        values, gradient = run(call, task, scores)
-        ctx.save_for_backward(scores, gradient)
+        job = Job(task, call.inputs, _plain(scores), scale=scale)
+        values, ctx.gradient = call.evaluator.run(call.kernel, job)
+        ctx.save_for_backward(scores)
         ctx.settings = call, task, scale
-        return values if scale is None else values.sum().mul_(scale).to(scores.dtype)
+        return values
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (scores, gradient), (call, task, scale) = ctx.saved_tensors, ctx.settings
-        if torch.is_grad_enabled():
-            gradient = _Gradient.apply(scores, gradient, call, task)
-        factor = upstream.to(gradient.dtype)[:, None] if scale is None else upstream * scale
-        return gradient * factor, None, None, None
+        call, task, scale = ctx.settings
+        gradient, ctx.gradient = ctx.gradient, None
+        if gradient is None or torch.is_grad_enabled():  # retain_graph, or create_graph
+            gradient = run(call, task, ctx.saved_tensors[0])[1] * (1.0 if scale is None else scale)
+        elif scale is not None and upstream.is_cpu and upstream.item() == 1.0:
+            return gradient, None, None, None
+        return gradient * upstream.to(gradient.dtype)[..., None], None, None, None
 
 
-class _Gradient(torch.autograd.Function):
-    """A gradient that is already computed, with its own derivative for `create_graph=True`."""
-
-    @staticmethod
-    def forward(ctx: Any, scores: Tensor, gradient: Tensor, call: Call, task: Task) -> Tensor:
-        ctx.save_for_backward(scores)
-        ctx.settings = call, task
-        return gradient.clone()
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, direction: Tensor) -> tuple[Tensor | None, ...]:
-        (scores,), (call, task) = ctx.saved_tensors, ctx.settings
-        if task is not Task.LOG_PROB or call.inputs != "logits":
-            raise UnsupportedError("only log_prob on logits has a second derivative")
-        # The gradient is the marginals with the rules, less those without.
-        possible, with_rules = run(call, Task.COVARIANCE, scores, direction=direction)
-        free = call._replace(evaluator=call.evaluator.unconstrained)
-        without = run(free, Task.COVARIANCE, scores, direction=direction)[1]
-        return (with_rules - without) * (possible > -torch.inf)[:, None], None, None, None
-
-
-class _Marginals(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, scores: Tensor, call: Call) -> Tensor:
-        ctx.save_for_backward(scores)
-        ctx.call = call
-        return run(call, Task.MARGINALS, scores)[1]
-
-    @staticmethod
-    def backward(ctx: Any, direction: Tensor) -> tuple[Tensor | None, ...]:
-        (scores,) = ctx.saved_tensors
-        with torch.no_grad():
-            gradient = run(ctx.call, Task.COVARIANCE, scores, direction=direction)[1]
-        if torch.is_grad_enabled():
-            gradient = _Gradient.apply(scores, gradient, ctx.call, Task.MARGINALS)
-        return gradient, None
-
-
-@torch.library.custom_op("kcompile::evaluate", mutates_args=())
-def evaluate(
+def _evaluate(
     scores: Tensor,
     direction: Tensor | None,
     key: str,
@@ -137,42 +104,73 @@ def evaluate(
     task: str,
     wants_columns: bool,
     seed: int,
-) -> tuple[Tensor, Tensor]:
+) -> Pair:
     evaluator = evaluator_by_key(key)
     shaped = scores.shape[1:] == (evaluator.columns,)
     if not shaped or scores.dtype not in (torch.float32, torch.float64):
         raise UnsupportedError("the scores do not fit the circuit")
-    if direction is not None or task == Task.COVARIANCE:
-        direction = _plain(torch.broadcast_to(direction, scores.shape).to(scores))  # type: ignore[arg-type]
+    if direction is not None:
+        direction = _plain(direction.to(scores).expand_as(scores))
+    elif task == Task.COVARIANCE:
+        raise UnsupportedError("a covariance needs a direction")
     job = Job(Task(task), inputs, _plain(scores), wants_columns, direction, seed)
     return evaluator.run(kernel, job)
 
 
-@evaluate.register_fake
-def _shapes(scores: Tensor, _direction: Tensor | None, *settings: Any) -> tuple[Tensor, Tensor]:
+def _shapes(scores: Tensor, _direction: Tensor | None, *settings: Any) -> Pair:
     *_, wants_columns, _seed = settings
     values = scores.new_empty(scores.shape[0], dtype=torch.float64)
     return values, scores.new_empty(scores.shape if wants_columns else (0,))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    scores, _direction, *ctx.call, ctx.task, wants_columns, _seed = inputs
-    values, columns = output
-    has_gradient = wants_columns and ctx.task in (Task.LOG_PROB, Task.ENTROPY)
-    if ctx.task == Task.MARGINALS:
-        ctx.mark_non_differentiable(values)
-    else:
-        ctx.mark_non_differentiable(*([columns] if has_gradient else output))
-    ctx.save_for_backward(scores if ctx.task == Task.MARGINALS else columns)
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Pair) -> None:
+    scores, _direction, key, kernel, form, task, *_ = inputs
+    ctx.settings = key, kernel, form, task
+    ctx.set_materialize_grads(False)
+    if task not in (Task.LOG_PROB, Task.ENTROPY):
+        ctx.mark_non_differentiable(output[0])
+    ctx.save_for_backward(scores, output[1])
 
 
-def _backward(ctx: Any, by_value: Tensor, by_column: Tensor) -> tuple[Tensor | None, ...]:
-    (saved,) = ctx.saved_tensors
-    if ctx.task == Task.MARGINALS:
-        gradient = evaluate(saved, by_column, *ctx.call, Task.COVARIANCE.value, True, 0)[1]
-    else:
-        gradient = saved * by_value.to(saved.dtype)[:, None]
+def _backward(ctx: Any, by_value: Tensor | None, by_column: Tensor | None) -> tuple[Any, ...]:
+    (scores, columns), (key, kernel, inputs, task) = ctx.saved_tensors, ctx.settings
+    call, gradient = Call(evaluator_by_key(key), kernel, inputs), None
+    if by_column is not None:
+        if task != Task.MARGINALS and (task, inputs) != (Task.LOG_PROB, "logits"):
+            raise UnsupportedError("only log_prob on logits has a second derivative")
+        log_z, gradient = run(call, Task.COVARIANCE, scores, by_column)
+        if task == Task.LOG_PROB:
+            # The gradient of log Z is the marginals with the rules, less those without.
+            free = call._replace(evaluator=call.evaluator.unconstrained)
+            without = run(free, Task.COVARIANCE, scores, by_column)[1]
+            gradient = (gradient - without) * (log_z > -torch.inf)[:, None]
+    if by_value is not None and task != Task.MARGINALS:
+        first = columns * by_value.to(columns.dtype)[:, None]
+        gradient = first if gradient is None else gradient + first
     return gradient, *[None] * 7
 
 
+class _Evaluate(torch.autograd.Function):
+    forward = staticmethod(_evaluate)
+    setup_context = staticmethod(_remember)
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, scores: Tensor, direction: Tensor | None, *settings: Any) -> Any:
+        """A mapped axis is just more rows."""
+        mapped = [
+            it.expand(info.batch_size, *it.shape) if axis is None else it.movedim(axis, 0)
+            for it, axis in zip((scores, direction), axes, strict=False)
+            if it is not None
+        ]
+        rows = [it.flatten(0, 1) for it in mapped]
+        values, columns = _Evaluate.apply(*[*rows, None][:2], *settings)
+        shape = mapped[0].shape
+        if columns.dim() == 1:
+            return (values.view(shape[:2]), columns), (0, None)
+        return (values.view(shape[:2]), columns.view(shape)), (0, 0)
+
+
+evaluate = torch.library.custom_op("kcompile::evaluate", _evaluate, mutates_args=())
+evaluate.register_fake(_shapes)
 evaluate.register_autograd(_backward, setup_context=_remember)

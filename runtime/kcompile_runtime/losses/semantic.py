@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from kcompile_runtime.kernels.operators import scaled_log_prob
+from kcompile_runtime.kernels.interface import Task
+from kcompile_runtime.kernels.operators import row_values
 from kcompile_runtime.losses.base import CircuitLoss
 from kcompile_runtime.tensors import Given, Tensors
 
@@ -29,4 +30,4 @@ class SemanticLoss(CircuitLoss):
         ):
             return self.finish(0.0 - rules.log_weight(scores.matrix, self.inputs), scores)
         scale = -1 / rows if self.reduction == "mean" and rows else -1.0
-        return scaled_log_prob(rules.call(self.inputs), scores.matrix, scale)
+        return row_values(rules.call(self.inputs), Task.LOG_PROB, scores.matrix, scale)

@@ -206,7 +206,9 @@ class Code:
         return (mantissa | (_BIAS << _MANTISSA_BITS)).cast("bitcast", self.reals) - 1.0
 
     def _polynomial(self, coefficients: list[float], at: Value) -> Value:
-        result = self.real(coefficients[-1])
-        for coefficient in reversed(coefficients[:-1]):
-            result = result * at + coefficient
-        return result
+        """By Estrin's scheme, whose chain of dependent operations is short."""
+        parts = [self.real(coefficient) for coefficient in coefficients]
+        while len(parts) > 1:
+            pairs = [low + high * at for low, high in zip(parts[::2], parts[1::2], strict=False)]
+            parts, at = pairs + parts[2 * len(pairs) :], at * at
+        return parts[0]

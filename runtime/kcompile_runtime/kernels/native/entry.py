@@ -17,7 +17,7 @@ from kcompile_runtime.kernels.native.code import INT64, Value
 from kcompile_runtime.kernels.native.tile import Arguments, Tile, Variant
 
 
-@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+@intrinsic(prefer_literal=True)
 def _run_tile(_context: Any, name: Any, arguments: Any) -> Any:
     task, inputs, itemsize, lanes, scaled = name.literal_value.split("-")
     variant = Variant(Task(task), inputs, int(itemsize), int(lanes), scaled == "True")
@@ -30,7 +30,7 @@ def _run_tile(_context: Any, name: Any, arguments: Any) -> Any:
     return types.int64(name, arguments), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@intrinsic
 def _fetch_and_add(_context: Any, address: Any, amount: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         counter = builder.inttoptr(values[0], INT64.as_pointer())
@@ -41,7 +41,7 @@ def _fetch_and_add(_context: Any, address: Any, amount: Any) -> Any:
 
 @cache
 def entry_point(variant: Variant) -> Callable[..., bool]:
-    """A function that claims tiles from a shared counter until none is left.
+    """A function that claims tiles until none is left, from a counter behind the values.
 
     If plain numbers cannot hold a tile, it stops the other threads too and gives False.
     """
@@ -56,13 +56,14 @@ def entry_point(variant: Variant) -> Callable[..., bool]:
         results: int,
         rows: int,
         seed: int,
-        counter: int,
+        scale: float,
     ) -> bool:
+        counter = values + 8 * rows
         while True:
             row = _fetch_and_add(counter, lanes)
             if row >= rows:
                 return True
-            arguments = (tape, scratch, scores, direction, values, results, rows, seed, row)
+            arguments = (tape, scratch, scores, direction, values, results, rows, seed, row, scale)
             if not _run_tile(name, arguments):
                 _fetch_and_add(counter, rows)
                 return False

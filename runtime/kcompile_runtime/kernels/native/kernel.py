@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
+from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -21,6 +21,7 @@ from kcompile_runtime.kernels.plan import Plan
 
 _LANES, _FEW_LANES = 16, 4
 _CACHE_LINE = 64
+_ZERO = array("d", [0.0])
 _WORK_FOR_A_THREAD = 1_500_000
 """Tape entries times rows. Less takes about as long as waking a thread."""
 
@@ -45,35 +46,38 @@ class NativeKernel:
 
     def run(self, job: Job) -> tuple[Tensor, Tensor]:
         scores = job.scores
-        values = scores.new_empty(scores.shape[0], dtype=torch.float64)
         results = torch.empty_like(scores) if job.wants_columns else scores.new_empty(0)
         # Redoing the whole batch keeps the result independent of how threads shared it.
-        if not self._attempt(job, values, results, scaled=False):
-            self._attempt(job, values, results, scaled=True)
-        return values, results
+        values = self._attempt(job, results, False) or self._attempt(job, results, True)
+        values[-1] = 0.0
+        if job.scale is None:
+            return torch.frombuffer(values, dtype=torch.float64)[:-1].clone(), results
+        return torch.scalar_tensor(0.0 + job.scale * sum(values), dtype=scores.dtype), results
 
-    def _attempt(self, job: Job, values: Tensor, results: Tensor, scaled: bool) -> bool:
-        rows = values.shape[0]
+    def _attempt(self, job: Job, results: Tensor, scaled: bool) -> array[float]:
+        """The rows' values and the threads' counter, or nothing if plain numbers underflow."""
+        rows = job.scores.shape[0]
         lanes = _FEW_LANES if rows <= _FEW_LANES else _LANES
         variant = Variant(job.task, job.inputs, job.scores.element_size(), lanes, scaled)
-        work = (entry_point(variant), variant, job, values, results, ctypes.c_int64())
+        # On a small circuit, each tensor operation spared is a tenth of the whole call.
+        values = _ZERO * (rows + 1)
+        work = (entry_point(variant), variant, job, values, results)
         threads = rows * self._work // _WORK_FOR_A_THREAD
         if threads < 2:
-            return self._work_off(*work)
+            return values if self._work_off(*work) else array("d")
         threads = min(threads, -(-rows // lanes), torch.get_num_threads())
         helpers = [_pool().submit(self._work_off, *work) for _ in range(threads - 1)]
         outcomes = [self._work_off(*work)]
         outcomes += [helper.result() for helper in helpers if not helper.cancel()]
-        return all(outcomes)
+        return values if all(outcomes) else array("d")
 
     def _work_off(
         self,
         function: Callable[..., bool],
         variant: Variant,
         job: Job,
-        values: Tensor,
+        values: array[float],
         results: Tensor,
-        counter: ctypes.c_int64,
     ) -> bool:
         size = variant.scratch_bytes(self._slots, self._columns) + _CACHE_LINE
         try:
@@ -88,11 +92,11 @@ class NativeKernel:
             self._address,
             job.scores.data_ptr(),
             0 if job.direction is None else job.direction.data_ptr(),
-            values.data_ptr(),
+            values.buffer_info()[0],
             results.data_ptr() if job.wants_columns else 0,
-            values.shape[0],
+            len(values) - 1,
             job.seed,
-            ctypes.addressof(counter),
+            1.0 if job.scale is None else job.scale,
         )
         self._spare.append((scratch, address))
         return finished

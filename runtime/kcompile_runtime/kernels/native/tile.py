@@ -49,6 +49,7 @@ class Arguments(NamedTuple):
     rows: Value
     seed: Value
     first_row: Value
+    scale: Value
 
 
 class Tile:
@@ -64,6 +65,7 @@ class Tile:
         self.scores = arguments.scratch + self.header[Header.SLOTS] * variant.slot_bytes
         self.direction = self.scores + columns * self.rows.column_bytes
         self.marks = self.direction + columns * self.rows.column_bytes
+        self.scale = code.splat(arguments.scale)
         self.offset = Cell(code.real(0.0))
 
     def write(self) -> Value:
@@ -236,7 +238,8 @@ class TileVariable:
         return self._tile.rows.read(self._tile.direction, self._column + column)
 
     def emit(self, column: Index, result: Value) -> None:
-        self._tile.rows.write(self._tile.scores, self._column + column, result)
+        tile = self._tile
+        tile.rows.write(tile.scores, self._column + column, result * tile.scale)
 
     def weight(self, value: Index) -> Parts:
         return self._tile.load(self._slot(value))
