@@ -40,7 +40,7 @@ def own_compilation(name: str, data: Path) -> kcompile.Rules:
         )
     hierarchy = load_hmc(data / "hmc/cellcycle_FUN")
     labels = sorted([*hierarchy.labels, "root"], key=lambda label: (label.count("/"), label))
-    parents = {label: "root" for label in hierarchy.labels} | dict(hierarchy.parents)
+    parents = dict.fromkeys(hierarchy.labels, "root") | dict(hierarchy.parents)
     pairs = [(labels.index(child), labels.index(parent)) for child, parent in parents.items()]
     return kcompile.compile_text(
         f"""domain Label = 0..{len(labels) - 1}
@@ -50,12 +50,14 @@ def own_compilation(name: str, data: Path) -> kcompile.Rules:
     )
 
 
-def klay_loss(sdd: Path, device: str = "cpu", compiled: bool = False) -> Callable[[Tensor], Tensor]:
+def klay_loss(
+    file: Path, device: str = "cpu", compiled: bool = False
+) -> Callable[[Tensor], Tensor]:
     """Semantic loss on logits. `compiled` is KLay's own `torch.compile`, with CUDA graphs."""
     import klay
 
     circuit = klay.Circuit()
-    circuit.add_sdd_from_file(str(sdd))
+    (circuit.add_sdd_from_file if file.suffix == ".sdd" else circuit.add_d4_from_file)(str(file))
     if compiled:
         # Otherwise earlier circuits count against the limit on recompilations.
         torch.compiler.reset()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import groupby
 from math import inf, prod
 from typing import NamedTuple
 
@@ -10,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kcompile_runtime.errors import check_choice
+from kcompile_runtime.errors import InputError, check_choice
 from kcompile_runtime.ir.program import Program
-from kcompile_runtime.ir.symbols import Domain, Kind, Role, Variable
+from kcompile_runtime.ir.symbols import Kind, Role, Variable
 from kcompile_runtime.tensors import (
     INPUTS,
+    UNKNOWN,
     Batch,
     Given,
     Layout,
@@ -52,8 +52,8 @@ class Columns(nn.Module):
         super().__init__()
         self.layout = layout
         self.givens = program.discrete(Role.GIVEN)
-        self._merged = Layout(Program({}, {}, _merge(layout.outputs), ()))
-        outputs = self._merged.outputs
+        self._outputs = program.discrete(Role.OUTPUT)
+        outputs = layout.outputs
         repeats = [it.elements for it in outputs]
         widths = np.repeat(np.array([it.width for it in outputs], np.int64), repeats)
         kinds = np.array([it.kind for it in outputs], str).repeat(repeats)
@@ -98,26 +98,35 @@ class Columns(nn.Module):
             parts.append(weights.to(flat).expand(flat.shape[0], -1))
         return Scores(parts[0] if len(parts) == 1 else torch.cat(parts, 1), shape, flat)
 
-    def targets(self, y: Tensors) -> tuple[Tensor, tuple[int, ...]]:
-        """The position of each discrete output, or -1, as [rows, variables]; and the batch shape."""
-        layout = self._merged if isinstance(y, Tensor) else self.layout
+    def target(self, y: Tensors, scores: Scores) -> Tensor:
+        """A flat target with the columns of the scores. A flat one's values are not checked."""
+        matrix = scores.matrix
         if isinstance(y, Tensor):
             self.layout.check_flat(y)
-        batch = layout.assignments(y, partial=True)
-        parts = [_as_matrix(batch, it) for it in layout.outputs if it.kind is not Kind.REAL]
-        none = torch.zeros(prod(batch.shape), 0, dtype=torch.int64, device=batch.device)
-        return torch.cat([none, *parts], 1), batch.shape
-
-    def observe(self, matrix: Tensor, positions: Tensor, inputs: str) -> Tensor:
-        """The matrix with all the probability on each position that is known."""
-        device = matrix.device
-        seen = positions[:, self.variables.to(device)]
-        if inputs == "logits":
-            certain, excluded = inf, -inf
+            shape, parts = (
+                y.shape[:-1],
+                [self._discrete(y.detach().reshape(y.shape[:-1].numel(), y.shape[-1]))],
+            )
         else:
-            certain, excluded = (1.0, 0.0) if inputs == "probs" else (0.0, -inf)
-        fixed = torch.where(seen == self.values.to(device), certain, excluded)
-        return self._with_outputs(matrix, torch.where(seen < 0, matrix[:, : self.count], fixed))
+            batch = self.layout.assignments(y, partial=True)
+            shape = torch.Size(batch.shape)
+            parts = [_one_hot(_as_matrix(batch, it), it, matrix) for it in self._outputs]
+        if shape != scores.shape:
+            raise InputError(
+                f"the target has batch shape {list(shape)}, but x has {list(scores.shape)}"
+            )
+        if matrix.shape[1] > self.count or not parts:
+            parts.append(torch.full_like(matrix[:, self.count :], UNKNOWN))
+        return (
+            parts[0].to(matrix)
+            if len(parts) == 1
+            else torch.cat([it.to(matrix) for it in parts], 1)
+        )
+
+    def positions(self, y: Tensors) -> Tensor:
+        """A checked target as [rows, discrete output variables], with -1 for unknown."""
+        batch = self.layout.assignments(y, partial=True)
+        return torch.cat([_as_matrix(batch, it) for it in self._outputs], 1)
 
     def as_logits(self, matrix: Tensor, inputs: str) -> Tensor:
         if inputs == "logits":
@@ -165,14 +174,10 @@ def _as_matrix(batch: Batch, variable: Variable) -> Tensor:
     return batch.rows(variable).reshape(prod(batch.shape), variable.elements)
 
 
-def _merge(outputs: list[Variable]) -> dict[str, Variable]:
-    """Neighbours of one type as one array, so that a flat tensor costs no step for each."""
-    merged = {}
-    for _, group in groupby(outputs, lambda it: (it.kind, it.width)):
-        first, *rest = alike = list(group)
-        if rest:
-            axis = Domain("", range(sum(it.elements for it in alike)))
-            name = f"{first.name} … {rest[-1].name}"
-            first = Variable(name, first.role, first.kind, (axis,), first.domain)
-        merged[first.name] = first
-    return merged
+def _one_hot(positions: Tensor, variable: Variable, like: Tensor) -> Tensor:
+    positions = positions.to(like.device)
+    if not variable.domain:
+        return positions.to(like).masked_fill_(positions < 0, UNKNOWN)
+    columns = like.new_zeros(*positions.shape, variable.width)
+    columns.scatter_(2, positions.clamp(min=0)[..., None], 1.0)
+    return columns.masked_fill_(positions[..., None] < 0, UNKNOWN).flatten(1)

@@ -110,6 +110,27 @@ def test_a_target_that_breaks_a_rule_names_the_row_and_the_rule(rules):
         kcompile.ConstrainedNLLLoss(rules)(torch.zeros(2, 10), target, {"floor": 5})
 
 
+@pytest.mark.parametrize("kernel", ["numba", "torch"])
+@pytest.mark.parametrize(
+    ("column", "value", "name"),
+    [
+        (0, 2, "on"),
+        (1, 0.5, "on"),
+        (0, -1, "on"),
+        (2, 1, "size"),
+        (3, 0, "size"),
+        (4, -100, "level"),
+    ],
+)
+def test_a_malformed_flat_target_is_named(rules, kernel, column, value, name):
+    target = torch.tensor([1.0, 0, 0, 1, 0, 0, 1, 0, 0, 1])
+    loss = kcompile.ConstrainedNLLLoss(kcompile.Rules(rules.compiled, kernel))
+    assert loss(torch.zeros(10), target, {"floor": 4}).isfinite()
+    target[column] = value
+    with pytest.raises(kcompile.InputError, match=f"'{name}' must"):
+        loss(torch.zeros(10), target, {"floor": 4})
+
+
 def test_a_partial_target_may_break_a_chain_of_rules():
     chain = kcompile.compile_text("output a, b, c: bool\nrule ab: a -> b\nrule bc: b -> c")
     with pytest.raises(kcompile.InputError, match=r"rules 'ab' .*, 'bc'"):

@@ -121,7 +121,7 @@ def evaluate(term: Term, scope: Scope) -> Any:
 def recoding(term: Term, program: Program) -> Ints:
     """The table that a RECODE applies to a code."""
     source, target = (program.domains[name] for name in term.value)
-    known = target.position_by_value
+    known: Mapping[Any, int] = target.position_by_value
     return np.array([known.get(it, -1 - at) for at, it in enumerate(source.values or ())], np.int64)
 
 
@@ -198,7 +198,9 @@ def _position(term: Term, codes: Ints, scope: Scope) -> Ints:
     raise SourceError(
         f"index {shown} is out of range: it is not in {domain.name}",
         term.span,
-        "narrow the quantifier's range, or leave such instances out with 'where'",
+        None
+        if index.op is Op.NUMBER
+        else "narrow the quantifier's range, or leave such instances out with 'where'",
     )
 
 

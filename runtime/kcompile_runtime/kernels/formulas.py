@@ -14,6 +14,7 @@ from math import inf, nan
 
 from kcompile_runtime.kernels.interface import Arithmetic, Index, Number, Real, Task, Variables
 from kcompile_runtime.kernels.plan import Source
+from kcompile_runtime.tensors import UNKNOWN
 
 ByValue = Callable[[Index], Real]
 
@@ -36,12 +37,10 @@ class Formulas:
             )
             return
         # NaN must reach the loss even from a variable that no rule mentions.
-        if it.source is Source.CHOICE:
-            it.add_to_row(it.total(lambda k: where(it.score(k) == it.score(k), 0.0, nan)))
-            self._weigh_choice(it)
-        else:
-            it.add_to_row(where(it.score(0) == it.score(0), 0.0, nan))
-            self._weigh_bool(it)
+        it.add_to_row(_over_columns(it, lambda k: where(it.score(k) == it.score(k), 0.0, nan)))
+        self._weigh_prediction(it)
+        if self.task is Task.JOINT:
+            self._observe(it)
         if self.task.dual:
             feature = self._feature(it)
             mean = self._mean(it, feature)
@@ -86,6 +85,36 @@ class Formulas:
 
     def _form(self, it: Variables) -> str:
         return "logits" if it.source is Source.INDICATOR else self.inputs
+
+    def _weigh_prediction(self, it: Variables) -> None:
+        (self._weigh_choice if it.source is Source.CHOICE else self._weigh_bool)(it)
+
+    def _observe(self, it: Variables) -> None:
+        """Where the target is known, make it certain, and charge the row for its weight."""
+        numbers, where = self.numbers, self.numbers.where
+        known, is_target = self._target(it)
+
+        def misses(wanted: Callable[[Real], Real]) -> Real:
+            return _over_columns(it, lambda k: where(wanted(it.direction(k)), 0.0, 1.0))
+
+        one_hot = misses(lambda entry: (entry == 0.0) | (entry == 1.0)) == 0.0
+        if it.source is Source.CHOICE:
+            one_hot = one_hot & (it.total(it.direction) == 1.0)
+        valid = one_hot | (misses(lambda entry: entry == UNKNOWN) == 0.0)
+        charge = it.total(lambda k: where(is_target(k), numbers.log(it.weight(k)), 0.0))
+        it.add_to_row(where(valid, charge, nan))
+
+        def certain(k: Index) -> Number:
+            return numbers.select(is_target(k), numbers.one, numbers.zero)
+
+        it.each(lambda k: it.set_weight(k, numbers.select(known, certain(k), it.weight(k))))
+
+    def _target(self, it: Variables) -> tuple[Real, ByValue]:
+        """Whether the target is known, and whether it is a value."""
+        known = it.direction(0) >= 0.0
+        if it.source is Source.CHOICE:
+            return known, lambda k: it.direction(k) == 1.0
+        return known, lambda k: it.direction(0) == it.position(k)
 
     def _weigh_bool(self, it: Variables) -> None:
         numbers, score = self.numbers, it.score(0)
@@ -186,6 +215,8 @@ class Formulas:
         entropy's other terms cancel.
         """
         numbers = self.numbers
+        if self.task is Task.JOINT:
+            return self._joint_derivatives(it)
         if not self.task.dual:
             return lambda k: numbers.real(it.adjoint(k)), self._flow(it)
         free = 1.0 - it.total(self._flow(it))
@@ -205,3 +236,19 @@ class Formulas:
             return centred * free + numbers.tangent(shifted)
 
         return by_weight, by_log_weight
+
+    def _joint_derivatives(self, it: Variables) -> tuple[ByValue, ByValue]:
+        """A known variable counts only through its charge, so its own weights come back."""
+        numbers, where = self.numbers, self.numbers.where
+        self._weigh_prediction(it)
+        (known, is_target), flow = self._target(it), self._flow(it)
+
+        def by_weight(k: Index) -> Real:
+            by_charge = where(is_target(k), numbers.real(numbers.inverse(it.weight(k))), 0.0)
+            return where(known, by_charge, numbers.real(it.adjoint(k)))
+
+        return by_weight, lambda k: where(known, where(is_target(k), 1.0, 0.0), flow(k))
+
+
+def _over_columns(it: Variables, term: ByValue) -> Real:
+    return it.total(term) if it.source is Source.CHOICE else term(0)

@@ -22,6 +22,7 @@ class Task(StrEnum):
     """What a kernel computes: a value for each row, and a result for each column."""
 
     LOG_PROB = "log_prob"  # log Z, and its gradient
+    JOINT = "joint"  # the same, of what agrees with the target in `direction`; NaN if malformed
     MARGINALS = "marginals"  # log Z, and the marginals
     COVARIANCE = "covariance"  # the gradient of direction · marginals
     ENTROPY = "entropy"  # the entropy, and its gradient
@@ -32,6 +33,11 @@ class Task(StrEnum):
     def dual(self) -> bool:
         """Whether numbers carry a derivative along one direction."""
         return self in (Task.COVARIANCE, Task.ENTROPY)
+
+    @property
+    def directed(self) -> bool:
+        """Whether the job has a `direction`."""
+        return self in (Task.COVARIANCE, Task.JOINT)
 
     @property
     def descends(self) -> bool:
@@ -48,8 +54,8 @@ class Job(NamedTuple):
     task: Task
     inputs: str
     scores: Tensor
-    wants_columns: bool = True
     direction: Tensor | None = None
+    wants_columns: bool = True
     seed: int = 0
     scale: float | None = None
 

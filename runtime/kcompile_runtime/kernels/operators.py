@@ -28,17 +28,20 @@ class Call(NamedTuple):
     inputs: str
 
 
-def row_values(call: Call, task: Task, scores: Tensor, scale: float | None = None) -> Tensor:
-    """LOG_PROB or ENTROPY of each row in float64, or their sum times `scale` in the scores' type."""
+def row_values(
+    call: Call, task: Task, scores: Tensor, target: Tensor | None = None, scale: float | None = None
+) -> Tensor:
+    """Each row's value in float64, or the values' sum times `scale` in the scores' type."""
     values: Tensor
     if _captured(scores) or torch._C._are_functorch_transforms_active():
-        values = run(call, task, scores, wants_columns=torch.is_grad_enabled())[0]
+        values = run(call, task, scores, target, wants_columns=torch.is_grad_enabled())[0]
         return values if scale is None else (values.sum() * scale).to(scores.dtype)
-    if scores.requires_grad and torch.is_grad_enabled():
-        values = _RowValues.apply(scores, call, task, scale)
-        return values
-    job = Job(task, call.inputs, _plain(scores), wants_columns=False, scale=scale)
-    return call.evaluator.run(call.kernel, job)[0]
+    learns = scores.requires_grad and torch.is_grad_enabled()
+    job = _job(task, call.inputs, scores, target, learns, 0, scale)
+    values = (
+        _RowValues.apply(scores, call, job) if learns else call.evaluator.run(call.kernel, job)[0]
+    )
+    return values
 
 
 def run(
@@ -68,6 +71,14 @@ def _captured(scores: Tensor) -> bool:
     return torch.compiler.is_compiling() or type(scores) not in _ORDINARY or torch.jit.is_tracing()
 
 
+def _job(task: Task, inputs: str, scores: Tensor, direction: Tensor | None, *more: Any) -> Job:
+    if direction is not None:
+        direction = _plain(direction.to(scores).expand_as(scores))
+    elif task.directed:
+        raise UnsupportedError(f"the task '{task}' needs a direction")
+    return Job(task, inputs, _plain(scores), direction, *more)
+
+
 def _plain(tensor: Tensor) -> Tensor:
     """Contiguous memory that holds the values themselves."""
     return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
@@ -77,11 +88,10 @@ class _RowValues(torch.autograd.Function):
     """The kernel finds the gradient while the rows are in cache, and `backward` hands it over."""
 
     @staticmethod
-    def forward(ctx: Any, scores: Tensor, call: Call, task: Task, scale: float | None) -> Tensor:
-        job = Job(task, call.inputs, _plain(scores), scale=scale)
+    def forward(ctx: Any, scores: Tensor, call: Call, job: Job) -> Tensor:
         values, ctx.gradient = call.evaluator.run(call.kernel, job)
-        ctx.save_for_backward(scores)
-        ctx.settings = call, task, scale
+        ctx.save_for_backward(scores, job.direction)
+        ctx.settings = call, job.task, job.scale
         return values
 
     @staticmethod
@@ -89,10 +99,10 @@ class _RowValues(torch.autograd.Function):
         call, task, scale = ctx.settings
         gradient, ctx.gradient = ctx.gradient, None
         if gradient is None or torch.is_grad_enabled():  # retain_graph, or create_graph
-            gradient = run(call, task, ctx.saved_tensors[0])[1] * (1.0 if scale is None else scale)
+            gradient = run(call, task, *ctx.saved_tensors)[1] * (1.0 if scale is None else scale)
         elif scale is not None and upstream.is_cpu and upstream.item() == 1.0:
-            return gradient, None, None, None
-        return gradient * upstream.to(gradient.dtype)[..., None], None, None, None
+            return gradient, None, None
+        return gradient * upstream.to(gradient.dtype)[..., None], None, None
 
 
 def _evaluate(
@@ -109,12 +119,7 @@ def _evaluate(
     shaped = scores.shape[1:] == (evaluator.columns,)
     if not shaped or scores.dtype not in (torch.float32, torch.float64):
         raise UnsupportedError("the scores do not fit the circuit")
-    if direction is not None:
-        direction = _plain(direction.to(scores).expand_as(scores))
-    elif task == Task.COVARIANCE:
-        raise UnsupportedError("a covariance needs a direction")
-    job = Job(Task(task), inputs, _plain(scores), wants_columns, direction, seed)
-    return evaluator.run(kernel, job)
+    return evaluator.run(kernel, _job(Task(task), inputs, scores, direction, wants_columns, seed))
 
 
 def _shapes(scores: Tensor, _direction: Tensor | None, *settings: Any) -> Pair:
@@ -127,7 +132,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Pair) -> None:
     scores, _direction, key, kernel, form, task, *_ = inputs
     ctx.settings = key, kernel, form, task
     ctx.set_materialize_grads(False)
-    if task not in (Task.LOG_PROB, Task.ENTROPY):
+    if task not in (Task.LOG_PROB, Task.JOINT, Task.ENTROPY):
         ctx.mark_non_differentiable(output[0])
     ctx.save_for_backward(scores, output[1])
 
@@ -137,7 +142,9 @@ def _backward(ctx: Any, by_value: Tensor | None, by_column: Tensor | None) -> tu
     call, gradient = Call(evaluator_by_key(key), kernel, inputs), None
     if by_column is not None:
         if task != Task.MARGINALS and (task, inputs) != (Task.LOG_PROB, "logits"):
-            raise UnsupportedError("only log_prob on logits has a second derivative")
+            raise UnsupportedError(
+                "only SemanticLoss and log_prob, on logits, have a second derivative"
+            )
         log_z, gradient = run(call, Task.COVARIANCE, scores, by_column)
         if task == Task.LOG_PROB:
             # The gradient of log Z is the marginals with the rules, less those without.

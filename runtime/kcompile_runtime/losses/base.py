@@ -53,7 +53,7 @@ class RuleLoss(Loss):
 
 
 class CircuitLoss(RuleLoss):
-    """A loss that a circuit computes. It is +inf on an impossible row, or 0 with `zero_infinity`."""
+    """A loss from a circuit. It is +inf on an impossible row, or 0 with `zero_infinity`."""
 
     needs_exact = True
 

@@ -30,4 +30,4 @@ class SemanticLoss(CircuitLoss):
         ):
             return self.finish(0.0 - rules.log_weight(scores.matrix, self.inputs), scores)
         scale = -1 / rows if self.reduction == "mean" and rows else -1.0
-        return row_values(rules.call(self.inputs), Task.LOG_PROB, scores.matrix, scale)
+        return row_values(rules.call(self.inputs), Task.LOG_PROB, scores.matrix, scale=scale)

@@ -194,8 +194,7 @@ class Code:
         near_one = positive * scale
         ratio = (near_one - 1.0) / (near_one + 1.0)
         series = [2 / (2 * n + 1) for n in range(self._log_terms)]
-        logarithm = ratio * self._polynomial(series, ratio * ratio) + exponent * LN2
-        return self.where(positive == 0.0, -math.inf, logarithm)
+        return ratio * self._polynomial(series, ratio * ratio) + exponent * LN2
 
     def uniform(self, counter: Value) -> Value:
         """A number in [0, 1) from each 64-bit counter, by SplitMix64's mixing function."""

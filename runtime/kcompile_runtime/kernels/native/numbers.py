@@ -14,10 +14,10 @@ class Plain:
     """A float64, and its tangent if numbers are dual.
 
     No slot exceeds 1, nor does the root's derivative by any slot, so underflow moves the root by
-    under 1e-307 a term. That is far below rounding while the root is above `SMALLEST_ROOT`.
+    under 1e-307 a term. That is far below rounding while the root is above `SMALLEST`.
     """
 
-    SMALLEST_ROOT = 1e-250
+    SMALLEST = 1e-250
 
     def __init__(self, code: Code, dual: bool) -> None:
         self.code = code
@@ -43,7 +43,7 @@ class Plain:
         return number[1] / number[0]
 
     def log(self, number: Parts) -> Value:
-        return self.code.log(number[0])
+        return self.where(number[0] > self.SMALLEST, self.code.log(number[0]), -inf)
 
     def times(self, left: Parts, right: Parts) -> Parts:
         if self.dual:

@@ -72,7 +72,7 @@ class Tile:
         """Write the code. Its result is 0 if plain numbers would underflow, and else 1."""
         code, numbers, arguments = self.code, self.numbers, self.arguments
         self.rows.gather(arguments.scores, self.scores)
-        if self.task is Task.COVARIANCE:
+        if self.task.directed:
             self.rows.gather(arguments.direction, self.direction)
         self.store(ZERO, numbers.zero)
         self.store(ONE, numbers.one)
@@ -81,7 +81,8 @@ class Tile:
         root = self.load(self.header[Header.ROOT])
         safe = code.integer(0) == 0
         if type(numbers) is Plain:
-            safe = code.bits(root[0] > Plain.SMALLEST_ROOT) == 2**code.lanes - 1
+            held = (root[0] > Plain.SMALLEST) & (self.offset.get() > -inf)
+            safe = code.bits(held) == 2**code.lanes - 1
         with code.when(safe):
             value, log_z = self.formulas.row_value(root, self.offset.get())
             with code.loop(0, code.lanes) as lane:

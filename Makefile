@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The release that the project is developed on. Any from 2.11 on will do.
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: install demo test lint gpu-check
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@
+
+demo: install
+	mkdir -p build
+	$(BIN)/kcompile examples/demo/rules.kr -o build/demo.pt
+	$(BIN)/python -m examples.demo build/demo.pt
+
+test: install
+	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# On a machine with a CUDA card: make gpu-check DATA=the/folder/of/data/sets
+gpu-check: install
+	$(BIN)/python -c "import torch; print(torch.cuda.get_device_name())"
+	$(BIN)/python -m pytest --quiet tests/runtime
+	$(BIN)/python -m pip install --quiet klaycircuits
+	$(BIN)/python -m benchmarks.semantic_loss $(DATA) --device cuda --kernel torch
+	$(BIN)/python -m benchmarks.semantic_loss $(DATA) --device cuda --kernel triton
