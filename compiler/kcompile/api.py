@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 
 from kcompile.budget import DEFAULT_BYTES, DEFAULT_SECONDS, Budget
@@ -11,6 +12,7 @@ from kcompile.pipeline import compile_file, compile_program
 from kcompile.quantities import parse_bytes, parse_seconds
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.files import FilePath
+from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.rules import Rules
 
 
@@ -41,10 +43,11 @@ def compile(
     if isinstance(path, str) and "\n" in path:
         raise InputError("compile takes a file's path", hint="pass rules as text to compile_text")
     budget = _budget(timeout, max_memory)
+    log = ReadLog(budget.check)
     compiled = compile_file(
         path,
         budget,
-        ReadLog(budget.check),
+        log,
         constants=constants,
         part_of=part_of,
         keep=keep,
@@ -52,7 +55,7 @@ def compile(
         split=split,
         circuit=circuit,
     )
-    return Rules(compiled)
+    return _rules(compiled, log)
 
 
 def compile_text(
@@ -71,8 +74,16 @@ def compile_text(
         hint = "pass a file's path to compile" if isinstance(source, Path) else None
         raise InputError(f"the rules must be a str, not {type(source).__name__}", hint=hint)
     budget = _budget(timeout, max_memory)
-    program = parse_program(source, constants, folder=folder, log=ReadLog(budget.check))
-    return Rules(compile_program(program, budget, backend=backend, split=split, circuit=circuit))
+    log = ReadLog(budget.check)
+    program = parse_program(source, constants, folder=folder, log=log)
+    compiled = compile_program(program, budget, backend=backend, split=split, circuit=circuit)
+    return _rules(compiled, log)
+
+
+def _rules(compiled: Compiled, log: ReadLog) -> Rules:
+    for doubt in log.doubts:
+        warnings.warn(doubt, stacklevel=3)
+    return Rules(compiled)
 
 
 def _budget(timeout: float | None, max_memory: int | str | None) -> Budget:

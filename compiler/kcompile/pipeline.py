@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kcompile.backends.portfolio import BACKENDS, compile_cnf
 from kcompile.budget import Budget
-from kcompile.cnf.conflict import unsatisfiable_error
+from kcompile.cnf.conflict import require_satisfiable, unsatisfiable_error
 from kcompile.cnf.encode import encode
 from kcompile.cnf.flatten import to_clauses
 from kcompile.frontend.log import ReadLog
@@ -14,10 +14,8 @@ from kcompile.frontend.program import Constants, Labels, check_options, read_pro
 from kcompile.summary import why_no_circuit
 from kcompile_runtime.errors import InputError, UnsatisfiableError, check_choice
 from kcompile_runtime.files import FilePath
-from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program
-from kcompile_runtime.sat import RuleSolver
 
 
 def compile_file(
@@ -31,22 +29,18 @@ def compile_file(
     backend: str = "auto",
     split: bool = False,
     circuit: bool = True,
-    only_clauses: bool = False,
 ) -> Compiled:
+    """Any kind of input. A circuit file keeps its circuit, as it holds nothing else."""
     path = Path(path)
     _check_strategy(backend, split, circuit)
     if path.suffix.lower() in (".sdd", ".nnf"):
         from kcompile.formats import read_circuit_file
 
         check_options(path, constants, part_of, keep)
-        if not circuit:
-            raise InputError(f"{path} holds only a circuit, so it cannot be compiled without one")
         log.files += [path, path.with_suffix(".vtree")]
         return read_circuit_file(path, budget)
     program = read_program(path, constants, part_of=part_of, keep=keep, log=log)
-    return compile_program(
-        program, budget, backend=backend, split=split, circuit=circuit, only_clauses=only_clauses
-    )
+    return compile_program(program, budget, backend=backend, split=split, circuit=circuit)
 
 
 def compile_program(
@@ -56,34 +50,23 @@ def compile_program(
     backend: str = "auto",
     split: bool = False,
     circuit: bool = True,
-    only_clauses: bool = False,
 ) -> Compiled:
     """Program → ground CNF → circuits, with the plain clauses beside them."""
     _check_strategy(backend, split, circuit)
-    if not (circuit or only_clauses) or why_no_circuit(program):
+    if not circuit or why_no_circuit(program):
         return Compiled(program)
     budget = budget or Budget()
     budget.rules = program.rules
     encoding = encode(program, budget)
     clauses = to_clauses(encoding, budget)
-    if only_clauses:
-        _require_satisfiable(program, clauses, budget)
-        return Compiled(program, (), encoding.indicator_rules, clauses)
     indicators = len(encoding.indicator_rules)
     try:
         circuits = compile_cnf(encoding.cnf, backend, budget, split=split, indicators=indicators)
     except UnsatisfiableError:
         raise unsatisfiable_error(program, clauses, budget) from None
     if len(circuits) > 1:
-        _require_satisfiable(program, clauses, budget)
+        require_satisfiable(program, clauses, budget)
     return Compiled(program, circuits, encoding.indicator_rules, clauses)
-
-
-def _require_satisfiable(program: Program, clauses: Clauses, budget: Budget) -> None:
-    budget.stage = "checking that the rules can hold"
-    solver = RuleSolver(clauses, budget.check)
-    if not solver.solve(solver.rules):
-        raise unsatisfiable_error(program, clauses, budget)
 
 
 def _check_strategy(backend: str, split: bool, circuit: bool) -> None:

@@ -42,7 +42,7 @@ def why_no_circuit(program: Program) -> str | None:
     return None
 
 
-def summary_lines(compiled: Compiled, summary: Summary) -> list[str]:
+def summary_lines(compiled: Compiled, summary: Summary, with_circuit: bool = True) -> list[str]:
     program, count = compiled.program, summary.model_count
     outputs, columns = listing(map(_declared, program.with_role(Role.OUTPUT))), _columns(program)
     facts = [it for it in program.facts.values() if not it.name.startswith("ontology ")]
@@ -54,7 +54,7 @@ def summary_lines(compiled: Compiled, summary: Summary) -> list[str]:
         ("hidden", listing(map(_declared, program.with_role(Role.HIDDEN)))),
         ("facts", listing(f"{fact.name} ({_many(fact.size, 'tuple')})" for fact in facts)),
         ("rules", _rule_counts(program)),
-        ("circuit", _circuit(compiled)),
+        ("circuit", _circuit(compiled) if with_circuit else ""),
         ("models", "" if count is None else _count(count)),
         ("left out", f"axioms by kind: {', '.join(dropped)}" if dropped else ""),
         *(("note", note) for note in summary.notes),
@@ -142,8 +142,6 @@ def _circuit(compiled: Compiled) -> str:
     if compiled.circuits:
         parts = len(compiled.circuits)
         return f"not exact: split into {parts} circuits, whose losses are summed; {edges}"
-    if compiled.clauses:
-        return f"none; {_many(len(compiled.clauses.owners), 'clause')}"
     program = compiled.program
     reason = why_no_circuit(program) or "it was not asked for"
     logical = not all(map(program.is_numeric, program.rules))

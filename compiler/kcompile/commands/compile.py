@@ -56,6 +56,8 @@ def run(arguments: Namespace) -> int:
     output: Path = arguments.output
     suffix = output.suffix.lower()
     written = [output, output.with_suffix(".vtree")] if suffix == ".sdd" else [output]
+    # These formats are made from the rules, so they also serve rules too hard to compile.
+    exported = suffix in (".cnf", ".sdd")
     options.check_output(output, [arguments.file])
     if suffix in _NEVER_WRITTEN:
         raise InputError(f"cannot write a {suffix} file", hint="end -o in .pt, .cnf, .nnf or .sdd")
@@ -66,14 +68,13 @@ def run(arguments: Namespace) -> int:
             budget,
             log,
             backend=arguments.backend,
-            split=arguments.split,
-            circuit=not arguments.no_circuit,
-            only_clauses=suffix in (".cnf", ".sdd"),
+            split=arguments.split and not exported,
+            circuit=not (arguments.no_circuit or exported),
             **options.source_keywords(arguments),
         )
         for path in written:
             options.check_output(path, log.files)
-        summary = None if arguments.quiet else summarize(compiled, log.notes)
+        summary = None if arguments.quiet else summarize(compiled, log.notes + log.doubts)
         if suffix in _FOREIGN:
             from kcompile.formats import write_foreign
 
@@ -87,5 +88,5 @@ def run(arguments: Namespace) -> int:
     elif summary:
         seconds = time.monotonic() - started
         print(f"wrote {' and '.join(map(str, written))} in {seconds:.1f} s")
-        print(*summary_lines(compiled, summary), sep="\n")
+        print(*summary_lines(compiled, summary, not exported), sep="\n")
     return 0

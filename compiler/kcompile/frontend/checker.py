@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 
 from kcompile.frontend.declarations import Declarations
 from kcompile.frontend.defines import Define, check_depth
@@ -136,9 +137,17 @@ def _include(statement: Statement, symbols: Symbols, log: ReadLog) -> Iterable[R
     declarations = (ontology.domains, ontology.facts, ontology.variables)
     for name, declared in (item for table in declarations for item in table.items()):
         # The user's own domain of labels may have the name that the ontology gives its copy.
-        if not (array and name == array.axes[0].name):
-            symbols.declare(name, span, lambda declared=declared: declared)  # type: ignore[misc]
+        if array and name == array.axes[0].name:
+            continue
+        if name in symbols.names:
+            hint = "rename the other one; to use two ontologies, merge them into one file"
+            raise SourceError(f"the ontology declares '{name}', which is taken", span, hint)
+        symbols.declare(name, span, partial(_same, declared))
     return ontology.rules
+
+
+def _same(declared: Declared) -> Declared:
+    return declared
 
 
 def _array_over(statement: Statement, symbols: Symbols) -> Variable | None:

@@ -75,26 +75,32 @@ def select(array: Array, added: Sequence[Meaning]) -> Value | Array:
                 raise SourceError("cannot index a part of an array again", array.span)
             indices[at] = remaining.pop(0)
     indices += remaining
-    rank = sum(len(columns_of(axis)) for axis in variable.axes)
+    rank = sum(map(len, map(columns_of, variable.axes)))
     if len(indices) > rank:
         takes = f"takes {rank} {'index' if rank == 1 else 'indices'}, not {len(indices)}"
         raise SourceError(f"'{variable.name}' {takes if rank else 'is not an array'}", array.span)
     if len(indices) < rank or any(isinstance(index, Slice) for index in indices):
         return Array(variable, tuple(indices), array.span)
-    return _element(variable, indices, array.span)
+    return element(variable, indices, array.span)
 
 
-def _element(variable: Variable, indices: list[Meaning], span: Span) -> Value:
+def element(variable: Variable, indices: list[Meaning], span: Span) -> Value:
     places = []
     remaining = iter(indices)
     for axis in variable.axes:
-        values = [code_for(next(remaining), domain) for domain in columns_of(axis)]
-        codes = tuple(static_integer(value, "an index") for value in values)
-        op = Op.ROW if isinstance(axis, Fact) else Op.POSITION
-        places.append(Term(op, codes, axis.name, values[0].span))
+        if isinstance(axis, Fact):
+            codes = tuple(_index_code(next(remaining), domain) for domain in axis.domains)
+            places.append(Term(Op.ROW, codes, axis.name, span))
+        else:
+            index = next(remaining)
+            places.append(Term(Op.POSITION, (_index_code(index, axis),), axis.name, index.span))
     sort = Sort.REAL if variable.kind is Kind.REAL else Sort.BOOL
     term = Term(Op.VARIABLE, tuple(places), variable.name, span)
     return Value(term, type_of(variable.domain) if variable.domain else sort, span)
+
+
+def _index_code(index: Meaning, domain: Domain) -> Term:
+    return static_integer(code_for(index, domain), "an index")
 
 
 def walk_over(meaning: Meaning, wanted: Sequence[str], names: Names) -> Walk:
@@ -139,7 +145,7 @@ def _walk_array(array: Array, names: Names) -> Walk:
             tests = [_matches(item, index) for item, index in zip(items, own, strict=True)]
             binders += [*walk.binders, *(where(test, span) for part in tests for test in part)]
             indices += items
-    return Walk(tuple(binders), _element(array.variable, indices, span))
+    return Walk(tuple(binders), element(array.variable, indices, span))
 
 
 def _walk_slice(part: Slice, axis: Domain, names: Names) -> Walk:

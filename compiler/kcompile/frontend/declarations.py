@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from functools import partial
 
@@ -32,7 +32,7 @@ from kcompile.frontend.meanings import (
     resolved,
     suggest,
 )
-from kcompile.frontend.symbols import Symbols
+from kcompile.frontend.symbols import Declared, Symbols
 from kcompile.frontend.syntax import Node, Source, Statement, spelling
 from kcompile.frontend.tables import read_table
 from kcompile_runtime.errors import InputError, LimitError, SourceError, Span, listing
@@ -74,7 +74,7 @@ class Declarations:
             return
         token = tree.children[1]
         name = spelling(token)
-        makers = {
+        makers: dict[str, Callable[[str, Statement], Declared]] = {
             "const": self._constant,
             "domain": self._domain,
             "fact": self._fact,
@@ -138,7 +138,7 @@ class Declarations:
         if getattr(node, "data", None) == "file":
             path = source.existing_path(node.children[1], self._log)
             has_header = read_options(node.children[2:], source, ["header"]).get("header")
-            return Domain(name, domains.listed_values(path, bool(has_header)))
+            return Domain(name, domains.listed_values(path, name, has_header, self._log))
         meaning = resolved(self._check(node, source))
         if isinstance(meaning, Whole) and isinstance(meaning.of, Domain):
             return Domain(name, meaning.of.values)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from kcompile.frontend.limits import MAX_EXPANDED_QUANTIFIERS, MAX_EXPANSION
 from kcompile.frontend.meanings import Array, Generator, Group, Meaning, Slice, Value, Word
-from kcompile_runtime.errors import LimitError, SourceError, Span, listing
+from kcompile_runtime.errors import LimitError, SourceError, Span
 from kcompile_runtime.ir.terms import MAX_DEPTH, Term
 
 
@@ -38,7 +38,7 @@ class Expander:
         if define in self.active:
             cycle = [it.name for it in self.active[self.active.index(define) :]]
             raise SourceError(
-                f"the define '{define.name}' is recursive: {listing([*cycle, define.name])}",
+                f"the define '{define.name}' is recursive: {' uses '.join([*cycle[:8], define.name])}",
                 span,
                 "a define cannot use itself; use a quantifier, or hidden variables",
             )
@@ -83,7 +83,7 @@ class Expander:
                 return object()
             case _:
                 return meaning.of
-        return type(meaning), parts
+        return type(meaning).__name__, parts
 
     def _number(self, term: Term) -> int:
         if term not in self._term_numbers:

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kcompile.frontend.containers import untupled
+from kcompile.frontend.facts import is_heading
 from kcompile.frontend.indices import is_sized
 from kcompile.frontend.limits import MAX_COMPUTED_TUPLES, MAX_DOMAIN_SIZE, MAX_VALUE_DIGITS
+from kcompile.frontend.log import ReadLog
 from kcompile.frontend.meanings import (
     Generator,
     Group,
@@ -132,8 +134,10 @@ def data_values(labels: Collection[str], span: Span) -> Values:
     return label_values(sorted(labels, key=int) if are_integers else sorted(labels), span)
 
 
-def listed_values(path: Path, has_header: bool) -> Values:
-    lines = read_lines(path)[has_header:]
+def listed_values(path: Path, name: str, has_header: bool | None, log: ReadLog) -> Values:
+    lines = read_lines(path)[bool(has_header) :]
+    if has_header is None and lines and is_heading(lines[0][1], name):
+        log.may_be_header(str(path), lines[0][0])
     labels = [label for _, label in lines]
     if len(set(labels)) < len(labels):
         _check_distinct(labels, [Span(str(path), line, 1, label) for line, label in lines])

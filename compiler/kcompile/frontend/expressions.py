@@ -36,6 +36,7 @@ from kcompile.frontend.meanings import (
     number,
     parse_number,
     resolved,
+    scalar,
     static_integer,
     suggest,
 )
@@ -72,7 +73,7 @@ def _token(token: Token, context: Context) -> Meaning:
         return Word(str(token), span, _numeral, declared=True)
     if token.type == "TRUTH":
         return truth(Op.TRUTH, (), span, token == "true")
-    if token in context.local:
+    if context.local and token in context.local:
         meaning = context.local[token]
         return meaning if isinstance(meaning, Word) else replace(meaning, span=span)
     return context.symbols.word(spelling(token), span, token.type == "STRING", context.local)
@@ -116,6 +117,9 @@ def _comparison(node: Node, context: Context) -> Value:
     for symbol, (left, right) in zip(node.children[1::2], pairwise(sides), strict=True):
         span = context.source.span(symbol)
         if isinstance(symbol, Token) and symbol.type == "COMPARE":
+            is_arrow = span.source_line.startswith("<-", span.column - 1)
+            if is_arrow and scalar(left).type is Sort.BOOL:
+                raise SourceError("there is no '<-'", span, "write 'b -> a' for 'a if b'")
             tests.append(operators.compare(left, symbol, right, span))
         else:
             test = contains(right, left, span, context.symbols)

@@ -61,10 +61,7 @@ def table_cells(
             raise SourceError(f"column {at + 1} is empty", cells.span(column.index(""), at))
     may_mistake = not (stated or has_header or any(it.domain for it in columns))
     if may_mistake and _first_row_stands_out(cells):
-        log.notes.append(
-            f"{table.file}:{table.lines[0]}: read as data; "
-            "if it is a header, add 'with header' after the file's name"
-        )
+        log.may_be_header(table.file, table.lines[0])
     return cells
 
 
@@ -76,7 +73,7 @@ def _starts_with_header(rows: list[list[str]], columns: Sequence[Column]) -> boo
     strangers = [(cell, domain) for cell, domain in checked if _position(cell, domain) is None]
     if checked and not strangers:
         return False
-    if all(_is_heading(cell, column.name) for cell, column in pairs):
+    if all(is_heading(cell, column.name) for cell, column in pairs):
         return True
     if checked:
         # A row that is partly right, or nearly right, is a mistake and must not be dropped.
@@ -85,7 +82,7 @@ def _starts_with_header(rows: list[list[str]], columns: Sequence[Column]) -> boo
     return len(rows) > 2 and all(_WHOLE_NUMBER.fullmatch(it) for row in rows[1:] for it in row)
 
 
-def _is_heading(cell: str, domain_name: str) -> bool:
+def is_heading(cell: str, domain_name: str) -> bool:
     words = re.findall(r"[^\W\d_]+", cell.casefold())
     known = _HEADINGS | set(re.findall(r"[^\W\d_]+", domain_name.casefold()))
     return bool(words) and known.issuperset(words) and not any(map(str.isdigit, cell))

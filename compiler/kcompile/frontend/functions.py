@@ -46,10 +46,8 @@ Arguments = Sequence[Meaning]
 
 def _items(arguments: Arguments, names: Names) -> Iterator[Generator]:
     """Each argument as a generator of single values. One value has no binders."""
-    for argument in map(resolved, arguments):
-        if isinstance(argument, Group):
-            yield from _items(argument.items, names)
-        elif isinstance(argument, Generator):
+    for argument in _unpacked(arguments):
+        if isinstance(argument, Generator):
             body = resolved(argument.body)
             if isinstance(body, Array):
                 walk = walk_over(body, ["_"], names)
@@ -63,6 +61,11 @@ def _items(arguments: Arguments, names: Names) -> Iterator[Generator]:
             yield Generator(walk.binders, (), walk.item, argument.span)
         else:
             yield Generator((), (), scalar(argument), argument.span)
+
+
+def _unpacked(arguments: Arguments) -> Iterator[Meaning]:
+    for argument in map(resolved, arguments):
+        yield from map(resolved, argument.items) if isinstance(argument, Group) else [argument]
 
 
 def _each(item: Generator, body: Term) -> Term:

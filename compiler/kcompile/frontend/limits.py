@@ -5,7 +5,7 @@ MAX_DATA_FILE_BYTES = 128 * 2**20
 MAX_INCLUDE_DEPTH = 32
 MAX_OPEN_FORMS = 5_000
 """Brackets and operators that the parser has begun and not yet finished."""
-MAX_EXPANSION = 300_000
+MAX_EXPANSION = 100_000
 """Steps that one statement may spend inside defines."""
 MAX_EXPANDED_QUANTIFIERS = 10_000
 MAX_COMPUTED_TUPLES = 2_000_000

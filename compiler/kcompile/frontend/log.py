@@ -11,9 +11,17 @@ from pathlib import Path
 class ReadLog:
     """`files` are all that were read, and `notes` say what was left out of them.
 
+    `doubts` name the lines that may have been misread.
     Readers call `check` now and then, which may raise to stop them.
     """
 
     check: Callable[[], None] = lambda: None
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+    def may_be_header(self, file: str, line: int) -> None:
+        self.doubts.append(
+            f"{file}:{line}: read as data; write 'with header' or 'without header' after the "
+            "file's name to say whether it is a header"
+        )

@@ -105,9 +105,11 @@ def number(value: int | Fraction, span: Span) -> Value:
 
 def parse_number(text: str, span: Span | None) -> int | Fraction:
     """A decimal numeral's exact value. Raises ValueError if the text is none."""
+    if text.isdecimal() and len(text) <= MAX_DIGITS:
+        return int(text)
     if len(text) > 2 * MAX_DIGITS or len(text.lower().partition("e")[2].lstrip("+-0")) > 3:
         raise too_many_digits(span)
-    return check_magnitude(int(text) if text.isdecimal() else Fraction(text), span)
+    return check_magnitude(Fraction(text), span)
 
 
 def type_of(domain: Domain) -> Sort | Domain:
@@ -121,12 +123,19 @@ def plain_integer(text: str) -> int | None:
 
 
 def suggest(name: str, known: Iterable[object]) -> str | None:
-    return did_you_mean(name[:100], (str(it)[:100] for it in islice(known, _MOST_SUGGESTIONS)))
+    names = [str(it)[:100] for it in islice(known, _MOST_SUGGESTIONS)]
+    letters = sorted(name[:100])
+    swapped = [it for it in names if len(it) == len(name) and sorted(it) == letters]
+    return did_you_mean(name[:100], swapped) or did_you_mean(name[:100], names)
 
 
 def resolved(meaning: Meaning) -> Meaning:
+    aliases: set[str] = set()
     while isinstance(meaning, Word):
-        meaning = meaning.resolve(meaning)
+        word, meaning = meaning, meaning.resolve(meaning)
+        if word.text in aliases:
+            raise SourceError(f"the define '{word.text}' is recursive", word.span)
+        aliases.add(word.text)
     return meaning
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
-from kcompile.frontend.containers import select
+from kcompile.frontend.containers import element
 from kcompile.frontend.defines import Define, Expander, too_deep
 from kcompile.frontend.domains import Values, name_for, set_values
 from kcompile.frontend.meanings import (
@@ -19,19 +21,28 @@ from kcompile.frontend.meanings import (
     number,
     plain_integer,
     suggest,
-    type_of,
 )
 from kcompile.frontend.operators import truth
 from kcompile.frontend.syntax import Node, Source
-from kcompile_runtime.errors import SourceError, Span
+from kcompile.frontend.syntax_errors import name_hint
+from kcompile_runtime.errors import InputError, SourceError, Span
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Domain, Fact, Variable
 from kcompile_runtime.ir.terms import MAX_DEPTH, Op, Term
+from kcompile_runtime.ontology.forms import Names
 
 Declared = Value | Domain | Fact | Variable | Define
 """A constant is a `Value`."""
 
 _STEPS_BETWEEN_CHECKS = 1024
+
+
+class _Classes(NamedTuple):
+    """An included ontology's output, whose elements go by their own names."""
+
+    variable: Variable
+    labels: Domain
+    names: Names
 
 
 class Symbols:
@@ -41,6 +52,7 @@ class Symbols:
         self.program = Program({}, {}, {}, ())
         self.names: dict[str, Span] = {}
         self.constants: set[str] = set()
+        self._classes: _Classes | None = None
         self.expander = Expander()
         self._check = check
         self._makers: dict[str, Callable[[], Declared]] = {}
@@ -74,6 +86,10 @@ class Symbols:
             self.program.facts[name] = declared
         elif isinstance(declared, Variable):
             self.program.variables[name] = declared
+            if declared.bare and isinstance(labels := declared.axes[0], Domain):
+                self._classes = _Classes(
+                    declared, labels, Names(map(str, labels.values or ()), "class")
+                )
         return declared
 
     def word(self, text: str, span: Span, quoted: bool, local: Iterable[str]) -> Word:
@@ -87,7 +103,7 @@ class Symbols:
         span = word.span
         declared = self._known.get(word.text)
         if isinstance(declared, Variable):
-            return select(Array(declared, (), span), ())
+            return Array(declared, (), span) if declared.axes else element(declared, [], span)
         with self.nested(span):
             declared = self.find(word.text, span)
             if isinstance(declared, Variable):
@@ -99,21 +115,28 @@ class Symbols:
         return Whole(self.program.facts.get(word.text) or self.program.domains[word.text], span)
 
     def _undeclared(self, local: Iterable[str], word: Word) -> Meaning:
-        text, span = word.text, word.span
+        text, span, classes = word.text, word.span, self._classes
         named = [domain for domain in self.program.domains.values() if domain.named]
         if (integer := plain_integer(text)) is not None:
             return number(integer, span)
+        if classes and text in classes.labels.position_by_value:
+            return element(classes.variable, [word], span)
         for domain in named:
             if text in domain.position_by_value:
                 term = Term(Op.NUMBER, (), domain.position_by_value[text], span)
-                return Value(term, type_of(domain), span)
+                return Value(term, domain, span)
         if text in ("True", "False"):
             return truth(Op.TRUTH, (), span, text == "True")
-        hint = suggest(text, chain(local, self.names, *(it.values or () for it in named)))
+        hint = name_hint(text, span)
+        if classes:
+            try:
+                return replace(word, text=classes.names.find(text))
+            except InputError as error:
+                hint = hint or error.hint
+        known = chain(local, self.names, *(it.values or () for it in named))
+        usual = "declare it with output, given, hidden, const, domain or define"
         raise SourceError(
-            f"unknown name '{text[:100]}'",
-            span,
-            hint or "declare it first, with output, given, hidden, const, domain or define",
+            f"unknown name '{text[:100]}'", span, hint or suggest(text, known) or usual
         )
 
     def start_statement(self) -> None:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 import re
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
+from importlib.util import cache_from_source
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 
+import kcompile_grammars
 from kcompile.frontend.limits import MAX_OPEN_FORMS
 from kcompile.frontend.log import ReadLog
 from kcompile.frontend.syntax_errors import explain_character, explain_token
@@ -47,7 +51,7 @@ class Source:
         """The file that a string names, which the log then lists as an input."""
         path = self.folder / spelling(token).replace("\\", "/")
         if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name too long)
-            hint = f"paths are relative to the folder of {self.file}"
+            hint = f"a path starts from the folder {self.folder.absolute()}"
             raise SourceError(f"there is no file '{path}'", self.span(token), hint)
         log.files.append(path)
         return path
@@ -75,11 +79,11 @@ def spelling(token: Token) -> str:
 
 
 def parse(source: Source, check: Callable[[], None]) -> list[Statement]:
-    parser = _parser().parse_interactive(source.text)
-    stack, tokens = parser.parser_state.value_stack, list[Token]()
+    parser: Any = _parser().parse_interactive(source.text)
+    stack, tokens = parser.parser_state.value_stack, deque[Token](maxlen=2)
     try:
         for count, token in enumerate(parser.iter_parse()):
-            tokens = [*tokens[-2:], token]
+            tokens.append(token)
             if token.type == "NAME" and not token.isidentifier():
                 at = next(at for at in range(len(token)) if not token[: at + 1].isidentifier())
                 span = source.span(token)
@@ -96,22 +100,23 @@ def parse(source: Source, check: Callable[[], None]) -> list[Statement]:
     except UnexpectedCharacters as error:
         raise explain_character(source.at(error.line, error.column)) from None
     except UnexpectedToken as error:
-        raise _unexpected(source, error, tokens, stack) from None
+        raise _unexpected(source, error.token, list(tokens), parser) from None
     ends = [tree.children[0].start_pos for tree in trees[1:]] + [len(source.text)]
     return [Statement(tree, source, end) for tree, end in zip(trees, ends, strict=False)]
 
 
-def _unexpected(
-    source: Source, error: UnexpectedToken, tokens: list[Token], stack: list[Node]
-) -> SourceError:
-    before = tokens[-1:] if error.token.type == "$END" else tokens[-2:-1]
-    previous = before[0] if before else None
-    opened = [item for item in stack if isinstance(item, Token)]
-    accepted = error.interactive_parser.accepts() if len(stack) < 100 else set(error.expected)
-    return explain_token(error.token, previous, opened, accepted, source.span)
+def _unexpected(source: Source, token: Token, latest: list[Token], parser: Any) -> SourceError:
+    before = latest if token.type == "$END" else latest[:-1]
+    opened = [item for item in parser.parser_state.value_stack if isinstance(item, Token)]
+    previous = before[-1] if before else None
+    return explain_token(token, previous, opened, parser.accepts(), source.span)
 
 
 @cache
 def _parser() -> Lark:
-    grammar = files("kcompile_grammars").joinpath("rules.lark").read_text("utf-8")
-    return Lark(grammar, parser="lalr", lexer="basic")
+    grammar = files(kcompile_grammars).joinpath("rules.lark").read_text("utf-8")
+    # The tables are a pickle, so they are kept with the bytecode and not in a shared folder.
+    tables = Path(cache_from_source(kcompile_grammars.__file__)).with_name("rules.lark.tables")
+    with suppress(OSError):
+        tables.parent.mkdir(exist_ok=True)
+    return Lark(grammar, parser="lalr", lexer="basic", cache=str(tables))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Callable
 
@@ -12,12 +13,13 @@ from kcompile_runtime.errors import SourceError, Span, did_you_mean
 _STATEMENTS = ("const", "domain", "output", "given", "hidden", "fact", "define", "include", "rule")
 _RESERVED = {*_STATEMENTS, "not", "and", "xor", "or", "in", "forall", "exists", "for", "where"}
 _RESERVED |= {"true", "false"}
+_HYPHENATED = re.compile(r"\w+(?:-[^\W\d]\w*)+")
+_FACTORS = ("NAME", "LPAR")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _DESCRIPTIONS = {
     "COLON": "':'",
     "EQUAL": "'='",
     "IN": "'in'",
-    "FROM": "'from'",
     "COMMA": "','",
     "LPAR": "'('",
     "RPAR": "')'",
@@ -65,7 +67,7 @@ def explain_token(
     starts_line = previous is None or token.line != previous.line
     cut_short = at_end or (starts_line and token in _STATEMENTS)
     if previous is None or not cut_short:
-        hint = _hint(token, previous, accepted, starts_line)
+        hint = comment_hint(place(token)) or _hint(token, previous, accepted, starts_line)
         return SourceError(f"expected {expected}, not '{token[:40]}'", place(token), hint)
     bracket = next((it for it in reversed(opened) if it in _CLOSERS), None)
     if bracket:
@@ -82,12 +84,28 @@ def explain_token(
     )
 
 
+def comment_hint(span: Span) -> str | None:
+    is_comment = span.source_line.lstrip().startswith(("//", "/*", "%", "--"))
+    return "a comment starts with '#'" if is_comment else None
+
+
+def name_hint(text: str, span: Span) -> str | None:
+    """Why a name may be unknown, judged by the text around it."""
+    start = span.column - 1
+    for match in _HYPHENATED.finditer(span.source_line, max(start - 80, 0), start + len(text) + 80):
+        if match.start() <= start < match.end():
+            return f'if {match[0]} is one name, write it in quotes: "{match[0]}"'
+    return comment_hint(span)
+
+
 def _describe(accepted: set[str]) -> str:
     if "NUMBER" in accepted:
         return "an expression"
     if "RULE" in accepted:
         return "an operator or a new statement" if "PLUS" in accepted else "a statement"
     options = [text for name, text in _DESCRIPTIONS.items() if name in accepted]
+    if accepted >= {"EQUAL", "FROM"}:
+        return "'=' or 'from'"
     if "PLUS" in accepted:
         options = [it for it in options if it not in ("'in'", "'('")] + ["an operator"]
     elif "NAME" in accepted or "STRING" in accepted:
@@ -104,8 +122,8 @@ def _hint(
         return "write '=' to declare"
     if token in _OTHER_SPELLINGS and "PLUS" in accepted:
         return f"write '{_OTHER_SPELLINGS[token]}'"
-    if token.startswith(("//", "/", "%")) and starts_line:
-        return "a comment starts with '#'"
+    if token == "for" and "FORALL" in accepted:
+        return "write 'forall i in D: ...'"
     if token in _RESERVED and "NAME" in accepted:
         return f"'{token}' is reserved; as a name, write it in quotes: \"{token}\""
     if "RULE" in accepted and starts_line:
@@ -115,7 +133,7 @@ def _hint(
         return did_you_mean(token[:40], _STATEMENTS) or usual
     if previous is None:
         return None
-    if previous.type == "NUMBER" and token.type in ("NAME", "LPAR"):
+    if previous.type == "NUMBER" and previous.end_pos == token.start_pos and token.type in _FACTORS:
         return "write '*' to multiply, or quote a name that starts with a digit"
     if "if" in (token, previous):
         return "write 'a -> b' for 'if a then b'"
@@ -123,6 +141,8 @@ def _hint(
         return "write 'not'"
     if "COLON" in accepted and "WEIGHT" in accepted:
         return "a rule is written 'rule name: formula' or 'rule: formula'"
+    if "IN" in accepted and "PLUS" not in accepted:
+        return "say what it ranges over, as in 'forall i in 0..N-1: ...'"
     if previous.type == "NAME" and token.type in ("NAME", "COLON", "MINUS"):
         return 'put a name in quotes if it has spaces or punctuation: "oak tree"'
     return None

@@ -152,13 +152,7 @@ def _evaluate(term: Term, scope: Scope, known: dict[Term, Any]) -> Any:
 def _apply(term: Term, args: list[Any], scope: Scope) -> Any:
     op, program = term.op, scope.program
     if op in _ARITHMETIC:
-        if op in _DIVISIONS and np.any(args[1] == 0):
-            raise SourceError("division by zero", term.span)
-        result = reduce(lambda left, right: _ARITHMETIC[op](_exact(left), _exact(right)), args)
-        if np.asarray(result).dtype == object:
-            for value in np.ravel(result):
-                check_magnitude(value, term.span)
-        return result
+        return _arithmetic(term, args)
     if op in _COMPARISONS:
         return _COMPARISONS[op](*args)
     if op in _CONNECTIVES:
@@ -183,6 +177,19 @@ def _apply(term: Term, args: list[Any], scope: Scope) -> Any:
         shown = ", ".join(map(_show, fact.domains, missing))
         raise SourceError(f"index ({shown}) is not a tuple of '{fact.name}'", term.span)
     return rows
+
+
+def _arithmetic(term: Term, args: list[Any]) -> Any:
+    apply = _ARITHMETIC[term.op]
+    if term.op in _DIVISIONS and np.any(args[1] == 0):
+        raise SourceError("division by zero", term.span)
+    if all(type(arg) is int for arg in args):
+        return check_magnitude(reduce(apply, args), term.span)
+    result = reduce(lambda left, right: apply(_exact(left), _exact(right)), args)
+    if np.asarray(result).dtype == object:
+        for value in np.ravel(result):
+            check_magnitude(value, term.span)
+    return result
 
 
 def _position(term: Term, codes: Ints, scope: Scope) -> Ints:
