@@ -72,9 +72,9 @@ def _as_integers(values: NDArray[np.float64]) -> NDArray[Any]:
     """Python integers in exactly the proportions of the values."""
     mantissas, exponents = np.frexp(values)
     shifts = np.where(values > 0, exponents - exponents[values > 0].min(initial=0), 0)
-    return np.left_shift(
-        np.ldexp(mantissas, 53).astype(np.int64).astype(object), shifts.astype(object)
-    )
+    whole: NDArray[Any] = np.ldexp(mantissas, 53).astype(np.int64).astype(object)
+    whole <<= shifts.astype(object)
+    return whole
 
 
 def _source_side(
@@ -88,8 +88,8 @@ def _source_side(
     keys, places = np.unique([tails * count + heads, heads * count + tails], return_inverse=True)
     residual = np.zeros(len(keys), object)
     residual[places.ravel()[: len(tails)]] = capacities
-    tails, heads = (ends.astype(np.int32) for ends in np.divmod(keys, count))
-    side = np.arange(count) == source
+    tails, heads = np.array(np.divmod(keys, count), np.int32)
+    side: Truths = np.arange(count) == source
     while missing := residual[side[tails] & ~side[heads]].sum():
         _remaining(deadline)
         shift = max(missing.bit_length() - _FLOW_BITS, 0)

@@ -53,9 +53,10 @@ class Columns:
         known = np.flatnonzero(positions >= 0)
         return list(self.of_leaves[self.first_leaves[known] + positions[known]].tolist())
 
-    def true_leaves(self, truths: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """Which leaves hold, given the truth of each SAT variable."""
-        return np.equal(truths[np.abs(self.of_leaves) - 1], self.of_leaves > 0)
+
+def holding(literals: Ints, truths: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Which literals hold, given the truth of each SAT variable."""
+    return np.asarray(truths[np.abs(literals) - 1] == (literals > 0))
 
 
 def truths_of(model: Sequence[int], variables: int) -> NDArray[np.bool_]:

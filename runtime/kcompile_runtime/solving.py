@@ -19,7 +19,7 @@ from kcompile_runtime.errors import InputError, LimitError, UnsupportedError
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Ints
-from kcompile_runtime.sat import Columns, RuleSolver
+from kcompile_runtime.sat import Columns, RuleSolver, holding
 
 
 class _Solvers:
@@ -106,4 +106,4 @@ def most_probable(
         ) from None
     if truths is None:
         return None
-    return np.flatnonzero(columns.true_leaves(truths)) - columns.first_leaves
+    return np.flatnonzero(holding(literals, truths)) - columns.first_leaves

@@ -25,7 +25,7 @@ from kcompile.backends.portfolio import compile_cnf
 from kcompile.backends.sdd_process import SddFiles, run_worker
 from kcompile.backends.tree import JUNCTION, Tree, elimination_tree
 from kcompile.budget import Budget
-from kcompile.cnf.model import Clause, Cnf, Constraint
+from kcompile.cnf.model import Clause, Cnf, Constraint, Path
 from kcompile_runtime.errors import UnsatisfiableError
 from kcompile_runtime.ir.circuit import Circuit
 
@@ -39,7 +39,8 @@ def sdd_of_cnf(cnf: Cnf, one_hot: Sequence[bool], budget: Budget, trim: bool = F
     budget.stage = _STAGE
     circuits: dict[Any, Circuit] = {}
     scopes = [list(scope(constraint)) for constraint in cnf.constraints]
-    narrow = [members for members in scopes if len(members) <= _WIDEST_SHAPING]
+    stars = [star for it in cnf.constraints if isinstance(it, Path) for star in _stars(it)]
+    narrow = [members for members in scopes + stars if len(members) <= _WIDEST_SHAPING]
     tree = elimination_tree(min_fill(narrow, range(len(cnf.sizes), 0, -1), budget), narrow)
     nodes = {variable: node for node, variable in enumerate(tree.variables)}
     parents = {child: node for node, below in enumerate(tree.children) for child in below}
@@ -79,6 +80,15 @@ def sdd_of_circuit(circuit: Circuit, budget: Budget) -> SddFiles:
     groups = _groups([2] * count, [False] * count)
     steps: list[Any] = [([], [_circuit_factor(circuit, range(count), None)], [])]
     return run_worker(_vtree(tree, groups), (groups, steps, True, None), budget)
+
+
+def _stars(path: Path) -> list[list[int]]:
+    """For each node, the variables of its mark and its edges."""
+    stars = [{mark: None} for mark in path.marked]
+    for ends, variable in zip(path.edges, path.used, strict=True):
+        for node in ends:
+            stars[node][variable] = None
+    return list(map(list, stars))
 
 
 def _factor(constraint: Constraint, cnf: Cnf, circuits: dict[Any, Circuit], budget: Budget) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from kcompile.budget import Budget
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.symbols import Ints
-from kcompile_runtime.sat import RuleSolver, truths_of
+from kcompile_runtime.sat import RuleSolver, holding, truths_of
 
 _PATIENCE = 10
 """How many of the solver's pauses a question may take before the others have had their turn."""
@@ -73,7 +73,7 @@ class Questions(RuleSolver):
             self._unseen = self._unseen[self._unseen != literal]
             return
         truths = truths_of(self.solver.get_model(), self.variables)
-        holds = truths[np.abs(self._unseen) - 1] == (self._unseen > 0)
+        holds = holding(self._unseen, truths)
         self._seen.update(self._unseen[holds].tolist())
         self._unseen = self._unseen[~holds]
 

@@ -218,7 +218,7 @@ class _Encoder:
         if isinstance(node, Junction) and node.is_or:
             return self._either(node.literals, node.nodes)
         if isinstance(node, Junction):
-            return _both([self._part(part) for part in chain(node.literals, node.nodes)])
+            return _both([*map(self._part, node.literals), *map(self._part, node.nodes)])
         if isinstance(node, Iff):
             sides = (build.negate(node.left), node.right), (node.left, build.negate(node.right))
             return _both([self._either((), side) for side in sides])

@@ -15,13 +15,15 @@ from kcompile.cnf import conditions
 from kcompile.cnf.encode import Encoding
 from kcompile.cnf.gates import TRUE, Gates, folded
 from kcompile.cnf.model import Clause, Linear, Path
+from kcompile.memory import room_to_build
 from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.clauses import STRUCTURAL, Clauses
 from kcompile_runtime.ir.symbols import Ints
 
-_CLAUSES_PER_CHECK = 4096
+_LITERALS_PER_CHECK = 10_000
 
 
+@room_to_build()
 def to_clauses(encoding: Encoding, budget: Budget) -> Clauses:
     """Constraints of one shape are written out once, and copied with their own variables."""
     budget.stage = "writing clauses"
@@ -95,8 +97,10 @@ class _Writer:
         firsts, one_hot = self._firsts.tolist(), self._one_hot
         literals: list[int] = []
         stops = [0]
-        for index, clause in enumerate(clauses):
-            if not index % _CLAUSES_PER_CHECK or len(clause.literals) > 2:
+        next_check = 0
+        for clause in clauses:
+            if len(literals) > next_check:
+                next_check = len(literals) + _LITERALS_PER_CHECK
                 self._budget.check()
             for variable, mask in clause.literals:
                 first = firsts[variable]
@@ -106,7 +110,6 @@ class _Writer:
                     literals.append(-(first + (mask ^ (1 << size) - 1).bit_length() - 1))
                 else:
                     literals += [first + value for value in bits(mask)]
-                    self._budget.check()
             stops.append(len(literals))
         self._parts.append(
             (np.array(literals, np.int64), np.diff(stops), np.array(owners, np.int64))

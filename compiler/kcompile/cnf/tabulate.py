@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import product
 
 from kcompile.cnf.model import Literal
@@ -49,15 +50,27 @@ def tabulated_clauses(terms: Tables, bounds: Within) -> list[Disjunction] | None
     """For each way to fill all the terms but one, what that one may be. None if there are many."""
     if len(terms) > _MOST_ROWS:
         return None
-    *others, (last, table) = sorted(terms, key=lambda term: len(set(term[1])))
-    rows = math.prod(len(set(table)) for _, table in others)
+    variables, tables = zip(*terms, strict=True)
+    clauses = _tabulate(tables, bounds.low, bounds.high, bounds.inside)
+    if clauses is None:
+        return None
+    return [tuple([(variables[at], mask) for at, mask in clause]) for clause in clauses]
+
+
+@lru_cache(maxsize=64)
+def _tabulate(
+    tables: tuple[tuple[int, ...], ...], low: int, high: int, inside: bool
+) -> list[Disjunction] | None:
+    *others, (last, table) = sorted(enumerate(tables), key=lambda term: len(set(term[1])))
+    rows = math.prod(len(set(other)) for _, other in others)
     if rows > (_MOST_ROWS_OF_A_PAIR if len(others) == 1 else _MOST_ROWS):
+        return None
+    if rows * len(table) > _MOST_ROWS_OF_A_PAIR**2 and others:
         return None
     clauses = []
     for row in product(*(_escapes(*term) for term in others)):
         partial = sum(entry for entry, _ in row)
-        low, high = bounds.low - partial, bounds.high - partial
-        allowed = mask_of([(low <= entry <= high) == bounds.inside for entry in table])
+        allowed = mask_of([(low <= partial + entry <= high) == inside for entry in table])
         if allowed.bit_count() < len(table):
             literals = [*(literal for _, literal in row), (last, allowed)]
             clauses.append(tuple(literal for literal in literals if literal[1]))

@@ -59,13 +59,13 @@ def _run(arguments: Namespace) -> int:
             print("\n".join(map(instance_line, instances)) or "the rule has no instances")
         return 0
     if arguments.json:
-        _print_json({**as_dict(findings), "notes": log.notes})
+        _print_json({**as_dict(findings), "notes": log.notes + log.doubts})
         return int(bool(findings.conflict))
     most = None if arguments.all else _MOST_LISTED
     if findings.conflict:
         raise conflict_error(findings.conflict, most)
     lines = report_lines(str(arguments.file), program, findings, most)
-    print(*lines, *(f"note: {note}" for note in log.notes), sep="\n")
+    print(*lines, *(f"note: {note}" for note in log.notes + log.doubts), sep="\n")
     return 0
 
 

@@ -150,7 +150,8 @@ class Formulas:
             literals = merged
         if len(nodes) > 1:
             nodes = list(dict.fromkeys(nodes))
-            if not is_or and len(narrowed := self._narrow(nodes)) < len(nodes):
+            several = not is_or and sum(isinstance(node, Within) for node in nodes) > 1
+            if several and len(narrowed := self._narrow(nodes)) < len(nodes):
                 return self.join(False, [*literals, *narrowed])
         if len(literals) + len(nodes) > 1:
             return self.node(Junction, is_or, tuple(literals), tuple(nodes))

@@ -19,9 +19,6 @@ from kcompile_runtime.ir.terms import Op, Term
 
 _Item = TypeVar("_Item")
 _BINDING = frozenset({Op.FORALL, Op.EXISTS, Op.EACH})
-_SHAREABLE = frozenset(
-    {Op.FORALL, Op.EXISTS, Op.SUM, Op.EXACTLY_ONE, Op.AT_MOST_ONE, Op.ALL_DIFFERENT, Op.PATH}
-)
 _BATCH = 4096
 # A table's entry costs far less time and memory than an instance of a term.
 _ENTRIES_PER_TERM = 4
@@ -119,8 +116,8 @@ class Frames:
         return frame.inner[term]
 
     def is_shared(self, term: Term) -> bool:
-        """Whether a costly term reads no bound name, so that one grounding serves everywhere."""
-        return term.op in _SHAREABLE and not self._free_names(term)
+        """Whether a term reads no bound name, so that one grounding serves everywhere."""
+        return term.op is not Op.EACH and not self._free_names(term)
 
     def positions(self, domain: Domain) -> dict[int, int]:
         """The position of each of a domain's codes."""

@@ -7,7 +7,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain, combinations
 from typing import Any, NamedTuple
 
@@ -123,6 +123,7 @@ def within(
     operand, steps = terms[0]
     if len(terms) > 1 or isinstance(operand, Carry):
         return formulas.node(Within, tuple(terms), first, last, total, True)
+    formulas.spend(len(steps))
     mask = mask_of(first <= step <= last for step in steps)
     if isinstance(operand, Node):
         return operand if mask == 0b10 else formulas.opposite(operand)
@@ -176,19 +177,22 @@ def among(formulas: Formulas, value: Sum, members: Iterable[Number]) -> Formula:
 
 def all_different(formulas: Formulas, items: Sequence[Sum]) -> Formula:
     """Each value is taken at most once, and exactly once if none can be spared."""
-    simple = [item for item in items if _is_simple(item)]
-    others = [item for item in items if not _is_simple(item)]
+    simple = [item for item in items if len(item.tables) <= 1]
+    others = [item for item in items if len(item.tables) > 1]
+    # Charged first, so that a hopeless size is refused at once.
+    entries = [sum(map(len, item.tables.values())) for item in items]
+    formulas.spend(sum(count**2 for count in entries) // 8 + len(others) * sum(entries))
+    table_of = cache(mask_table)
     takers: dict[Number, list[Sum]] = defaultdict(list)
     for constant, tables in simple:
         if not tables:
             takers[constant].append(Sum(1, {}))
         for operand, table in tables.items():
-            formulas.spend(len(table) ** 2 // 16)
             masks: dict[Number, int] = defaultdict(int)
             for position, entry in enumerate(table):
                 masks[constant + entry] |= 1 << position
             for taken, mask in masks.items():
-                takers[taken].append(Sum(0, {operand: mask_table(mask, len(table))}))
+                takers[taken].append(Sum(0, {operand: table_of(mask, len(table))}))
     if len(takers) < len(simple):
         return False
     least = int(len(takers) == len(simple))
@@ -196,7 +200,3 @@ def all_different(formulas: Formulas, items: Sequence[Sum]) -> Formula:
     pairs = chain(combinations(others, 2), ((one, other) for one in others for other in simple))
     parts += [formulas.negate(equal(formulas, *pair)) for pair in pairs]
     return formulas.join(False, parts)
-
-
-def _is_simple(item: Sum) -> bool:
-    return len(item.tables) <= 1

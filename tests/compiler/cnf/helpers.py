@@ -1,0 +1,23 @@
+from pysat.solvers import Solver
+
+from kcompile.budget import Budget
+from kcompile.cnf.encode import encode
+from kcompile.cnf.flatten import to_clauses
+from kcompile.frontend.program import parse_program
+from kcompile_runtime.ir.compiled import Compiled
+
+
+def encoded(text, **limits):
+    return encode(parse_program(text), Budget(**limits))
+
+
+def with_clauses(text):
+    """The rules with their clauses and no circuit."""
+    program = parse_program(text)
+    encoding = encode(program, Budget())
+    return Compiled(program, (), encoding.indicator_rules, to_clauses(encoding, Budget()))
+
+
+def sat_models(clauses, variables):
+    with Solver(bootstrap_with=[*clauses, *([v, -v] for v in range(1, variables + 1))]) as solver:
+        return list(solver.enum_models())
