@@ -7,15 +7,16 @@ from pathlib import Path
 
 
 def example_parser(
-    name: str, description: str | None, *, epochs: int | None, data: str | None
+    name: str, description: str | None, *, epochs: int | None, data: str | None, seeds: bool = True
 ) -> argparse.ArgumentParser:
     """A parser to add to. `data` says what the data folder holds, or is None if there is none."""
     parser = argparse.ArgumentParser(prog=f"python -m examples.{name}", description=description)
     if data:
         parser.add_argument("data", type=_folder, help=f"a folder with {data}")
-    parser.add_argument(
-        "--seeds", type=positive, default=3, help="runs of each method (default: %(default)s)"
-    )
+    if seeds:
+        parser.add_argument(
+            "--seeds", type=positive, default=3, help="runs of each method (default: %(default)s)"
+        )
     parser.add_argument(
         "--epochs",
         type=positive,
@@ -26,7 +27,7 @@ def example_parser(
         "--out",
         type=Path,
         default=Path("build") / name,
-        help="where plots go (default: %(default)s)",
+        help="where files go (default: %(default)s)",
     )
     return parser
 

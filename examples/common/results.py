@@ -23,10 +23,13 @@ class Results:
         self.runs: dict[str, dict[str, list[float]]] = {}
         self.curves: dict[str, list[Sequence[float]]] = {}
 
-    def add(self, method: str, metrics: Mapping[str, float], curve: Sequence[float] = ()) -> None:
-        """Record one run and print it. `curve` is what `fit` returned."""
+    def record(self, method: str, metrics: Mapping[str, float]) -> None:
         for metric, value in metrics.items():
             self.runs.setdefault(method, {}).setdefault(metric, []).append(float(value))
+
+    def add(self, method: str, metrics: Mapping[str, float], curve: Sequence[float] = ()) -> None:
+        """Record one run and print it. `curve` is what `fit` returned."""
+        self.record(method, metrics)
         if curve:
             self.curves.setdefault(method, []).append(curve)
         shown = (f"{metric} {value:.{self.decimals}f}" for metric, value in metrics.items())

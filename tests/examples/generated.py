@@ -17,3 +17,16 @@ def write_hmc(folder, rows=80):
         records = [",".join([*row, TREE[label]]) for row, label in zip(cells, labels, strict=True)]
         (folder / f"{part}.arff").write_text("\n".join(["@RELATION tree", *header, *records]))
     return folder
+
+
+def write_mnist(folder, rows=480):
+    """IDX files in which digit d is a bright patch at the d-th of ten places."""
+    random = np.random.default_rng(0)
+    for part in ("train", "t10k"):
+        digits = random.integers(10, size=rows, dtype=np.uint8)
+        images = random.integers(30, size=(rows, 28, 28), dtype=np.uint8)
+        for image, (row, column) in zip(images, zip(*divmod(digits, 4), strict=True), strict=True):
+            image[3 + 8 * row : 9 + 8 * row, 2 + 6 * column : 8 + 6 * column] = 255
+        (folder / f"{part}-images-idx3-ubyte").write_bytes(bytes(16) + images.tobytes())
+        (folder / f"{part}-labels-idx1-ubyte").write_bytes(bytes(8) + digits.tobytes())
+    return folder

@@ -14,7 +14,7 @@ from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Domain, Ints, Role
 
-_MOST_LINES = 12
+_MOST_LINES = 20
 _FEWEST_CHILDREN = 4
 
 

@@ -29,6 +29,7 @@ def draw(compiled: Compiled, title: str, most_boxes: int) -> tuple[bytes, bool]:
     svg = Element(
         "svg", {"xmlns": "http://www.w3.org/2000/svg", "font-size": f"{_FONT_SIZE}"} | font
     )
+    svg.set("xml:space", "preserve")
     _add(svg, "rect", width="100%", height="100%", fill="white")
     names, share = Names(compiled), max(1, most_boxes // len(compiled.circuits))
     boxes = [box for it in compiled.circuits for box in Outline(it, names, share).boxes]

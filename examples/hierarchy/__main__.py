@@ -1,0 +1,115 @@
+"""Classify into a hierarchy of labels, so that no answer has a label without its parents."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import kcompile
+from examples.common import Results, example_parser, fit, mlp, percent
+from examples.common.comparison import Method, binary_loss, threshold
+from examples.common.hmc import HmcSet, load_hmc
+
+Probabilities = Callable[[Tensor], Tensor]
+
+
+def compile_hierarchy(data: HmcSet, folder: Path, split: bool) -> kcompile.Rules:
+    """Write the rule file beside the set's labels and parents, and run the command on it."""
+    data.write_hierarchy(folder)
+    source = shutil.copyfile(Path(__file__).with_name("rules.kr"), folder / "rules.kr")
+    command = [sys.executable, "-m", "kcompile", source, "-o", folder / "circuit.pt"]
+    if status := subprocess.call([*command, "--split"] if split else command):
+        raise SystemExit(status)
+    return kcompile.load(folder / "circuit.pt")
+
+
+def base_logits(probabilities: Probabilities, targets: Tensor) -> Tensor:
+    """The logits at which each label is as likely as it is frequent. The network adds to them."""
+    frequencies = (targets.sum(0, keepdim=True) + 0.3) / (len(targets) + 1)
+    logits = nn.Parameter(frequencies.logit())
+    fit(
+        nn.ParameterList([logits]),
+        lambda wanted: functional.binary_cross_entropy(probabilities(logits), wanted),
+        (frequencies,),
+        epochs=200,
+        learning_rate=0.2,
+        one_cycle=True,
+    )
+    return logits.detach()
+
+
+def main(argv: list[str] | None = None) -> Results:
+    files = "train.arff, test.arff and perhaps valid.arff"
+    parser = example_parser("hierarchy", __doc__, epochs=40, data=files)
+    parser.add_argument("--dropout", type=float, default=0.6, help="default: %(default)s")
+    parser.add_argument("--input-dropout", type=float, default=0.2, help="default: %(default)s")
+    parser.add_argument("--split", action="store_true", help="for a hierarchy too hard to compile")
+    parser.add_argument(
+        "--validate",
+        action="store_true",
+        help="score on the validation rows, to choose settings; otherwise they are trained on too",
+    )
+    options = parser.parse_args(argv)
+    data = load_hmc(options.data)
+    train = (
+        data.train
+        if options.validate
+        else tuple(map(torch.cat, zip(data.train, data.valid, strict=True)))
+    )
+    features, targets = data.valid if options.validate else data.test
+    folder = options.out / options.data.resolve().name
+    rules = compile_hierarchy(data, folder, options.split)
+
+    methods = {"network alone": (Method(binary_loss, threshold), torch.sigmoid)}
+    if rules.exact:
+        constrained = Method(kcompile.ConstrainedNLLLoss(rules), rules.predict)
+        methods["constrained likelihood"] = constrained, rules.marginals
+    else:
+        # Split rules have no exact marginals, but they still give a penalty and valid answers.
+        penalty = kcompile.SemanticLoss(rules)
+        penalized = Method(lambda x, y: binary_loss(x, y) + 0.1 * penalty(x), rules.predict)
+        methods["semantic loss"] = penalized, torch.sigmoid
+
+    results = Results(decimals=3)
+    results.add(
+        "label frequencies", {"AU(PRC)": data.score(train[1].mean(0).expand_as(targets), targets)}
+    )
+
+    def run(name: str, method: Method, probabilities: Probabilities) -> None:
+        layers = mlp(features.shape[1], 512, 256, len(data.labels), dropout=options.dropout)
+        network = nn.Sequential(nn.Hardtanh(-3, 3), nn.Dropout(options.input_dropout), layers)
+        base = base_logits(probabilities, train[1])
+        curve = fit(
+            network,
+            lambda x, y: method.loss(base + network(x), y),
+            train,
+            epochs=options.epochs,
+            learning_rate=3e-3,
+            weight_decay=0.5,
+            one_cycle=True,
+            label=name,
+        )
+        logits = base + network(features).detach()
+        metrics = {
+            "AU(PRC)": data.score(probabilities(logits), targets),
+            "valid %": percent(rules.satisfied(method.decode(logits))),
+        }
+        results.add(name, metrics, curve)
+
+    for name, (method, probabilities) in methods.items():
+        for seed in range(options.seeds):
+            torch.manual_seed(seed)
+            run(name, method, probabilities)
+    results.show(folder / "results.png", "AU(PRC)", "training loss")
+    return results
+
+
+if __name__ == "__main__":
+    main()
