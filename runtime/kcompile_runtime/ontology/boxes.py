@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,9 @@ from kcompile_runtime.rules import Rules
 
 _TEMPERATURE = 0.1
 _GAP = 0.05
+_CONTRAST_MARGIN = 10.0
+_SETTLING_ROUNDS = 20
+_SETTLING_REACH = 0.25
 _SCORE_ELEMENTS = 2**19
 # The columns of each form that name a concept whose emptiness makes the axiom trivial.
 _PREMISES = {
@@ -111,22 +115,24 @@ class BoxEmbedding(nn.Module):
                 self.forms.append(form)
                 self._keep(f"_{form}", rows.T.copy())
 
-        self.center = nn.Parameter(0.3 * torch.randn(len(concepts), dimensions))
-        self.extent = nn.Parameter(torch.zeros(len(concepts), dimensions))
+        centers = 0.3 * torch.randn(len(concepts), dimensions)
+        # Corners as parameters let two boxes share a face exactly, as a definition needs.
+        self.low = nn.Parameter(centers - 0.7 * self.solid)
+        self.high = nn.Parameter(centers + 0.7)
         self.log_scale = nn.Parameter(torch.zeros(len(roles), dimensions))
         self.shift = nn.Parameter(0.3 * torch.randn(len(roles), dimensions))
-        self.slack = nn.Parameter(torch.full((len(roles), dimensions), -1.0))
+        self.slack = nn.Parameter(torch.full((len(roles), dimensions), 0.3))
 
     def _keep(self, name: str, array: np.ndarray[Any, Any]) -> None:
         self.register_buffer(name, torch.from_numpy(array), persistent=False)
 
     def corners(self) -> Box:
         """The box of each of `concepts`. Those that `empty` marks stand for no points at all."""
-        half = functional.softplus(self.extent[1:]) * self.solid[1:]
-        low, high = self.center[1:] - half, self.center[1:] + half
+        first, second = self.low[1:], torch.where(self.solid, self.high, self.low)[1:]
+        low, high = torch.minimum(first, second), torch.maximum(first, second)
         return Box(
-            torch.cat([low.detach().amin(0, keepdim=True), low]),
-            torch.cat([high.detach().amax(0, keepdim=True), high]),
+            torch.cat([low.amin(0, keepdim=True), low]),
+            torch.cat([high.amax(0, keepdim=True), high]),
         )
 
     def box(self, name: str) -> Box:
@@ -139,7 +145,7 @@ class BoxEmbedding(nn.Module):
         return self._losses(self.corners())
 
     def forward(self) -> Tensor:
-        return sum(self.losses().values(), self.center[:0].sum())
+        return sum(self.losses().values(), self.low[:0].sum())
 
     def _losses(self, boxes: Box) -> dict[str, Tensor]:
         losses = {}
@@ -191,7 +197,7 @@ class BoxEmbedding(nn.Module):
         return _Claim(inner, boxes.at(last), self.empty[last] | (form == "disjoint"))
 
     def _maps(self, roles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        scale, slack = self.log_scale.exp(), functional.softplus(self.slack)
+        scale, slack = self.log_scale.exp(), self.slack.abs()
         low, high = Box(self.shift - slack, self.shift + slack).at(roles)
         return scale.index_select(0, roles), low, high
 
@@ -204,7 +210,7 @@ class BoxEmbedding(nn.Module):
         scale, low, high = self._maps(roles)
         return Box((box.low - high) / scale, (box.high - low) / scale)
 
-    def fit(self, steps: int = 300, learning_rate: float = 0.1, contrast: float = 1.0) -> float:
+    def fit(self, steps: int = 300, learning_rate: float = 0.1, contrast: float = 0.1) -> float:
         """Train with Adam, and return the loss. Training ends early once the boxes are a model.
 
         Equal boxes satisfy every inclusion and tell nothing. So for most of the steps, random pairs
@@ -213,12 +219,13 @@ class BoxEmbedding(nn.Module):
         optimizer = torch.optim.Adam(self.parameters(), learning_rate, (0.9, 0.99), fused=True)
         with torch.enable_grad():
             for step in range(steps):
-                boxes = self.corners()
-                loss = sum(self._losses(boxes).values(), self.center[:0].sum())
-                if contrast and step < 0.8 * steps:
-                    loss = loss + contrast * self._contrast(boxes)
-                elif loss == 0 and self.is_model():
+                contrasting = contrast and step < 0.8 * steps
+                if not contrasting and (steps - step) % 20 == 1 and self._settle():
                     break
+                boxes = self.corners()
+                loss = sum(self._losses(boxes).values(), self.low[:0].sum())
+                if contrasting:
+                    loss = loss + contrast * self._contrast(boxes)
                 optimizer.param_groups[0]["lr"] = learning_rate * (1 - step / steps)
                 optimizer.zero_grad()
                 loss.backward()
@@ -226,10 +233,49 @@ class BoxEmbedding(nn.Module):
         optimizer.zero_grad()
         return float(self().detach())
 
+    @torch.no_grad()
+    def _settle(self) -> bool:
+        """Become a model if growing boxes and slacks a little does it, or else change nothing.
+
+        Descent only ever comes near the shared faces that equivalences need.
+        """
+        saved = deepcopy(self.state_dict())
+        start = torch.cat([*self.corners(), self.slack.abs()])
+        for _ in range(_SETTLING_ROUNDS):
+            if self() == 0 and self.is_model():
+                return True
+            for form in self.forms:
+                self._grow(form)
+            if (torch.cat([*self.corners(), self.slack]) - start).abs().max() > _SETTLING_REACH:
+                break
+        self.load_state_dict(saved)
+        return False
+
+    def _grow(self, form: str) -> None:
+        boxes, columns = self.corners(), getattr(self, f"_{form}")
+        inner, outer, vacant = self._claim(form, boxes, columns)
+        dimensions = self.low.shape[1]
+        self.slack.abs_()
+        if form in ("exists_right", "relation", "subrole", "chain"):
+            excess = torch.maximum(outer.low - inner.low, inner.high - outer.high)
+            excess = excess.unflatten(-1, (-1, dimensions)).amax(-2)
+            roles = columns[FORMS[form].rindex("r")]
+            if FORMS[form][0] == "c":
+                excess = excess * self.log_scale[roles].exp()
+            wider = self.slack[roles] + torch.where(excess > 0, excess + 1e-5, 0)
+            self.slack.scatter_reduce_(0, roles[:, None].expand_as(wider), wider, "amax")
+            return
+        rows = slice(None) if vacant is None else ~vacant
+        targets = columns[-1][rows, None].expand(-1, dimensions)
+        self.low.copy_(boxes.low.scatter_reduce(0, targets, inner.low[rows], "amin"))
+        self.high.copy_(boxes.high.scatter_reduce(0, targets, inner.high[rows], "amax"))
+
     def _contrast(self, boxes: Box) -> Tensor:
         rows = self.get_buffer("_class_rows")
         others = rows[torch.randperm(len(rows), device=rows.device)]
-        return functional.relu(boxes.at(rows).log_share_in(boxes.at(others)) + _MARGIN).sum()
+        return functional.relu(
+            boxes.at(rows).log_share_in(boxes.at(others)) + _CONTRAST_MARGIN
+        ).sum()
 
     def subsumption(
         self, subclasses: Sequence[str], superclasses: Sequence[str] | None = None
@@ -253,13 +299,13 @@ class BoxEmbedding(nn.Module):
         if isinstance(names, str):
             raise InputError(f"expected a list of names, not the single name {names!r}")
         rows = [self._rows[self._names.find(name)] for name in names]
-        return torch.tensor(rows, dtype=torch.int64, device=self.center.device)
+        return torch.tensor(rows, dtype=torch.int64, device=self.low.device)
 
     def plot(self, axes: Any = None, names: Sequence[str] | None = None) -> Any:
         """Draw two-dimensional boxes and points on matplotlib axes, and return the axes."""
-        if self.center.shape[1] != 2:
+        if self.low.shape[1] != 2:
             raise UnsupportedError(
-                f"only 2 dimensions can be drawn, not {self.center.shape[1]}",
+                f"only 2 dimensions can be drawn, not {self.low.shape[1]}",
                 hint="train a BoxEmbedding with dimensions=2",
             )
         if axes is None:
@@ -279,9 +325,6 @@ class BoxEmbedding(nn.Module):
             place = {"xytext": (3, -3), "textcoords": "offset points", "va": "top"}
             axes.annotate(short_name(name), (left, top), color=color, parse_math=False, **place)
         return axes
-
-
-_MARGIN = 10.0
 
 
 def _side_by_side(box: Box) -> Box:

@@ -1,4 +1,4 @@
-"""A classifier head whose labels are regions of the Poincaré ball, after HMI (Xiong et al. 2022)."""
+"""A classifier head with label regions in the Poincaré ball, after HMI (Xiong et al. 2022)."""
 
 from __future__ import annotations
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import warnings
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from kcompile_runtime.errors import LimitError, UnsupportedError
-from kcompile_runtime.ir.clauses import Clauses
+from kcompile_runtime.errors import LimitError, UnsupportedError, listing
+from kcompile_runtime.ir.static import Scope, bind, evaluate
 from kcompile_runtime.ir.symbols import Ints, Kind
+from kcompile_runtime.ir.terms import Op, Term
 from kcompile_runtime.rules import Rules
+from kcompile_runtime.sat import new_solver
 
 MAX_COLUMNS = 10_000
 """For rules that are more than a hierarchy, since every pair of columns is then considered."""
@@ -30,13 +34,12 @@ class Taxonomy(NamedTuple):
 
 
 def taxonomy(rules: Rules) -> Taxonomy:
-    clauses, layout = rules.compiled.clauses, rules.layout
-    if clauses is None or not layout.outputs or any(it.kind is Kind.REAL for it in layout.outputs):
-        raise UnsupportedError(
-            "label regions need bool or choice outputs of a fixed size, from an ontology or rules"
-        )
-    if (np.diff(clauses.starts) == 2).all():
-        pairs = np.sort(clauses.literals.reshape(-1, 2), axis=1) * [-1, 1] - 1
+    layout, stored = rules.layout, rules.compiled.clauses
+    if not layout.sized or {it.kind for it in layout.outputs} & {Kind.REAL} or not layout.width:
+        raise UnsupportedError("label regions need bool or choice outputs of a fixed size")
+    clauses = stored.as_lists() if stored else _stated_clauses(rules)
+    if all(len(clause) == 2 for clause in clauses):
+        pairs = np.sort(np.array(clauses, np.int64).reshape(-1, 2), axis=1) * [-1, 1] - 1
         if ((pairs >= 0) & (pairs < layout.width)).all():
             return Taxonomy(np.unique(pairs, axis=0), np.zeros((0, 2), np.int64))
     if layout.width > MAX_COLUMNS:
@@ -55,13 +58,54 @@ def taxonomy(rules: Rules) -> Taxonomy:
     )
 
 
-def _entailments(clauses: Clauses, columns: int) -> tuple[_Flags, _Flags]:
-    """Exactly which column implies, and which excludes, each other one."""
-    from pysat.solvers import Solver
+def _stated_clauses(rules: Rules) -> list[list[int]]:
+    """For rules that were not encoded: those that are clauses over bool outputs as written."""
+    program, layout = rules.program, rules.layout
+    starts = zip(layout.outputs, accumulate(layout.widths, initial=1), strict=False)
+    first = {output.name: start for output, start in starts if output.kind is Kind.BOOL}
 
+    def literals(term: Term, sign: int, scope: Scope) -> list[Any]:
+        """Each literal of the clause in every instance, or None for a part that is no literal."""
+        if term.op is Op.VARIABLE and term.value in first:
+            index = tuple(scope.spread(evaluate(arg, scope)) for arg in term.args)
+            offset = np.ravel_multi_index(index, program.variables[term.value].shape)
+            return [scope.spread(sign * (first[term.value] + offset))]
+        signs = {
+            (Op.NOT, sign): [-sign],
+            (Op.IMPLIES, 1): [-1, 1],
+            (Op.OR, 1): [1] * len(term.args),
+            (Op.AND, -1): [-1] * len(term.args),
+        }.get((term.op, sign))
+        if signs is None:
+            return [None]
+        parts = zip(term.args, signs, strict=True)
+        return [it for arg, own in parts for it in literals(arg, own, scope)]
+
+    clauses, left_out = [], []
+    for rule in (rule for rule in program.rules if rule.weight is None):
+        body, scope = rule.body, Scope(program)
+        while body.op is Op.FORALL and program.sized:
+            body, scope = body.args[-1], bind(body.args[:-1], scope)[0]
+        columns = literals(body, 1, scope)
+        if any(column is None for column in columns):
+            left_out.append(rule)
+        else:
+            clauses += np.stack(columns, -1).tolist()
+    if left_out:
+        warnings.warn(
+            f"HyperbolicHead leaves out {listing(left_out)}. Without a circuit, it reads only "
+            "rules such as 'a -> b', 'a and b -> c or d' and 'not (a and b)'.",
+            stacklevel=4,
+        )
+    return clauses
+
+
+def _entailments(clauses: list[list[int]], columns: int) -> tuple[_Flags, _Flags]:
+    """Exactly which column implies, and which excludes, each other one."""
     implies, excludes = np.zeros((2, columns, columns), bool)
-    with Solver("glucose4", bootstrap_with=clauses.as_lists()) as solver:
-        solver.add_clause([columns, -columns])
+    with new_solver() as solver:
+        # The tautology makes the solver report every column.
+        solver.append_formula([[columns, -columns], *clauses])
         possible = np.ones(columns, bool)
         for sign, entailed in ((-1, excludes), (1, implies)):
             # The solver leans away from the conclusion, so that one model refutes many.

@@ -21,12 +21,14 @@ _NAMES = {
     **dict.fromkeys(("relationship", "holds_over_chain", "equivalent_to_chain"), (2,)),
     "intersection_of": (1, 2),
 }
+_EXPECTED = {(1,): "one id", (2,): "two ids", (1, 2): "a term, or a relation and a term"}
 _ROLE_FLAGS = (
     *("is_transitive", "is_symmetric", "is_asymmetric", "is_anti_symmetric", "is_reflexive"),
     *("is_functional", "is_inverse_functional"),
 )
 _FLAGS = frozenset({"is_obsolete", "is_metadata_tag", "is_class_level", *_ROLE_FLAGS})
 _BUILT_IN = {"owl:Thing": TOP, "owl:Nothing": BOTTOM}
+_UNSPACED = re.compile(r"(?<![\s\\])[!{]")
 _STANZA = re.compile(r"\[\s*(\w+)\s*\]\s*(!.*)?")
 _QUALIFIER = re.compile(r'(\w+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]+))')
 
@@ -80,16 +82,17 @@ def _stanzas(path: FilePath, ontology: Ontology) -> Iterator[tuple[str, int, lis
         skipped, continued = continued, text.endswith("\\") and not text.endswith("\\\\")
         tag, colon, _ = text.partition(":")
         tag = tag.rstrip().lower()
-        if tag in _NAMES or tag in _FLAGS:
+        if colon and (tag in _NAMES or tag in _FLAGS):
             if kind == "header":
                 raise fault(f"'{tag}:' must follow a line such as [Term]")
-            parsed = parse_tag_line(" ".join(text.split()))
-            value = re.split(r"(?<!\\)!", parsed.value)[0]
+            # The parser wants exactly one space before a qualifier or a comment.
+            parsed = parse_tag_line(" ".join(_UNSPACED.sub(r" \g<0>", text).split()))
+            value = parsed.value
             names = [re.sub(r"\\(.)", r"\1", it) if "\\" in it else it for it in _words(value)]
             if tag in _FLAGS and [it.lower() for it in names] not in (["true"], ["false"]):
                 raise fault(f"'{tag}:' takes true or false")
             if tag in _NAMES and (len(names) not in _NAMES[tag] or "{" in value):
-                raise fault(f"'{tag}:' takes {' or '.join(map(str, _NAMES[tag]))} id(s), no more")
+                raise fault(f"'{tag}:' takes {_EXPECTED[_NAMES[tag]]}")
             if tag in _NAMES or names[0].lower() == "true":
                 found = _QUALIFIER.findall(parsed.trailing_modifier or "")
                 clauses.append(_Clause(tag, names, {k: a or b for k, a, b in found}, number))

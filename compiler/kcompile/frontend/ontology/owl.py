@@ -39,8 +39,7 @@ _ROLE_PREDICATES = frozenset(
 
 def read_owl(path: FilePath) -> Ontology:
     reader = _Reader(read_triples(path), Ontology(str(path)))
-    for subject in reader.triples:
-        reader.read(subject)
+    reader.read()
     return reader.ontology
 
 
@@ -54,37 +53,38 @@ class _Reader:
         self.ontology = ontology
         self._concepts: dict[str, str] = {}
         self._fingerprints: dict[str, str] = {}
+        self._roles: set[str] = set()
         self._heights: dict[str, int] = {}
 
-    def read(self, subject: str) -> None:
-        """Add the axioms that have this subject."""
-        ontology, types = self.ontology, self._values(subject, _TYPE)
-        if RDFS + "Datatype" in types or OWL + "Axiom" in types:
-            return
-        if subject.startswith(_VOCABULARY) and subject not in (TOP, BOTTOM):
-            return
-        if not _is_blank(subject) and not _CLASS_TYPES.isdisjoint(types):
-            self._concept(subject)
-        if self._is_obsolete(subject):
-            successors = self._values(subject, _REPLACED_BY)
-            ontology.retired[subject] = min(successors).lstrip('"') if successors else None
-        for predicate, values in self.triples[subject].items():
-            for value in values:
-                unused = _UNUSED.get(value if predicate == _TYPE else predicate)
-                if unused and not (_is_blank(subject) and predicate == OWL + "inverseOf"):
-                    ontology.left_out[unused] += 1
-                elif predicate in _ROLE_PREDICATES:
-                    self._read_role_axiom(subject, predicate, value)
-                else:
-                    self._read_axiom(subject, predicate, value)
+    def read(self) -> None:
+        ontology = self.ontology
+        for subject, predicate, value in self._statements():
+            unused = _UNUSED.get(value if predicate == _TYPE else predicate)
+            if unused and not (_is_blank(subject) and predicate == OWL + "inverseOf"):
+                ontology.left_out[unused] += 1
+            elif predicate in _ROLE_PREDICATES:
+                self._read_role_axiom(subject, predicate, value)
+            else:
+                self._read_axiom(subject, predicate, value)
+        # Only now is it known which names are classes and roles, for files need not declare them.
+        classes, roles = set(ontology.classes), set(self._roles)
+        for subject, predicate, value in self._statements():
+            self._read_assertion(subject, predicate, value, classes, roles)
+        for name in filter(self._is_obsolete, ontology.classes):
+            successors = self._values(name, _REPLACED_BY)
+            ontology.retired[name] = min(successors).lstrip('"') if successors else None
+
+    def _statements(self) -> Iterator[tuple[str, str, str]]:
+        for subject, statements in self.triples.items():
+            built_in = subject.startswith(_VOCABULARY) and subject not in (TOP, BOTTOM)
+            if not (built_in or self._is_data(subject) or self._is(subject, "Axiom")):
+                for predicate, values in statements.items():
+                    yield from ((subject, predicate, value) for value in values)
 
     def _read_axiom(self, subject: str, predicate: str, value: str) -> None:
         ontology, concept = self.ontology, self._concept
         if predicate == RDFS + "subClassOf":
-            if value == RDFS + "Resource" or value == _OBSOLETE_CLASS:
-                concept(subject)
-            else:
-                ontology.include(concept(subject), concept(value))
+            ontology.include(concept(subject), concept(value))
         elif predicate == OWL + "equivalentClass":
             ontology.equate(concept(subject), concept(value))
         elif predicate == OWL + "disjointWith":
@@ -102,36 +102,43 @@ class _Reader:
             ontology.separate([concept(it) for it in members])
         elif predicate == _TYPE and value == OWL + "TransitiveProperty":
             ontology.add_role_axiom([self._role(subject)] * 2, self._role(subject))
-        elif predicate == RDFS + "label" and self._is(subject, "ObjectProperty"):
-            ontology.role_aliases.setdefault(subject, []).append(value[1:])
-        else:
-            self._read_assertion(subject, predicate, value)
+        elif predicate == _TYPE and value in _CLASS_TYPES and not _is_blank(subject):
+            concept(subject)
+        elif predicate == _TYPE and value == OWL + "ObjectProperty":
+            self._role(subject)
 
-    def _read_assertion(self, subject: str, predicate: str, value: str) -> None:
+    def _read_assertion(
+        self, subject: str, predicate: str, value: str, classes: set[str], roles: set[str]
+    ) -> None:
         ontology = self.ontology
-        typed = predicate == _TYPE and (value == TOP or not value.startswith(_VOCABULARY))
-        related = self._is(predicate, "ObjectProperty") and not value.startswith('"')
-        if typed and not (_is_blank(value) or value == TOP or self._is_declared_class(value)):
-            # A type from a vocabulary that the file does not define, such as foaf:Person.
-            ontology.left_out["individual"] += 1
-        elif (typed or related) and (_is_blank(subject) or (related and _is_blank(value))):
-            ontology.left_out["individual"] += 1
-        elif typed:
-            ontology.include(nominal(subject), self._concept(value))
-        elif related:
-            ontology.include(nominal(subject), ontology.some(predicate, nominal(value)))
-        elif predicate == OWL + "sameAs" and not (_is_blank(subject) or _is_blank(value)):
-            ontology.equate(nominal(subject), nominal(value))
+        anonymous = _is_blank(subject) or (_is_blank(value) and predicate != _TYPE)
+        if predicate == RDFS + "label" and subject in roles:
+            ontology.role_aliases.setdefault(subject, []).append(value[1:])
+        elif predicate == _TYPE and (value == TOP or not value.startswith(_VOCABULARY)):
+            # A type that no axiom mentions, such as an author's foaf:Person, is not a column.
+            if anonymous or not (value in classes or value == TOP or _is_blank(value)):
+                ontology.left_out["individual"] += 1
+            else:
+                ontology.include(nominal(subject), self._concept(value))
+        elif predicate in roles or predicate == OWL + "sameAs":
+            if anonymous or value.startswith('"'):
+                ontology.left_out["individual"] += 1
+            elif predicate in roles:
+                ontology.include(nominal(subject), ontology.some(predicate, nominal(value)))
+            else:
+                ontology.equate(nominal(subject), nominal(value))
         elif self._is(predicate, "DatatypeProperty"):
             ontology.left_out["individual"] += 1
 
     def _read_role_axiom(self, subject: str, predicate: str, value: str) -> None:
-        ontology, role = self.ontology, self._role(subject)
+        ontology = self.ontology
         if self._is(subject, "AnnotationProperty"):
             return
         if self._is_data_property(subject):
             ontology.left_out["property axiom"] += 1
-        elif predicate == RDFS + "domain":
+            return
+        role = self._role(subject)
+        if predicate == RDFS + "domain":
             ontology.include(ontology.some(role, TOP), self._concept(value))
         elif predicate == RDFS + "range":
             ontology.add_range(role, self._concept(value))
@@ -196,7 +203,10 @@ class _Reader:
 
     def _role(self, node: str) -> str:
         """An inverse property counts as one more role, of which nothing is known."""
-        return ANONYMOUS + self._fingerprint(node) if _is_blank(node) else node
+        if _is_blank(node):
+            return ANONYMOUS + self._fingerprint(node)
+        self._roles.add(node)
+        return node
 
     def _fingerprint(self, node: str, depth: int = 0) -> str:
         """The same for nodes that are described alike."""
@@ -255,13 +265,9 @@ class _Reader:
     def _is(self, node: str, kind: str) -> bool:
         return OWL + kind in self._values(node, _TYPE)
 
-    def _is_declared_class(self, node: str) -> bool:
-        declared = not _CLASS_TYPES.isdisjoint(self._values(node, _TYPE))
-        return declared or bool(self._values(node, RDFS + "subClassOf"))
-
     def _is_obsolete(self, node: str) -> bool:
         flags = [it.lower() for it in self._values(node, OWL + "deprecated")]
-        return self._is_declared_class(node) and (
+        return (
             not {'"true', '"1'}.isdisjoint(flags)
             or self._is(node, "DeprecatedClass")
             or _OBSOLETE_CLASS in self._values(node, RDFS + "subClassOf")

@@ -110,7 +110,7 @@ class _Builder:
         self.ontology = ontology
         self.span = Span(ontology.file)
         self.domain = Domain("Term", tuple(columns))
-        self.variables = [Variable("term", Role.OUTPUT, Kind.BOOL, (self.domain,))]
+        self.variables = [Variable("term", Role.OUTPUT, Kind.BOOL, (self.domain,), bare=True)]
         if hidden:
             others = Domain("ontology other terms", tuple(hidden))
             self.variables.append(Variable("other term", Role.HIDDEN, Kind.BOOL, (others,)))

@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.parsers.expat import ErrorString
 
-from kcompile.frontend.tables import read_bytes, read_text
+from kcompile.frontend.tables import clean_text, read_bytes, read_text
 from kcompile_runtime.errors import LimitError, SourceError, Span
 from kcompile_runtime.extras import require
 from kcompile_runtime.files import FilePath
@@ -57,7 +57,7 @@ def read_triples(path: FilePath) -> Triples:
 
 
 def _plain_xml(content: bytes, file: str) -> str:
-    """The document decoded and with its own entities expanded, which the RDF parser does in part."""
+    """The document with its encoding and entities resolved, which the RDF parser does in part."""
     try:
         root = ElementTree.fromstring(content.lstrip())
     except ElementTree.ParseError as error:
@@ -74,6 +74,6 @@ def _plain_xml(content: bytes, file: str) -> str:
         if not re.fullmatch(r"[^\W\d][\w.-]*", element.attrib[f"{{{RDF}}}ID"]):
             element.set(f"{{{RDF}}}about", "#" + element.attrib.pop(f"{{{RDF}}}ID"))
     try:
-        return ElementTree.tostring(root, "unicode")
+        return clean_text(ElementTree.tostring(root, "unicode"))
     except RecursionError:
         raise LimitError("the XML elements nest too deeply", Span(file)) from None

@@ -1,0 +1,74 @@
+"""The two GALEN tasks: an ontology to train on, and subsumptions to rank."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import networkx as nx
+import numpy as np
+
+import kcompile
+from examples.common import read_lines
+from examples.common.data import read_bytes
+from kcompile_runtime.ontology.forms import NormalForms, is_class
+
+Pairs = list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Task:
+    """`stated` and `true` have an edge from each class to each of its known superclasses."""
+
+    rules: kcompile.Rules
+    stated: nx.DiGraph
+    true: nx.DiGraph
+    valid: Pairs
+    tests: dict[str, Pairs]
+
+
+def load(folder: Path, out: Path) -> Task:
+    out.mkdir(parents=True, exist_ok=True)
+    return (_classified if any(folder.glob("galen.owl*")) else _split)(folder, out)
+
+
+def _classified(folder: Path, out: Path) -> Task:
+    """Train on the axioms, and rank what a reasoner concludes from them and they do not state."""
+    (out / "galen.owl").write_bytes(read_bytes(folder / "galen.owl"))
+    rules = kcompile.compile(out / "galen.owl", circuit=False)
+    text = "\n".join(read_lines(folder / "classification.txt"))
+    prefix = re.findall(r"Prefix\(:=<(.*)>\)", text)[0]
+    direct = nx.DiGraph(re.findall(r"SubClassOf\( :(\S+) :(\S+) \)", text))
+    for group in re.findall(r"EquivalentClasses\(([^)]*)\)", text):
+        nx.add_cycle(direct, re.findall(r":(\S+)", group))
+    true = _closure(nx.relabel_nodes(direct, lambda name: prefix + name))
+
+    forms = NormalForms.of(rules.program)
+    named = [tuple(forms.concepts[at] for at in row) for row in forms.rows["subclass"]]
+    stated = nx.DiGraph([pair for pair in named if all(map(is_class, pair))])
+    chained = _closure(stated)
+    pairs = sorted(set(true.edges) - set(stated.edges))
+    pairs = [pairs[at] for at in np.random.default_rng(0).permutation(len(pairs))]
+    valid, test = pairs[: len(pairs) // 5], pairs[len(pairs) // 5 :]
+    hard = [pair for pair in test if not chained.has_edge(*pair)]
+    return Task(rules, chained, true, valid, {"all": test, "beyond chains": hard})
+
+
+def _split(folder: Path, out: Path) -> Task:
+    """Train on the training pairs alone."""
+    train, valid, test = (
+        [tuple(re.findall(r"<([^>]*)>", line)) for line in read_lines(folder / f"{part}.txt")]
+        for part in ("train", "valid", "test")
+    )
+    classes = sorted({name for pair in train + valid + test for name in pair})
+    lines = [f"<{name}> a <http://www.w3.org/2002/07/owl#Class> ." for name in classes]
+    lines += [f"<{a}> <http://www.w3.org/2000/01/rdf-schema#subClassOf> <{b}> ." for a, b in train]
+    (out / "train.ttl").write_text("\n".join(lines), encoding="utf-8")
+    rules = kcompile.compile(out / "train.ttl", circuit=False)
+    true = _closure(nx.DiGraph(train + valid + test))
+    return Task(rules, _closure(nx.DiGraph(train)), true, valid, {"all": test})
+
+
+def _closure(graph: nx.DiGraph) -> nx.DiGraph:
+    return nx.DiGraph([(child, up) for child in graph for up in nx.descendants(graph, child)])
