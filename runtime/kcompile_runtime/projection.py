@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import operator
 import warnings
+import weakref
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ MAX_SYSTEM = 2**22
 """The most equations times unknowns in one linked system, which is inverted as a dense matrix."""
 _CONTRADICTION = 1e-5
 _KEPT_SYSTEMS = 16
-_projectors: WeakKeyDictionary[Rules, _Projector] = WeakKeyDictionary()
+_projectors: dict[int, _Projector] = {}
 
 
 class _System:
@@ -53,7 +53,7 @@ class _System:
         ]
 
     def project(self, values: Tensor) -> Tensor:
-        """Move the unknowns among `[rows, columns]`. The second step removes the first's rounding."""
+        """Move the unknowns among `[rows, columns]`. A second step removes the rounding."""
         before = self._terms(values).detach()
         for _ in range(2):
             residuals = self._totals(self._terms(values))
@@ -77,7 +77,7 @@ class _System:
 class _Projector:
     def __init__(self, program: Program) -> None:
         self.equations = Equations(program)
-        self.systems: dict[Any, _System] = {}
+        self.systems: dict[str, _System] = {}
         conditional = listing(self.equations.conditional)
         if not self.equations.found:
             raise UnsupportedError(
@@ -95,12 +95,15 @@ class _Projector:
 
 def project(rules: Rules, x: Tensors, given: Given = None) -> Tensors:
     """`x`, with its reals moved by the least Euclidean distance. Other outputs stay as they are."""
-    equations = _equations(rules)
+    _find_equations(rules)
+    projector = _projectors[id(rules)]
+    equations = projector.equations
     batch = rules.layout.predictions(x)
     dtype = result_dtype(*batch.tensors.values())
     rules.layout.add_givens(batch, given, equations.givens)
     sizes = tuple((name, operator.index(size)) for name, size in batch.sizes.items())
-    system = _system(rules, sizes, batch.device)
+    key = _solve(projector, sizes, batch.device)
+    system = projector.systems[key]
     rows, wide = math.prod(batch.shape), widest(batch.device)
     parts = []
     for variable in equations.outputs + equations.givens:
@@ -117,26 +120,25 @@ def project(rules: Rules, x: Tensors, given: Given = None) -> Tensors:
     return {output.name: batch.tensors[output.name] for output in rules.layout.outputs}
 
 
+# `torch.compile` runs these two without tracing them, and then finds what they have made.
 @torch.compiler.assume_constant_result
-def _equations(rules: Rules) -> Equations:
-    if rules not in _projectors:
-        _projectors[rules] = _Projector(rules.program)
-    return _projectors[rules].equations
+def _find_equations(rules: Rules) -> None:
+    if id(rules) not in _projectors:
+        _projectors[id(rules)] = _Projector(rules.program)
+        weakref.finalize(rules, _projectors.pop, id(rules))
 
 
 @torch.compiler.assume_constant_result
-def _system(rules: Rules, sizes: tuple[tuple[str, int], ...], device: torch.device) -> _System:
-    projector = _projectors[rules]
-    equations, system = projector.equations, projector.systems.get((sizes, device))
-    if system is None:
-        unsized = {name for name in equations.ranged if rules.program.domains[name].size is None}
-        if unknown := unsized - dict(sizes).keys():
+def _solve(projector: _Projector, sizes: tuple[tuple[str, int], ...], device: torch.device) -> str:
+    equations, key = projector.equations, f"{sizes} {device}"
+    if key not in projector.systems:
+        if unknown := equations.unsized - dict(sizes).keys():
             raise InputError(f"no tensor tells the size of the domain {listing(sorted(unknown))}")
         if len(projector.systems) >= _KEPT_SYSTEMS:
             projector.systems = {}
         with torch.inference_mode(False):
-            system = projector.systems[sizes, device] = _System(equations, dict(sizes), device)
-    return system
+            projector.systems[key] = _System(equations, dict(sizes), device)
+    return key
 
 
 def _independent_parts(matrix: Any) -> list[tuple[Any, Any, Any]]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kcompile_runtime.errors import InputError, Span, check_choice, did_you_mean, listing
 from kcompile_runtime.formulas.judge import Judge
+from kcompile_runtime.formulas.reading import SCORE_RANGES
 from kcompile_runtime.ir.program import Rule
 from kcompile_runtime.ir.symbols import Kind
 from kcompile_runtime.tensors import INPUTS, Batch, Given, Layout, Tensors, require
@@ -175,7 +176,9 @@ def _decisions(layout: Layout, x: Tensors, inputs: str) -> Batch:
     for output in layout.outputs:
         scores = batch.tensors[output.name].detach()
         if output.kind is not Kind.REAL:
-            require(~scores.isnan(), scores, f"'{output.name}' must have numbers to decide by")
+            low, high = SCORE_RANGES[inputs]
+            cause = f"with inputs='{inputs}', '{output.name}' must lie in [{low:g}, {high:g}]"
+            require((scores >= low) & (scores <= high), scores, cause)
             choice = output.kind is Kind.CHOICE
             scores = scores.argmax(-1) if choice else (scores > _EVEN_ODDS[inputs]).long()
         batch.tensors[output.name] = scores

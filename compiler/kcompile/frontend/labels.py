@@ -27,7 +27,8 @@ class LabelTable:
             raise SourceError("the table has no rows of labels", Span(table.file))
         self.header = list(names or table.rows[0])
         if len(self.header) != len(table.rows[0]):
-            cause = f"--columns has {len(self.header)} names, and the table {len(table.rows[0])} columns"
+            width = len(table.rows[0])
+            cause = f"--columns has {len(self.header)} names, and the table {width} columns"
             raise SourceError(cause, table.span(0))
         self.rows = table.rows[self._first :]
         self.lines = table.lines[self._first :]
@@ -52,7 +53,7 @@ class LabelTable:
                     continue
                 for place in places:
                     if claims.setdefault(place, element) != element:
-                        cause = f"the column '{self.header[place]}' could be {claims[place]} or {element}"
+                        cause = f"'{self.header[place]}' could be {claims[place]} or {element}"
                         raise SourceError(cause, self._header_span(), "name each column in full")
                 columns.append(self._values(variable, element, places))
             if not missing:

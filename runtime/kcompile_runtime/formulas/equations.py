@@ -37,7 +37,8 @@ class Equations:
         terms = list(walk(term for _, binders, it in self.found for term in (*binders, it)))
         names = {term.value for term in terms if term.op is Op.VARIABLE}
         self.givens = [it for it in program.with_role(Role.GIVEN) if it.name in names]
-        self.ranged = {term.value[1] for term in terms if term.op is Op.FOR_DOMAIN}
+        ranged = {term.value[1] for term in terms if term.op is Op.FOR_DOMAIN}
+        self.unsized = {name for name in ranged if program.domains[name].size is None}
 
     def matrix(self, sizes: Mapping[str, int]) -> tuple[Any, int]:
         """A row for each instance, whose product with the columns must be 0; and the unknowns."""

@@ -17,9 +17,17 @@ from kcompile_runtime.formulas.plan import ACROSS_ROWS
 from kcompile_runtime.formulas.reading import Call, read_block
 from kcompile_runtime.formulas.spaces import PLAIN, Space
 from kcompile_runtime.ir.program import Program
-from kcompile_runtime.ir.symbols import Role
+from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.ir.terms import Op, walk
-from kcompile_runtime.tensors import Batch, Given, Layout, Tensors, check_scores, result_dtype
+from kcompile_runtime.tensors import (
+    Batch,
+    Given,
+    Layout,
+    Tensors,
+    can_inspect,
+    check_scores,
+    result_dtype,
+)
 
 if TYPE_CHECKING:
     from kcompile_runtime.formulas.fused import FusedPlan
@@ -56,7 +64,7 @@ class Evaluator:
         self._plans: dict[Sizes, Prepared] = {}
         rules = [program.rules[index] for index in indices]
         names = frozenset().union(*(rule.variables for rule in rules))
-        self.givens = [it for it in program.with_role(Role.GIVEN) if it.name in names]
+        self._mentioned = names & {it.name for it in program.with_role(Role.GIVEN)}
         self.unsized: list[str] = []
         if not program.sized:
             terms = walk(rule.body for rule in rules)
@@ -94,14 +102,20 @@ class Evaluator:
 
     def add_givens(self, layout: Layout, batch: Batch, given: Given) -> None:
         """Add the givens that the rules mention, and any other that tells a domain's size."""
-        if given is None and not self.givens:
+        if given is None and not self._mentioned:
             return
-        sizing = [
-            it
-            for it in layout.givens
-            if not it.sized and it not in self.givens and isinstance(given, Mapping) and it.name in given
-        ]  # fmt: skip
-        layout.add_givens(batch, given, self.givens + sizing)
+        passed = given if isinstance(given, Mapping) else {}
+        needed = []
+        for it in layout.givens:
+            value = passed.get(it.name)
+            if it.name not in self._mentioned and (it.sized or value is None):
+                continue
+            if it.kind is Kind.BOOL and isinstance(value, Tensor) and _are_truths(value):
+                # Widening a large relation to positions would take longer than its rules do.
+                batch.add(it, value.to(batch.device))
+            else:
+                needed.append(it)
+        layout.add_givens(batch, given, needed)
 
     def sizes(self, call: Call) -> Sizes:
         unknown = [name for name in self.unsized if name not in call.batch.sizes]
@@ -161,6 +175,10 @@ def _lay_out(evaluator: Evaluator, sizes: Sizes, device: torch.device, dtype: to
         with torch.inference_mode(False):
             prepared.layered[key] = LayeredPlan(prepared.plan, prepared.starts, device, dtype)
     return key
+
+
+def _are_truths(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.bool or (can_inspect(tensor) and tensor.equal(tensor.bool()))
 
 
 def _weighted(values: Tensor, weights: Tensor | None) -> Tensor:

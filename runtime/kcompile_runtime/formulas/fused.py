@@ -14,6 +14,7 @@ from kcompile_runtime.formulas import kernel
 from kcompile_runtime.formulas.plan import Do, Plan, Shape, Slots, Stage
 from kcompile_runtime.formulas.spaces import negligible
 
+_LINE = 16
 _LONG_AXIS = 64
 _CACHED_NUMBERS = 2**16
 _NARROWEST_TILE = 64
@@ -53,7 +54,7 @@ class FusedPlan:
         return result
 
     def width(self, rows: int) -> int:
-        """The rows in a tile: tiles are equal, and small enough for the cache if that is possible."""
+        """The rows in a tile. Tiles are equal, and fit the cache where they can."""
         widest = min(max(_CACHED_NUMBERS // self.slots, _NARROWEST_TILE), kernel.LANES)
         width = math.ceil(rows / math.ceil(rows / widest))
         return width if width == rows else min(math.ceil(width / 32) * 32, kernel.LANES)
@@ -69,8 +70,8 @@ class _Fused(torch.autograd.Function):
     ) -> Tensor:
         width, arguments = plan.width(rows), plan.arguments()
         tiles, kept = math.ceil(rows / width), any(ctx.needs_input_grad)
-        size = plan.slots * width + plan.registers * kernel.LANES
-        memory = np.empty((tiles if kept else 1, size), plan.dtype)
+        size = math.ceil(plan.slots * width / _LINE) * _LINE + plan.registers * kernel.LANES
+        memory = _aligned(np.empty, (tiles if kept else 1) * size, plan.dtype).reshape(-1, size)
         ties = np.zeros(memory.shape, plan.dtype) if plan.has_extremes else memory
         scales = plan.ones if weights is None else weights.numpy().astype(plan.dtype)
         out = np.zeros((tiles, len(scales) if weights is None else 1, width), plan.dtype)
@@ -80,7 +81,7 @@ class _Fused(torch.autograd.Function):
             kernel.preset(own, plan.runs, plan.presets, width)
             for start, array in zip(plan.starts, arrays, strict=True):
                 kernel.load(own, array[tile * width : (tile + 1) * width], start, width)
-            kernel.forward(own, ties[tile * kept], arguments, width)
+            kernel.sweep(own, ties[tile * kept], own, *arguments, width, False)
             kernel.collect(own, plan.roots, scales, out[tile], width)
         ctx.plan, ctx.again, ctx.scales, ctx.width = plan, again, scales, width
         ctx.save_for_backward(torch.from_numpy(memory), torch.from_numpy(ties), *blocks)
@@ -110,12 +111,12 @@ class _Fused(torch.autograd.Function):
             np.empty(block.shape, plan.dtype) if needed else None
             for block, needed in zip(blocks, wanted, strict=True)
         ]
-        flows = np.zeros(memory.shape[1], plan.dtype)
+        flows = _aligned(np.zeros, memory.shape[1], plan.dtype)
         for tile in range(len(memory)):
             if tile:
                 flows.fill(0)
             kernel.seed_roots(flows, plan.roots, ctx.scales, up[tile], width)
-            kernel.backward(memory[tile], ties[tile], flows, arguments, width)
+            kernel.sweep(memory[tile], ties[tile], flows, *arguments, width, True)
             for start, gradient in zip(plan.starts, gradients, strict=True):
                 if gradient is not None:
                     kernel.unload(flows, gradient[tile * width : (tile + 1) * width], start, width)
@@ -126,6 +127,13 @@ class _Fused(torch.autograd.Function):
             None,
             *(it if it is None else torch.from_numpy(it) for it in gradients),
         )
+
+
+def _aligned(allocate: Callable[..., Any], size: int, dtype: Any) -> Any:
+    """A flat array that starts on a cache line."""
+    padded = allocate(size + _LINE, dtype)
+    skipped = -padded.__array_interface__["data"][0] // padded.itemsize % _LINE
+    return padded[skipped : skipped + size]
 
 
 def _tables(stages: Sequence[Stage]) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -24,9 +25,9 @@ if TYPE_CHECKING:
 
 
 class Judge:
-    """Evaluates rules as written, and asks the circuit or a solver about the `groups` that it cannot.
+    """Evaluates the rules as written, and asks the circuit or a solver about the other `groups`.
 
-    A group is one such rule, or the rules that share hidden variables, which hold or fail together.
+    A group is one rule, or the rules that share hidden variables, which hold or fail together.
     """
 
     def __init__(self, program: Program, indices: Sequence[int]) -> None:
@@ -137,11 +138,17 @@ def _breaks(rules: Rules, group: list[int], positions: Tensor) -> Tensor:
     if rules.compiled.clauses is None:
         named = [rules.program.rules[at] for at in group]
         raise UnsupportedError(
-            f"only compiled rules can judge {listing(named)}",
+            f"only compiled rules can judge {listing(named)}: "
+            "hidden variables, paths and integers past 2^52 take a search",
             named[0].span,
             "compile without --no-circuit, and give every domain a size",
         )
     from kcompile_runtime.solving import breaks
 
-    verdict = breaks(rules.compiled, group, positions.cpu().numpy())
+    known = positions.cpu().numpy()
+    if rules.program.rules[group[0]].weight is not None:
+        # A soft rule has no clauses of its own. It holds if its indicators can all be true.
+        indicators = np.where(rules.compiled.indicator_rules == group[0], 1, -1)
+        known, group = np.hstack([known, np.tile(indicators, (len(known), 1))]), []
+    verdict = breaks(rules.compiled, group, known)
     return torch.as_tensor(verdict, device=positions.device)

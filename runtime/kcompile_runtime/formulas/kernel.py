@@ -34,8 +34,14 @@ _ALONE = 32
 
 Array = Any
 # Nothing here allocates, and counting references to slices would cost more than the loops.
-_helper = register_jitable(error_model="numpy", _nrt=False)
+_helper = register_jitable(error_model="numpy", forceinline=True, _nrt=False)
 _reassociating = register_jitable(fastmath={"reassoc", "nsz"}, _nrt=False)
+
+
+def _entry(function: Any) -> Any:
+    compiled = jit(function)
+    compiled.targetoptions.update(error_model="numpy", _nrt=False)
+    return compiled
 
 
 @_helper
@@ -195,131 +201,102 @@ def _scatter(
 
 
 @_helper
-def _keep_extreme(best: Array, ties: Array, values: Array, sign: Any, step: int) -> None:
-    """Update the best of each target, which moves by `step`, and how many instances attain it."""
-    for j in range(len(values)):
-        value, to = values[j], j * step
-        if not value * sign < best[to] * sign and best[to] == best[to]:
-            ties[to] = ties[to] + 1 if value == best[to] else 1
-            best[to] = value
+def _keep_extremes(
+    memory: Array, ties: Array, index: Array, at: int, move: int, first: int, width: int,
+    values: Array, sign: Any,
+) -> None:  # fmt: skip
+    """Keep the best lanes in the operand's slots, and count the instances that attain them."""
+    for k in range(len(values) // width):
+        to = _slot(index, at, move, first + k) * width
+        best, tied, lanes = memory[to:], ties[to:], values[k * width :]
+        for j in range(width):
+            old, new = best[j], lanes[j]
+            if not new * sign < old * sign and old == old:
+                best[j], tied[j] = new, tied[j] + 1 if new == old else 1
 
 
-@_helper
-def _evaluate(
-    memory: Array, plan: Any, stage: Array, outer: int, first: int, count: int, width: int, run: int
-) -> None:
-    """Gather the leaves of `count` instances, and `run` that many instructions on them."""
-    _, operands, code, index, numbers, places = plan
-    registers, lanes, leaves = len(memory) - len(places) * LANES, count * width, stage[LEAVES]
-    for k in range(leaves):
-        operand = operands[stage[FIRST_OPERAND] + k]
-        at, to = operand[AT] + 2 * outer, registers + k * LANES
-        places[k] = _gather(memory, index, at, operand[MOVE], first, count, width, to)
-    for k in range(stage[INSTRUCTIONS]):
-        to = places[leaves + k] = registers + (leaves + k) * LANES
-        if k < run:
-            step = code[stage[FIRST_INSTRUCTION] + k]
-            a, b = memory[places[step[1]] :], memory[places[step[2]] :]
-            _compute(step[0], a, b, memory[to : to + lanes], numbers)
+@_entry
+def sweep(
+    memory: Array, ties: Array, flows: Array, stages: Array, operands: Array, code: Array,
+    index: Array, numbers: Array, places: Array, width: int, backward: bool,
+) -> None:  # fmt: skip
+    """Run every stage on one tile, or send its `flows` back through them.
 
-
-@_helper
-def _forward(memory: Array, ties: Array, plan: Any, width: int) -> None:
-    """Run every stage on one tile."""
-    stages, operands, _, index, numbers, places = plan
-    chunk = LANES // width if width < _ALONE else 1
-    for s in range(len(stages)):
-        stage = stages[s]
-        target = operands[stage[FIRST_OPERAND] + stage[LEAVES]]
-        sign = numbers[1] if stage[REDUCTION] == _MAX else -numbers[1]
-        for outer in range(stage[OUTER]):
-            at, move = target[AT] + 2 * outer, target[MOVE]
-            for first in range(0, stage[INNER], chunk):
-                count = min(chunk, stage[INNER] - first)
-                _evaluate(memory, plan, stage, outer, first, count, width, stage[INSTRUCTIONS])
-                result = places[stage[LEAVES] + stage[INSTRUCTIONS] - 1]
-                values = memory[result : result + count * width]
-                if stage[REDUCTION] == _ADD:
-                    _scatter(memory, index, at, move, first, width, values)
-                elif width == 1 and move != LISTED:
-                    to = _slot(index, at, move, first)
-                    _keep_extreme(memory[to:], ties[to:], values, sign, move)
-                else:
-                    for k in range(count):
-                        to = _slot(index, at, move, first + k) * width
-                        lanes = values[k * width : (k + 1) * width]
-                        _keep_extreme(memory[to:], ties[to:], lanes, sign, 1)
-
-
-@_helper
-def _pull_instances(
-    memory: Array, flows: Array, plan: Any, stage: Array, seed: int, lanes: int
-) -> None:
-    """Send the flow at `seed` back through the instructions, to where each leaf was found."""
-    _, _, code, _, numbers, places = plan
-    for k in range(stage[INSTRUCTIONS] - 1, -1, -1):
-        step = code[stage[FIRST_INSTRUCTION] + k]
-        source = seed if k == stage[INSTRUCTIONS] - 1 else places[stage[LEAVES] + k]
-        for side in range(2):
-            if step[3 + side]:
-                own, other = places[step[1 + side]], places[step[2 - side]]
-                up = flows[source : source + lanes]
-                _pull(step[0], side == 0, memory[own:], memory[other:], up, flows[own:], numbers)
-    if stage[INSTRUCTIONS] == 0:
-        up = flows[seed : seed + lanes]
-        _pull(_ADD, True, up, up, up, flows[places[0] :], numbers)
-
-
-@_helper
-def _backward(memory: Array, ties: Array, flows: Array, plan: Any, width: int) -> None:
-    """Send one tile's `flows` back through every stage. The stages' own values are recomputed."""
-    stages, operands, _, index, _, places = plan
+    Going back, a stage's registers are computed again, as that costs less than keeping them.
+    `places` is scratch for where each register's lanes are. Both directions are one function
+    because that halves the time to compile them.
+    """
     chunk = LANES // width if width < _ALONE else 1
     registers, spare = len(memory) - len(places) * LANES, len(memory) - LANES
-    for s in range(len(stages) - 1, -1, -1):
-        stage = stages[s]
-        used, extreme = stage[LEAVES] + stage[INSTRUCTIONS], stage[REDUCTION] != _ADD
-        target = operands[stage[FIRST_OPERAND] + stage[LEAVES]]
-        for outer in range(stage[OUTER] if target[LEARNED] else 0):
-            at, move = target[AT] + 2 * outer, target[MOVE]
+    for s in range(len(stages)):
+        stage = stages[len(stages) - 1 - s if backward else s]
+        leaves, steps, summed = stage[LEAVES], stage[INSTRUCTIONS], stage[REDUCTION] == _ADD
+        own, program = operands[stage[FIRST_OPERAND] :], code[stage[FIRST_INSTRUCTION] :]
+        sign = numbers[1] if stage[REDUCTION] == _MAX else -numbers[1]
+        if backward and not own[leaves, LEARNED]:
+            continue
+        for k in range(leaves, leaves + steps):
+            places[k] = registers + k * LANES
+        for outer in range(stage[OUTER]):
+            target, move = own[leaves, AT] + 2 * outer, own[leaves, MOVE]
             for first in range(0, stage[INNER], chunk):
                 count = min(chunk, stage[INNER] - first)
-                lanes, run = count * width, stage[INSTRUCTIONS] - 1 + extreme
-                _evaluate(memory, plan, stage, outer, first, count, width, run)
-                seed = _gather(flows, index, at, move, first, count, width, spare)
-                if extreme:
-                    best = memory[_gather(memory, index, at, move, first, count, width, spare) :]
-                    tied = ties[_gather(ties, index, at, move, first, count, width, spare) :]
-                    values, up, share = memory[places[used - 1] :], flows[seed:], flows[spare:]
+                lanes = count * width
+                for k in range(leaves):
+                    at, to = own[k, AT] + 2 * outer, registers + k * LANES
+                    places[k] = _gather(memory, index, at, own[k, MOVE], first, count, width, to)
+                for k in range(steps - (backward and summed)):
+                    a, b = memory[places[program[k, 1]] :], memory[places[program[k, 2]] :]
+                    _compute(program[k, 0], a, b, memory[places[leaves + k] :][:lanes], numbers)
+                values = memory[places[leaves + steps - 1] :][:lanes]
+                if not backward:
+                    if summed:
+                        _scatter(memory, index, target, move, first, width, values)
+                    else:
+                        _keep_extremes(
+                            memory, ties, index, target, move, first, width, values, sign
+                        )
+                    continue
+
+                seed = flows[_gather(flows, index, target, move, first, count, width, spare) :]
+                if not summed:
+                    best = memory[
+                        _gather(memory, index, target, move, first, count, width, spare) :
+                    ]
+                    tied = ties[_gather(ties, index, target, move, first, count, width, spare) :]
+                    shares = flows[spare:]
                     for j in range(lanes):
-                        share[j] = up[j] / tied[j] if values[j] == best[j] else 0
-                    seed = spare
-                for k in range(used - (stage[INSTRUCTIONS] > 0)):
+                        shares[j] = (
+                            seed[j] / tied[j] * (numbers[1] if values[j] == best[j] else numbers[0])
+                        )
+                    seed = shares
+                for k in range(leaves + steps - 1):
                     if places[k] >= registers:
                         register = flows[places[k] :]
                         for j in range(lanes):
                             register[j] = 0
-                _pull_instances(memory, flows, plan, stage, seed, lanes)
-                for k in range(stage[LEAVES]):
-                    leaf = operands[stage[FIRST_OPERAND] + k]
-                    if leaf[LEARNED] and places[k] >= registers:
-                        values = flows[places[k] : places[k] + lanes]
-                        _scatter(
-                            flows, index, leaf[AT] + 2 * outer, leaf[MOVE], first, width, values
-                        )
+                for k in range(steps - 1, -1, -1):
+                    up = (seed if k == steps - 1 else flows[places[leaves + k] :])[:lanes]
+                    for side in range(2):
+                        if program[k, 3 + side]:
+                            x, y = places[program[k, 1 + side]], places[program[k, 2 - side]]
+                            _pull(
+                                program[k, 0],
+                                side == 0,
+                                memory[x:],
+                                memory[y:],
+                                up,
+                                flows[x:],
+                                numbers,
+                            )
+                for k in range(leaves):
+                    if own[k, LEARNED] and (places[k] >= registers or not steps):
+                        gathered = (flows[places[k] :] if steps else seed)[:lanes]
+                        at = own[k, AT] + 2 * outer
+                        _scatter(flows, index, at, own[k, MOVE], first, width, gathered)
 
 
-@jit
-def forward(memory: Array, ties: Array, plan: Any, width: int) -> None:
-    _forward(memory, ties, plan, width)
-
-
-@jit
-def backward(memory: Array, ties: Array, flows: Array, plan: Any, width: int) -> None:
-    _backward(memory, ties, flows, plan, width)
-
-
-@jit
+@_entry
 def load(memory: Array, block: Array, start: int, width: int) -> None:
     """Copy a block of `[rows, slots]` into one tile. Lanes past its rows are zeroed."""
     rows, slots = block.shape
@@ -336,7 +313,7 @@ def load(memory: Array, block: Array, start: int, width: int) -> None:
             out[j] = 0
 
 
-@jit
+@_entry
 def unload(memory: Array, block: Array, start: int, width: int) -> None:
     """Copy slots of one tile into a block of `[rows, slots]`."""
     rows, slots = block.shape
@@ -348,7 +325,7 @@ def unload(memory: Array, block: Array, start: int, width: int) -> None:
                 out[k] = source[numba.uint64(k * width)]
 
 
-@jit
+@_entry
 def preset(memory: Array, runs: Array, values: Array, width: int) -> None:
     """Fill each run of slots with its value."""
     for k in range(len(runs)):
@@ -357,7 +334,7 @@ def preset(memory: Array, runs: Array, values: Array, width: int) -> None:
             out[j] = value
 
 
-@jit
+@_entry
 def collect(memory: Array, roots: Array, weights: Array, out: Array, width: int) -> None:
     """Add each root, weighted, to its own row of `out`, or to the only one."""
     for k in range(len(roots)):
@@ -366,7 +343,7 @@ def collect(memory: Array, roots: Array, weights: Array, out: Array, width: int)
             row[j] += weight * source[j]
 
 
-@jit
+@_entry
 def seed_roots(flows: Array, roots: Array, weights: Array, up: Array, width: int) -> None:
     """The reverse of `collect`."""
     for k in range(len(roots)):

@@ -16,6 +16,7 @@ from kcompile_runtime.formulas.spaces import LOG_ZERO, LOGARITHMIC, PLAIN, Space
 from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.tensors import Batch, codes_of, require
 
+SCORE_RANGES = {"logits": (-math.inf, math.inf), "probs": (0, 1), "log_probs": (-math.inf, 0)}
 _SINGLE_ROUNDING = 2.0**-24
 
 
@@ -36,7 +37,7 @@ class Call(NamedTuple):
 
 
 def read_block(block: Block, call: Call, dtype: torch.dtype, space: Space) -> Tensor:
-    """The block's slots, `[rows, slots]`."""
+    """The block's slots, `[rows, slots]`. Plain zeros and ones stay bools, to save memory."""
     variable = block.variables[0]
     inputs = call.inputs if variable.role is Role.OUTPUT else None
     raw = _raw(block, call, inputs is not None)
@@ -48,12 +49,13 @@ def read_block(block: Block, call: Call, dtype: torch.dtype, space: Space) -> Te
     if inputs is None:
         if variable.domain:
             raw = (raw[..., None] == torch.arange(variable.width, device=raw.device)).flatten(1)
-        return space.from_plain(1 - raw.to(dtype) if complement else raw.to(dtype))
+        truths = raw.logical_not() if complement else raw.bool()
+        return truths if space is PLAIN else space.from_plain(truths.to(dtype))
     scores = raw.to(dtype)
     if inputs != "logits":
-        low, high = (0, 1) if inputs == "probs" else (-math.inf, 0)
+        low, high = SCORE_RANGES[inputs]
         within = ~((raw < low) | (raw > high))
-        require(within, raw, f"with inputs={inputs!r}, a prediction must be from {low} to {high}")
+        require(within, raw, f"with inputs='{inputs}', x must lie in [{low:g}, {high:g}]")
     if variable.domain is None:
         return _bools(scores, inputs, complement, space)
     scores = scores.unflatten(1, (-1, variable.width))

@@ -18,7 +18,7 @@ from kcompile_runtime.ir.symbols import Role
 from kcompile_runtime.losses.base import RuleLoss
 from kcompile_runtime.rules import Form, Rules
 from kcompile_runtime.scores import Columns, Scores
-from kcompile_runtime.tensors import Given, Layout, Tensors, require
+from kcompile_runtime.tensors import UNKNOWN, Given, Layout, Tensors, require
 
 _SUM_TOLERANCE = 0.02  # Enough for probabilities that were stored in bfloat16.
 
@@ -114,16 +114,14 @@ class DistillationLoss(RuleLoss):
             imitated = self._divergence(scores, expert, student)
         losses = share * heat**2 * imitated
         if target is not None:
-            positions, shape = self.columns.targets(target)
-            _check_shape("target", shape, scores)
-            positions = positions.to(logits.device)
-            seen = positions[:, self.columns.variables.to(logits.device)]
-            labels = seen == self.columns.values.to(logits.device)
+            labels = self.columns.target(target, scores)
+            if isinstance(target, Tensor):
+                self.rules.layout.assignments(target, partial=True)  # Checks the values.
             log_yes, log_no = student if heat == 1 else self._log_chances(logits)
-            labelled = torch.where(labels, log_yes, log_no).masked_fill(seen < 0, 0)
+            labelled = torch.where(labels == 1, log_yes, log_no).masked_fill(labels == UNKNOWN, 0)
             losses = losses - (1 - share) * labelled.sum(1)
             if expert is None and self.rules.weights.requires_grad and torch.is_grad_enabled():
-                losses = losses + self._weight_gradient(scores, positions, given)
+                losses = losses + self._weight_gradient(scores, labels, given)
         # What stands for log 0 is far beyond any true loss, even after it is scaled down.
         impossible = losses > (-LOG_ZERO) ** 0.5
         losses = losses.masked_fill(impossible, 0 if self.zero_infinity else inf)
@@ -145,7 +143,9 @@ class DistillationLoss(RuleLoss):
         self, scores: Scores, expert: Tensors, student: tuple[Tensor, Tensor]
     ) -> Tensor:
         read = self.columns.read(expert, None, "probs", None)
-        _check_shape("expert", read.shape, scores)
+        if read.shape != scores.shape:
+            cause = f"the expert has batch shape {list(read.shape)}, but x has {list(scores.shape)}"
+            raise InputError(cause)
         chances = read.matrix.detach().to(scores.matrix)
         variables, is_bool = (
             it.to(chances.device) for it in (self.columns.variables, self.columns.is_bool)
@@ -158,11 +158,12 @@ class DistillationLoss(RuleLoss):
         gaps = student[0] - logs[0], student[1] - logs[1]
         return _cross_entropy(logs[0].exp(), logs[1].exp(), gaps)
 
-    def _weight_gradient(self, scores: Scores, positions: Tensor, given: Given) -> Tensor:
+    def _weight_gradient(self, scores: Scores, labels: Tensor, given: Given) -> Tensor:
         """0, with the gradient that -log q(labels) has for the soft rules' weights."""
         columns, rules = self.columns, self.rules
-        observed = columns.observe(scores.matrix.detach(), positions, self.inputs)
-        labelled = self._for_rules(scores._replace(matrix=observed), 1.0)
+        free = columns.as_logits(scores.matrix.detach(), self.inputs)
+        fixed = torch.where(labels == UNKNOWN, free, torch.where(labels == 1, inf, -inf))
+        labelled = columns.for_user(fixed, scores).detach()
         with torch.no_grad():
             seen = rules.expected_violations(labelled, given)
             expected = rules.expected_violations(self._for_rules(scores, 1.0), given)
@@ -198,10 +199,3 @@ class DistillationLoss(RuleLoss):
 
 def _cross_entropy(yes: Tensor, no: Tensor, logs: tuple[Tensor, Tensor]) -> Tensor:
     return -(yes * logs[0] + no * logs[1]).sum(1)
-
-
-def _check_shape(name: str, shape: tuple[int, ...], scores: Scores) -> None:
-    if shape != scores.shape:
-        raise InputError(
-            f"the {name} has batch shape {list(shape)}, and the predictions {list(scores.shape)}"
-        )

@@ -19,9 +19,9 @@ from kcompile_runtime.rules import Rules
 from kcompile_runtime.tensors import Given, Tensors
 
 # Within these bounds, plain float64 loses nothing against logarithms, and is much faster.
-_LARGEST_PLAIN_SCORE = 30
-_LEAST_PLAIN_TRUTH = 1e-200
-_LEAST_PLAIN_DIFFERENCE = 1e-8
+_LEAST_TRUTH = 1e-200
+_LOSSY, _LEAST_LOSSY_TRUTH = frozenset({Do.SUBTRACT, Do.EXCESS, Do.POWER}), 1e-8
+_COMPARING, _LARGEST_COMPARED_SCORE = frozenset({Do.RATIO, Do.GODEL}), 50
 
 
 class FuzzyLoss(WrittenLoss):
@@ -76,7 +76,9 @@ class FuzzyLoss(WrittenLoss):
             losses = (penalties.masked_fill(false, 0) * weights).sum(1).to(call.dtype)
             impossible = (false & (weights != 0)).any(1)
             losses = losses.masked_fill(impossible, 0 if self.zero_infinity else torch.inf)
-        return self.reduce(losses.reshape(call.batch.shape))
+        return self.reduce(
+            losses if len(call.batch.shape) == 1 else losses.reshape(call.batch.shape)
+        )
 
     def truth(self, x: Tensors, given: Given = None) -> Tensor:
         """Each rule's truth, `[..., rules]`, in the order of `names`."""
@@ -88,19 +90,21 @@ class FuzzyLoss(WrittenLoss):
         return truths.reshape(*call.batch.shape, len(self.names))
 
     def _log_truth(self, call: Call) -> Tensor:
-        dtype = widest(call.batch.device)
-        if self.evaluator.can_fuse(call) and self._is_moderate(call):
-            truths = self.evaluator.values(call, dtype)
-            operations = self.evaluator.prepared(self.evaluator.sizes(call)).operations
-            cancels = Do.SUBTRACT in operations or Do.EXCESS in operations
-            if truths.min() > (_LEAST_PLAIN_DIFFERENCE if cancels else _LEAST_PLAIN_TRUTH):
-                return truths.log()
-        return self.evaluator.values(call, dtype, space=LOGARITHMIC)
-
-    def _is_moderate(self, call: Call) -> bool:
-        tensors = call.batch.tensors.values() if call.flat is None else [call.flat]
-        scores = (it for it in tensors if it.is_floating_point() and it.numel())
-        return all(it.detach().abs().max() <= _LARGEST_PLAIN_SCORE for it in scores)
+        dtype, evaluator = widest(call.batch.device), self.evaluator
+        if evaluator.can_fuse(call):
+            operations = evaluator.prepared(evaluator.sizes(call)).operations
+            if _COMPARING.isdisjoint(operations) or _is_moderate(call):
+                truths = evaluator.values(call, dtype)
+                least = _LEAST_TRUTH if _LOSSY.isdisjoint(operations) else _LEAST_LOSSY_TRUTH
+                if truths.min() > least:
+                    return truths.log()
+        return evaluator.values(call, dtype, space=LOGARITHMIC)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in vars(self.semantics).items())
+
+
+def _is_moderate(call: Call) -> bool:
+    tensors = call.batch.tensors.values() if call.flat is None else [call.flat]
+    scores = (it for it in tensors if it.is_floating_point() and it.numel())
+    return all(it.detach().abs().max() <= _LARGEST_COMPARED_SCORE for it in scores)

@@ -1,0 +1,151 @@
+"""FuzzyLoss against LTNtorch, and the other losses on rules as written.
+
+    python -m benchmarks.fuzzy DATA_FOLDER [clauses] [quantifiers] [memory] [numeric]
+
+DATA_FOLDER holds road_r/requirements_dimacs.txt. Both sides start from
+logits, use the product t-norm without LTNtorch's epsilons, and must agree before they are timed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import resource
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import ltn
+import psutil
+import torch
+from torch import Tensor
+
+import kcompile
+from benchmarks.timing import duration, print_header, print_row, race, with_gradient
+
+Loss = Callable[[Tensor], Tensor]
+OPS = ltn.fuzzy_ops
+NOT, AND = ltn.Connective(OPS.NotStandard()), ltn.Connective(OPS.AndProd(stable=False))
+OR = ltn.Connective(OPS.OrProbSum(stable=False))
+IMPLIES = ltn.Connective(OPS.ImpliesGoguen(stable=False))
+FORALL = ltn.Quantifier(OPS.AggregMean(), "f")
+EXISTS = ltn.Quantifier(OPS.AggregPMean(p=2, stable=False), "e")
+
+RULES = {
+    "smokers": "forall x in P, y in P: friends[x, y] and smokes[x] -> smokes[y]",
+    "nested": "forall x in P: smokes[x] -> exists y in P: friends[x, y] and smokes[y]",
+}
+
+
+def compare(title: str, size: object, ours: Loss, theirs: Loss, x: Tensor) -> None:
+    torch.testing.assert_close(ours(x), theirs(x), rtol=1e-3, atol=1e-6)
+    times = race({"ours": with_gradient(ours, x), "theirs": with_gradient(theirs, x)}, rounds=3)
+    ratio = times["theirs"] / times["ours"]
+    print_row(title, size, duration(times["ours"]), duration(times["theirs"]), f"{ratio:.0f}")
+
+
+def clause_losses(clauses: list[list[int]], variables: int) -> tuple[Loss, Loss]:
+    lines = [" or ".join(f"{'not ' * (k < 0)}v[{abs(k) - 1}]" for k in it) for it in clauses]
+    text = f"output v[{variables}]: bool\n" + "".join(f"rule: {line}\n" for line in lines)
+
+    def theirs(x: Tensor) -> Tensor:
+        rows = ltn.Variable("row", x)
+        atoms = [ltn.LTNObject(column, rows.free_vars) for column in x.sigmoid().unbind(1)]
+        literals = ([atoms[k - 1] if k > 0 else NOT(atoms[-k - 1]) for k in it] for it in clauses)
+        return (1 - torch.stack([FORALL(rows, reduce(OR, it)).value for it in literals])).sum()
+
+    return kcompile.FuzzyLoss(kcompile.compile_text(text, circuit=False)), theirs
+
+
+def clauses(data: Path) -> None:
+    print_header("rules", "batch", "kcompile", "LTNtorch", "ratio")
+    lines = (data / "road_r" / "requirements_dimacs.txt").read_text().splitlines()
+    road = [[int(it) for it in line.split()[:-1]] for line in lines if line[:1] not in "pc"]
+    signs = torch.randint(2, (400, 3)) * 2 - 1
+    random = ((torch.rand(400, 100).argsort()[:, :3] + 1) * signs).tolist()
+    for title, formula, variables in (("ROAD-R", road, 41), ("random 3-CNF", random, 100)):
+        losses = clause_losses(formula, variables)
+        for batch in (1, 128, 1024):
+            compare(title, batch, *losses, torch.randn(batch, variables))
+
+
+def social_losses(rule: str, people: int) -> dict[str, Loss]:
+    friends = torch.rand(people, people) < 0.05
+    text = f"domain P\noutput smokes[P]: bool\ngiven friends[P, P]: bool\nrule: {RULES[rule]}"
+    ours = kcompile.FuzzyLoss(kcompile.compile_text(text), exists="pmean")
+    x, y = (ltn.Variable(name, torch.arange(people)) for name in "xy")
+    known = friends.float()
+
+    def theirs(logits: Tensor) -> Tensor:
+        # Handing it the truths as they are spares LTNtorch its predicates' grid of pairs.
+        def atom(value: Tensor, names: str) -> Any:
+            return ltn.LTNObject(value, list(names))
+
+        smokes, friend = logits.sigmoid(), atom(known, "xy")
+        if rule == "smokers":
+            body = IMPLIES(AND(friend, atom(smokes, "x")), atom(smokes, "y"))
+            return 1 - FORALL([x, y], body).value
+        return (
+            1
+            - FORALL(x, IMPLIES(atom(smokes, "x"), EXISTS(y, AND(friend, atom(smokes, "y"))))).value
+        )
+
+    return {"ours": lambda logits: ours({"smokes": logits}, {"friends": friends}), "theirs": theirs}
+
+
+def quantifiers(_: Path) -> None:
+    print_header("rule", "objects", "kcompile", "LTNtorch", "ratio")
+    for rule in RULES:
+        for people in (200, 2000):
+            compare(rule, people, *social_losses(rule, people).values(), torch.randn(people))
+
+
+def added_megabytes(side: str) -> float:
+    """How far three steps raise a fresh process's peak, once a small case has loaded the code."""
+    torch.set_num_threads(1)
+    with_gradient(social_losses("smokers", 20)[side], torch.randn(20))()
+    step = with_gradient(social_losses("smokers", 2000)[side], torch.randn(2000))
+    before = psutil.Process().memory_info().rss
+    for _ in range(3):
+        step()
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 2**20
+
+
+def memory(_: Path) -> None:
+    print_header("smokers, 2,000 objects", "added peak memory")
+    for side, title in (("ours", "kcompile"), ("theirs", "LTNtorch")):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            print_row(title, f"{pool.apply(added_megabytes, (side,)):.0f} MB")
+
+
+def numeric(_: Path) -> None:
+    print_header("rule", "rows", "loss and gradient")
+    for rule in ("5 <= y <= 50", "increasing(y, x)"):
+        loss = kcompile.NumericLoss(
+            kcompile.compile_text(f"output y: real\ngiven x: real\nrule: {rule}")
+        )
+        for rows in (128, 10_000, 100_000, 1_000_000):
+            given = {"x": torch.randn(rows)}
+            step = with_gradient(
+                lambda y, loss=loss, given=given: loss(y, given), torch.randn(rows, 1)
+            )
+            print_row(f"`{rule}`", f"{rows:,}", duration(race({"": step}, rounds=3)[""]))
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (clauses, quantifiers, memory, numeric)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()!r}")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    for name in arguments.parts or parts:
+        parts[name](arguments.data)
+
+
+if __name__ == "__main__":
+    main()
