@@ -12,6 +12,7 @@ construction. That keeps or-gates deterministic after the variable is projected 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from kcompile.backends.builder import FALSE, TRUE, CircuitBuilder
@@ -19,6 +20,7 @@ from kcompile.backends.component import Component, connected, scope
 from kcompile.backends.layout import Layout, Step
 from kcompile.backends.tree import JUNCTION, elimination_tree
 from kcompile.backends.work import WORK_PER_YIELD, Attempt
+from kcompile.budget import Budget
 
 _STATES_WORTH_LOOKAHEAD = 24
 _BITS_PER_WORK = 2048
@@ -33,11 +35,11 @@ class _Table(dict[Any, int]):
         return number
 
 
-def eliminate(component: Component, order: Sequence[int]) -> Attempt:
+def eliminate(component: Component, order: Sequence[int], budget: Budget) -> Attempt:
     """`order` lists the variables from the root down; they are eliminated last to first."""
     scopes = [scope(constraint) for constraint in component.constraints]
     tree = elimination_tree(order, scopes + _existential_scopes(component, scopes))
-    layout = Layout(component, tree)
+    layout = Layout(component, tree, budget)
     count = len(tree.variables)
     tables = {0: _Table({_NOTHING_ASKED if component.existential else 0: 0})}
     rows: list[list[Any]] = []
@@ -90,7 +92,7 @@ def _part(
     """At a junction: each state's share for each subtree, and the work."""
     starts = [layout.offsets[child] - layout.offsets[node] for child in layout.tree.children[node]]
     # The last subtree is the largest, and needs no mask.
-    masks = [(1 << stop - start) - 1 for start, stop in zip(starts, starts[1:], strict=False)]
+    masks = [(1 << stop - start) - 1 for start, stop in pairwise(starts)]
     shares = list(zip(below, starts, [*masks, -1], strict=False))
     for state in states:
         if layout.component.existential:

@@ -72,7 +72,7 @@ class Definitions:
             (*local.constraints, *copies, Linear(terms, 1, size, None, 0)),
         )
         attempt = search(Index(doubled), [0.0] * (twin + 1))
-        built, _ = run_alone(attempt, _WORK_PER_TEST, self._budget)
+        built = run_alone(attempt, _WORK_PER_TEST, self._budget)
         return built is not None and built[1] == FALSE
 
 

@@ -18,6 +18,8 @@ from kcompile.backends.component import Component
 from kcompile.backends.readers import Reader, reader_of
 from kcompile.backends.sums import IS_EITHER, IS_FALSE, IS_TRUE
 from kcompile.backends.tree import JUNCTION, Tree
+from kcompile.backends.work import checked
+from kcompile.budget import Budget
 from kcompile.cnf.model import Clause
 
 Target = tuple[int, int, int]
@@ -85,7 +87,7 @@ class Machine:
 class Layout:
     """Where each constraint's bits lie."""
 
-    def __init__(self, component: Component, tree: Tree) -> None:
+    def __init__(self, component: Component, tree: Tree, budget: Budget) -> None:
         self.component = component
         self.tree = tree
         self.position = [0] * len(component.sizes)
@@ -98,10 +100,10 @@ class Layout:
         self.tails: dict[int, dict[tuple[int, Target], int]] = {}
         """The same for the later parts of clauses, each with its bit."""
         self.fields: dict[int, list[tuple[Machine, int]]] = {}
-        for constraint in component.constraints:
+        for constraint in checked(component.constraints, budget):
             if isinstance(constraint, Clause):
                 self._add_clause(constraint)
-        for constraint in component.constraints:
+        for constraint in checked(component.constraints, budget):
             if not isinstance(constraint, Clause):
                 reader = reader_of(constraint, component.domains, self.position)
                 self._add_machine(Machine(reader, constraint.result, self.position))

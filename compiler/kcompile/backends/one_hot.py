@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from kcompile.backends.builder import CircuitBuilder
+from kcompile.backends.builder import TRUE, CircuitBuilder
 from kcompile.backends.component import Component, scope
+from kcompile.backends.preprocess import preprocess
 from kcompile.backends.sums import IS_EITHER, IS_FALSE, IS_TRUE
-from kcompile.backends.work import checked
+from kcompile.backends.work import WORK_PER_YIELD, Attempt, checked
 from kcompile.budget import Budget
 from kcompile.cnf.model import Clause, Constraint, Linear, Path
 
@@ -20,11 +21,36 @@ class Merged(NamedTuple):
     """A component with choices, and the original's variables that each of its own stands for."""
 
     component: Component
+    original: Component
     members: list[list[int]]
+
+    def restoring(self, start: Callable[[], Attempt]) -> Attempt:
+        """An attempt on the component, as one on the original."""
+        built = yield from start()
+        if built is None:
+            return None
+        merged, root = built
+        builder = self.original.builder()
+        nodes: dict[int, int] = {}
+        for first, size, group in zip(
+            merged.first_leaves, merged.sizes, self.members, strict=False
+        ):
+            if len(group) > 1:
+                nodes.update(enumerate(one_hot_gates(builder, group), first))
+            else:
+                nodes.update(
+                    {first + value: builder.leaf(group[0], value) for value in range(size)}
+                )
+        for done, gate in enumerate(merged.reachable(root)):
+            join = builder.disjoin if merged.is_or[gate - merged.leaves] else builder.conjoin
+            nodes[gate] = join([nodes[child] for child in merged.children[gate - merged.leaves]])
+            if not done % WORK_PER_YIELD:
+                yield done and WORK_PER_YIELD, 1.0
+        return builder, nodes.get(root, root)
 
 
 def merge_one_hot(component: Component, budget: Budget) -> Merged | None:
-    """None if there is nothing to merge.
+    """None unless most variables are in such groups, with other constraints between them.
 
     A choice gets one more value than it has members, outside its domain. Without it, a choice whose
     value does not matter would vanish from the circuit, though exactly one member must be true.
@@ -33,7 +59,7 @@ def merge_one_hot(component: Component, budget: Budget) -> Merged | None:
     for group in _groups(component):
         if group_of.keys().isdisjoint(group):
             group_of.update(dict.fromkeys(group, group))
-    if not group_of:
+    if 2 * len(group_of) < len(component.sizes) or len(component.constraints) == 1:
         return None
     members = [group_of.get(each, [each]) for each in range(len(component.sizes))]
     members = [group for variable, group in enumerate(members) if group[0] == variable]
@@ -49,7 +75,7 @@ def merge_one_hot(component: Component, budget: Budget) -> Merged | None:
         frozenset(places[variable][0] for variable in component.existential),
         tuple(constraints),
     )
-    return Merged(merged, members)
+    return Merged(preprocess(merged, budget), component, members)
 
 
 def _groups(component: Component) -> Iterator[list[int]]:
@@ -118,16 +144,19 @@ class _Translator(NamedTuple):
 
 
 def one_hot_gates(builder: CircuitBuilder, group: Sequence[int]) -> list[int]:
-    """For each member, the gate that says that it alone is true."""
-    level = [(builder.leaf(each, 0), [builder.leaf(each, 1)]) for each in group]
-    while len(level) > 1:
-        paired = [
-            (
-                builder.conjoin((none, other_none)),
-                [builder.conjoin((one, other_none)) for one in ones]
-                + [builder.conjoin((none, one)) for one in other_ones],
-            )
-            for (none, ones), (other_none, other_ones) in zip(level[::2], level[1::2], strict=False)
-        ]
-        level = paired + level[2 * len(paired) :]
-    return level[0][1]
+    """For each of the bools, the gate that says that it alone is true.
+
+    The gates share a tree of products, so they take linear size and logarithmic depth.
+    """
+    count = len(group)
+    # In heap order: node k has the children 2k and 2k + 1, and the bools come last.
+    all_false = [TRUE] * count + [builder.leaf(variable, 0) for variable in group]
+    for node in range(count - 1, 1, -1):
+        all_false[node] = builder.conjoin(all_false[2 * node : 2 * node + 2])
+    rest_false = [TRUE] * (2 * count)
+    for node in range(2, 2 * count):
+        rest_false[node] = builder.conjoin((rest_false[node // 2], all_false[node ^ 1]))
+    return [
+        builder.conjoin((builder.leaf(variable, 1), rest_false[node]))
+        for node, variable in enumerate(group, count)
+    ]

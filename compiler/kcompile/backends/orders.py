@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
+from itertools import chain
 
 from kcompile.backends.component import Component, occurrences, scope
 from kcompile.backends.readers import links_of
 from kcompile.backends.tree import JUNCTION, elimination_tree
 from kcompile.budget import Budget
-from kcompile.cnf.model import Path
+from kcompile.cnf.model import Linear, Path
 
 Scopes = Sequence[Sequence[int]]
 
@@ -19,17 +20,29 @@ _HOPELESS_DEGREE = 48
 
 def local_scopes(component: Component) -> list[list[int]]:
     """The sets of variables that should lie close together. A path has one for each node."""
-    scopes = []
-    for constraint in component.constraints:
+    scopes: list[list[int]] = []
+    # Paths lead, since they are the most sensitive to the order.
+    for constraint in sorted(component.constraints, key=lambda each: not isinstance(each, Path)):
         if isinstance(constraint, Path):
             stars: list[list[int]] = [[] for _ in constraint.marked]
             for variable, ends in links_of(constraint, component.domains):
                 for node in set(ends):
                     stars[node].append(variable)
-            scopes += [tuple(sorted(star)) for star in stars if star]
+            scopes += filter(None, stars)
         else:
-            scopes.append(tuple(sorted(scope(constraint))))
-    return [list(each) for each in dict.fromkeys(scopes)]
+            scopes.append(scope(constraint))
+    return list({frozenset(members): members for members in scopes}.values())
+
+
+def places(order: Sequence[int]) -> list[int]:
+    """Each variable's place in the order."""
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def heaviest_first(linear: Linear) -> list[int]:
+    """Large weights settle a sum soonest."""
+    terms = sorted(linear.terms, key=lambda term: min(term[1]) - max(term[1]))
+    return [variable for variable, _ in terms] + scope(linear)[len(terms) :]
 
 
 def neighbours_of(count: int, scopes: Scopes) -> list[set[int]]:
@@ -45,7 +58,7 @@ def neighbours_of(count: int, scopes: Scopes) -> list[set[int]]:
 
 
 def min_fill(
-    scopes: Scopes, ties: Sequence[float], budget: Budget, *, shallow: bool = False
+    scopes: Scopes, ties: Sequence[float], budget: Budget, shallow: bool = False
 ) -> list[int]:
     """Eliminate the variable whose neighbours lack the fewest links; of equals, the least tie.
 
@@ -96,20 +109,18 @@ def min_fill(
     return [each for each in elimination_tree(order[::-1], narrow).variables if each != JUNCTION]
 
 
-def frontier(count: int, scopes: Scopes, start: int, budget: Budget, *, greedy: bool) -> list[int]:
-    """Spread out from `start`, finishing the scopes in the order in which they were begun.
+def frontier(count: int, scopes: Scopes, budget: Budget, *, greedy: bool) -> list[int]:
+    """Spread out from the first scope, finishing the scopes in the order in which they were begun.
 
     A `greedy` order first takes any variable that leaves fewer scopes unfinished.
     """
-    scopes = [
-        each for each in scopes if len(each) > 1 and len(each) <= max(_WIDEST_CLIQUE, count // 2)
-    ]
+    scopes = [each for each in scopes if 1 < len(each) <= max(_WIDEST_CLIQUE, count // 2)]
     scopes_of = occurrences(scopes, count)
     unread = [len(members) for members in scopes]
     growth = [len(each) for each in scopes_of]
     reached: dict[int, int] = {}
     order: dict[int, None] = {}
-    for seed in (start, *range(count)):
+    for seed in (*chain(*scopes[:1]), *range(count)):
         heap = [(0, 0, 0, seed)]
         while heap:
             variable = heappop(heap)[-1]

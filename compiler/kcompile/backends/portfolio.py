@@ -4,50 +4,100 @@ from __future__ import annotations
 
 import math
 
+from kcompile.backends import split as splitting
 from kcompile.backends.assembly import Copies, assemble
 from kcompile.backends.builder import CircuitBuilder
-from kcompile.backends.component import Component, connected, extract, scope
-from kcompile.backends.hidden import classify
-from kcompile.backends.preprocess import preprocess, unsatisfiable
-from kcompile.backends.strategies import compile_component
+from kcompile.backends.component import Component, renamed, scope
+from kcompile.backends.preprocess import as_component, preprocess, unsatisfiable
+from kcompile.backends.shapes import Shapes
 from kcompile.budget import Budget
-from kcompile.cnf.model import Cnf
+from kcompile.cnf.model import Clause, Cnf
+from kcompile.memory import room_to_build
 from kcompile.passes import simplify
-from kcompile_runtime.errors import check_choice
+from kcompile_runtime.errors import InputError, check_choice
 from kcompile_runtime.ir.circuit import Circuit
 
 BACKENDS = ("auto", "ddnnf", "sdd")
+
+WORK_BEFORE_SPLITTING = 8_000_000
+WORK_BEFORE_PYSDD = 50_000_000
 
 
 def compile_cnf(
     cnf: Cnf, backend: str, budget: Budget, split: bool = False, indicators: int = 0
 ) -> tuple[Circuit, ...]:
-    check_choice("backend", backend, BACKENDS)
-    budget.stage, budget.fraction = "compiling", 0.0
-    if backend == "sdd":
-        from kcompile.backends.sdd import compile_sdd
+    """One circuit over the kept variables; with `split`, a few if one is too costly.
 
-        circuit = simplify(compile_sdd(cnf, budget), budget)
-        if circuit.is_or[-1] and not circuit.edges:
-            raise unsatisfiable()
-        return (circuit,)
-    whole = preprocess(cnf, budget)
-    shapes: dict[Component, list[list[int]]] = {}
-    for group in connected([scope(each) for each in whole.constraints]):
-        component, variables = extract(whole, [whole.constraints[at] for at in group])
-        shapes.setdefault(component, []).append(variables[: component.kept])
+    The last `indicators` kept variables are the soft rules'. Raises `UnsatisfiableError` if a
+    circuit is false, but the conjunction of several may be false unnoticed.
+    """
+    check_choice("backend", backend, BACKENDS)
+    if split and backend == "sdd":
+        raise InputError("the sdd back end cannot split the rules", hint="use auto or ddnnf")
+    budget.stage, budget.fraction, budget.costly = "compiling", 0.0, ()
+    with room_to_build():
+        if backend == "sdd":
+            return (_by_pysdd(cnf, budget),)
+        whole = preprocess(as_component(cnf), budget)
+        shapes = Shapes(whole, budget)
+        found = shapes.of(whole.constraints)
+        literals = sum(shape.literals for shape in found)
+        most_work = math.inf if backend == "ddnnf" else WORK_BEFORE_PYSDD
+        most_work = WORK_BEFORE_SPLITTING if split else most_work
+        easy, hard = _unconstrained(whole), []
+        for shape in found:
+            copies = shapes.compile(shape, whole.constraints, most_work, shape.literals / literals)
+            if copies is not None:
+                easy.append(copies)
+            elif split:
+                hard += shape.constraints
+                # One circuit is out of reach now, so the others are not worth as much.
+                most_work = min(most_work, splitting.WORK_PER_PART)
+            else:
+                alone = _as_cnf(shape.component, budget.costly[0])
+                easy.append(Copies(_by_pysdd(alone, budget), shape.variables))
+                budget.stage = "compiling"
+        covers = [[easy]]
+        if hard:
+            budget.stage = "splitting"
+            covers += map(splitting.Splitter(whole, indicators, shapes, budget).split, hard)
+        budget.fraction, budget.costly = 1.0, ()
+        kept = cnf.sizes[: cnf.kept]
+        return tuple(assemble(kept, layer) for layer in splitting.side_by_side(covers))
+
+
+def _unconstrained(whole: Component) -> list[Copies]:
+    """The domains of the kept variables that no constraint mentions any more."""
+    constrained = {variable for constraint in whole.constraints for variable in scope(constraint)}
+    alike: dict[tuple[int, int], list[list[int]]] = {}
+    for variable in range(whole.kept):
+        if variable not in constrained:
+            key = (whole.sizes[variable], whole.domains[variable])
+            alike.setdefault(key, []).append([variable])
     parts = []
-    for shape, copies in shapes.items():
-        found = compile_component(
-            classify(shape, budget), math.inf, 100_000 // len(shapes), 0, budget
-        )
-        parts.append(Copies(found, copies))
-    constrained = {v for copies in shapes.values() for each in copies for v in each}
-    loose: dict[tuple[int, int], list[list[int]]] = {}
-    for v in range(cnf.kept):
-        if v not in constrained:
-            loose.setdefault((whole.sizes[v], whole.domains[v]), []).append([v])
-    for (size, domain), copies in loose.items():
-        builder = CircuitBuilder([size])
-        parts.append(Copies(builder.circuit(builder.literal(0, domain)), copies))
-    return (assemble(cnf.sizes[: cnf.kept], parts),)
+    for (size, domain), variables in alike.items():
+        if domain.bit_count() < size:
+            builder = CircuitBuilder([size])
+            parts.append(Copies(builder.circuit(builder.literal(0, domain)), variables))
+    return parts
+
+
+def _as_cnf(component: Component, rule: int) -> Cnf:
+    sizes = component.sizes
+    names = {variable: variable for variable in range(len(sizes))}
+    domains = [
+        Clause(((variable, domain),), rule)
+        for variable, domain in enumerate(component.domains)
+        if domain.bit_count() < sizes[variable]
+    ]
+    constraints = (*domains, *(renamed(each, names, rule) for each in component.constraints))
+    return Cnf(sizes, component.kept, len(sizes) - component.kept, constraints)
+
+
+def _by_pysdd(cnf: Cnf, budget: Budget) -> Circuit:
+    from kcompile.backends.sdd import compile_sdd
+
+    circuit = simplify(compile_sdd(cnf, budget), budget)
+    if circuit.is_or[-1] and not circuit.edges:
+        raise unsatisfiable()
+    return circuit

@@ -6,6 +6,7 @@ from collections import deque
 
 from kcompile.backends.component import Component, renamed, scope
 from kcompile.backends.sums import IS_EITHER, IS_TRUE, Sum, span_of, weights_of
+from kcompile.backends.work import checked
 from kcompile.budget import Budget
 from kcompile.cnf.model import Clause, Cnf, Constraint, Linear
 from kcompile_runtime.errors import UnsatisfiableError
@@ -15,29 +16,31 @@ def unsatisfiable() -> UnsatisfiableError:
     return UnsatisfiableError("no assignment obeys the hard rules")
 
 
-def preprocess(cnf: Cnf, budget: Budget) -> Component:
-    """The whole CNF, simplified. Its hidden variables are marked existential."""
-    domains = _Propagator(cnf, budget).run()
-    constraints = []
-    for constraint in cnf.constraints:
-        budget.check()
-        rest = _what_remains(constraint, domains)
-        if rest is not None:
-            constraints.append(rest)
-    sizes = cnf.sizes + (2,) * (len(domains) - len(cnf.sizes))
+def as_component(cnf: Cnf) -> Component:
+    """The whole CNF. For now, `existential` has just its hidden variables."""
+    domains = tuple([(1 << size) - 1 for size in cnf.sizes])
     hidden = frozenset(range(cnf.kept, cnf.kept + cnf.hidden))
-    return Component(sizes, tuple(domains), cnf.kept, hidden, tuple(constraints))
+    return Component(cnf.sizes, domains, cnf.kept, hidden, cnf.constraints)
+
+
+def preprocess(component: Component, budget: Budget) -> Component:
+    """Afterwards every clause has two or more literals, and each of them can go either way."""
+    domains = _Propagator(component, budget).run()
+    remains = [_what_remains(each, domains) for each in checked(component.constraints, budget)]
+    sizes = component.sizes + (2,) * (len(domains) - len(component.sizes))
+    constraints = tuple(filter(None, remains))
+    return component._replace(sizes=sizes, domains=tuple(domains), constraints=constraints)
 
 
 class _Propagator:
     """Unit propagation over clauses, and bounds propagation over sums."""
 
-    def __init__(self, cnf: Cnf, budget: Budget) -> None:
+    def __init__(self, component: Component, budget: Budget) -> None:
         self.budget = budget
-        self.domains = [(1 << size) - 1 for size in cnf.sizes]
-        self.clauses = [each for each in cnf.constraints if isinstance(each, Clause)]
-        self.linears = [each for each in cnf.constraints if isinstance(each, Linear)]
-        self.possible_literals = [len(clause.literals) for clause in self.clauses]
+        self.domains = list(component.domains)
+        self.clauses = [each for each in component.constraints if isinstance(each, Clause)]
+        self.linears = [each for each in component.constraints if isinstance(each, Linear)]
+        self.possible_literals = [0] * len(self.clauses)
         self.in_clauses: dict[int, list[tuple[int, int]]] = {}
         self.in_linears: dict[int, list[int]] = {}
         self.earlier_domains: dict[int, int] = {}
@@ -50,11 +53,12 @@ class _Propagator:
             self.budget.check()
             for variable, mask in clause.literals:
                 self.in_clauses.setdefault(variable, []).append((index, mask))
+                self.possible_literals[index] += self.domains[variable] & mask != 0
         for index, linear in enumerate(self.linears):
             for variable in scope(linear):
                 self.in_linears.setdefault(variable, []).append(index)
-        for clause in self.clauses:
-            if len(clause.literals) < 2:
+        for clause, possible in zip(self.clauses, self.possible_literals, strict=True):
+            if possible < 2:
                 self._assert_last_literal(clause)
         while self.earlier_domains or self.stale:
             self.budget.check()

@@ -61,7 +61,7 @@ def links_of(path: Path, domains: Sequence[int]) -> list[tuple[int, tuple[int, .
     """Each variable that can be true, with the nodes it touches: an edge's two, or a mark's one."""
     edges = zip(path.used, path.edges, strict=True)
     marks = [(variable, (node,)) for node, variable in enumerate(path.marked)]
-    return [(variable, ends) for variable, ends in (*edges, *marks) if domains[variable] & IS_TRUE]
+    return [(variable, ends) for variable, ends in (*marks, *edges) if domains[variable] & IS_TRUE]
 
 
 class PathReader:
@@ -121,7 +121,7 @@ class PathReader:
 def _join(mates: dict[int, int], one: int, other: int = _OUTSIDE) -> dict[int, int] | str | None:
     """The mates once an edge is used, `_COMPLETE` if it finishes the path, or None if it cannot."""
     far, other_far = mates[one], mates.get(other, _OUTSIDE)
-    if far == _FULL or other_far == _FULL or one == other or other_far == one:
+    if _FULL in (far, other_far) or one in (other, other_far):
         return None
     if other == _OUTSIDE and list(mates.values()).count(_OUTSIDE) == 2:
         return None

@@ -1,81 +1,125 @@
-"""Compiles one component: races the methods that suit it, and keeps the cheapest circuit."""
+"""The attempts that are made on a component."""
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import chain
+from random import Random
 
 from kcompile.backends import orders
-from kcompile.backends.builder import FALSE
 from kcompile.backends.component import Component, scope
 from kcompile.backends.counting import as_linear, count
 from kcompile.backends.elimination import eliminate
-from kcompile.backends.preprocess import unsatisfiable
 from kcompile.backends.search import Index, search
-from kcompile.backends.work import Built, Entrant, Race
+from kcompile.backends.work import Attempt, Entrant
 from kcompile.budget import Budget
-from kcompile.cnf.model import Clause, Path
-from kcompile.passes import shrink
-from kcompile_runtime.ir.circuit import Circuit
+from kcompile.cnf.model import Clause, Linear, Path
 
-_HEAD_START_PER_LITERAL = 60
-_MOST_SEARCH_LITERALS = 200_000
+# The first entrant has time to finish anything that it can do in linear time.
+_HEAD_START_PER_LITERAL = 25
+_SETUP_PER_LITERAL = 5
+# Search keeps a mask over all values and constraints for each of them.
+_MOST_SEARCH_BITS = 40_000
+_MOST_RESTART_VARIABLES = 64
+_RESTARTS = 6
+# Search does more work for each edge than elimination.
+_SEARCH_PATIENCE = 8
 
 
 class Strategies:
+    """Orders are worked out only when an attempt that needs one starts."""
+
     def __init__(self, component: Component, budget: Budget) -> None:
-        self.component = component
-        self.budget = budget
-        self.count = len(component.sizes)
-        self.literals = sum(len(scope(each)) for each in component.constraints)
-
-    @cached_property
-    def scopes(self) -> list[list[int]]:
-        return orders.local_scopes(self.component)
-
-    @cached_property
-    def min_fill(self) -> list[int]:
-        return orders.min_fill(self.scopes, range(self.count), self.budget)
-
-    @cached_property
-    def index(self) -> Index:
-        return Index(self.component)
-
-    def frontier(self, start: int, greedy: bool) -> list[int]:
-        order = orders.frontier(self.count, self.scopes, start, self.budget, greedy=greedy)
-        return orders.with_pendants_last(order, self.component)
+        self._component = component
+        self._budget = budget
+        self._count = len(component.sizes)
+        self._literals = sum(len(scope(each)) for each in component.constraints)
+        self._tried: set[tuple[int, ...]] = set()
 
     def entrants(self) -> list[Entrant]:
-        c, n = self.component, self.count
-        first = c.constraints[0]
-        late = _HEAD_START_PER_LITERAL * self.literals
-        if len(c.constraints) == 1 and not c.existential and not isinstance(first, Path):
-            linear = as_linear(first, c.sizes) if isinstance(first, Clause) else first
+        """The likeliest first. An unlikely one has a slow pace, so that it holds up little."""
+        first, *others = self._suitable()
+        delay = _HEAD_START_PER_LITERAL * self._literals
+        return [first, *(other._replace(delay=delay) for other in others)]
+
+    def shallow(self) -> Attempt:
+        """An attempt that trades edges for depth."""
+        ties = range(self._count)
+        return self._eliminate(lambda: orders.min_fill(self._scopes, ties, self._budget, True))
+
+    def _suitable(self) -> list[Entrant]:
+        component, declared = self._component, range(self._count)
+        constraints = component.constraints
+        if any(isinstance(constraint, Path) for constraint in constraints):
             return [
-                Entrant(lambda: count(c, linear)),
-                Entrant(lambda: eliminate(c, range(n)), late),
+                self._along(self._as_written, 1.0),
+                self._along(lambda: self._frontier(greedy=True), 0.6),
+                self._along(lambda: self._frontier(greedy=False), 0.1),
+                self._along(lambda: self._min_fill, 0.1),
             ]
-        starts = [
-            lambda: eliminate(c, self.min_fill),
-            lambda: eliminate(c, self.frontier(self.scopes[0][0], True)),
-            lambda: eliminate(c, self.frontier(self.scopes[0][0], False)),
-            lambda: eliminate(c, range(n)),
+        if not constraints:
+            return [self._along(lambda: declared, 1.0)]
+        only = constraints[0]
+        if len(constraints) == 1 and self._literals == self._count and not component.existential:
+            linear = as_linear(only, component.sizes) if isinstance(only, Clause) else only
+            if isinstance(linear, Linear):
+                chained = self._along(partial(orders.heaviest_first, linear), 1.0)
+                return [Entrant(partial(count, component, linear)), chained._replace(patience=4)]
+        entrants = [
+            self._along(lambda: self._min_fill, 1.0),
+            self._along(lambda: self._frontier(greedy=True), 0.3),
+            self._along(self._as_written, 0.1),
+            self._along(lambda: declared, 0.1),
+            self._along(lambda: declared[::-1], 0.05),
+            self._along(lambda: self._frontier(greedy=False), 0.05),
         ]
-        if not any(isinstance(each, Path) for each in c.constraints):
-            starts.append(lambda: search(self.index, [0.0] * n))
-        return [Entrant(start, late * (at > 0)) for at, start in enumerate(starts)]
+        if sum(component.sizes) + len(constraints) <= _MOST_SEARCH_BITS:
+            entrants.insert(1, Entrant(self._search, 1.0, _SEARCH_PATIENCE))
+            entrants.append(Entrant(self._guided_search, 0.15, _SEARCH_PATIENCE / 4))
+            if self._count <= _MOST_RESTART_VARIABLES and len(constraints) > 2 * self._count:
+                entrants += [Entrant(partial(self._restart, it), 0.0) for it in range(_RESTARTS)]
+        return entrants
 
+    def _along(self, make_order: Callable[[], Sequence[int]], pace: float) -> Entrant:
+        return Entrant(partial(self._eliminate, make_order), pace)
 
-def compile_component(
-    component: Component, most_work: float, polish: int, share: float, budget: Budget
-) -> Circuit | None:
-    race = Race(Strategies(component, budget).entrants(), budget)
-    first = race.next_finished(most_work, share=share)
-    if first is None:
-        return None
-    if first[1][1] == FALSE:
-        raise unsatisfiable()
-    finished: list[Built] = [first[1]]
-    limits = race.work + polish, race.clock + polish
-    while other := race.next_finished(*limits):
-        finished.append(other[1])
-    return min((shrink(*each, budget) for each in finished), key=lambda circuit: circuit.edges)
+    def _eliminate(self, make_order: Callable[[], Sequence[int]]) -> Attempt:
+        order = tuple(make_order())
+        if order in self._tried:
+            return None
+        self._tried.add(order)
+        yield _SETUP_PER_LITERAL * self._literals, 0.0
+        return (yield from eliminate(self._component, order, self._budget))
+
+    def _search(self) -> Attempt:
+        return search(self._index, [0.0] * self._count)
+
+    def _guided_search(self) -> Attempt:
+        """Search in the order of elimination: slower, but it also propagates."""
+        step = len(self._component.constraints) + 1.0
+        return search(self._index, [-step * place for place in orders.places(self._min_fill)])
+
+    def _restart(self, seed: int) -> Attempt:
+        noise = Random(seed)
+        return search(self._index, [noise.random() / 4 for _ in range(self._count)])
+
+    @cached_property
+    def _scopes(self) -> list[list[int]]:
+        return orders.local_scopes(self._component)
+
+    @cached_property
+    def _min_fill(self) -> list[int]:
+        return orders.min_fill(self._scopes, range(self._count), self._budget)
+
+    @cached_property
+    def _index(self) -> Index:
+        return Index(self._component)
+
+    def _as_written(self) -> list[int]:
+        order = list(dict.fromkeys(chain(*self._scopes, range(self._count))))
+        return orders.with_pendants_last(order, self._component)
+
+    def _frontier(self, *, greedy: bool) -> list[int]:
+        order = orders.frontier(self._count, self._scopes, self._budget, greedy=greedy)
+        return orders.with_pendants_last(order, self._component)

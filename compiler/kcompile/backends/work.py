@@ -13,9 +13,9 @@ from kcompile.budget import Budget
 Built = tuple[CircuitBuilder, int]
 """Gates, and their root."""
 
-Attempt = Generator[tuple[int, float], None, Built]
+Attempt = Generator[tuple[int, float], None, Built | None]
 """One way to compile a component. It yields the work done since it last yielded, in units of about
-a microsecond, and how far it is, from 0 to 1."""
+a microsecond, and how far it is, from 0 to 1. It returns None if it has nothing to add."""
 
 WORK_PER_YIELD = 2_000
 
@@ -34,51 +34,81 @@ def checked(items: Iterable[_Item], budget: Budget) -> Iterator[_Item]:
 
 
 class Entrant(NamedTuple):
-    """An attempt that starts once its rivals have done `delay` work, and runs at `pace`."""
+    """An attempt that starts once its rivals have done `delay` work, and runs at `pace`.
+
+    At a pace of 0 it runs only on spare work, after another has finished. It is then
+    given up once it has done `patience` times the winner's work: a much longer run seldom ends in
+    a smaller circuit.
+    """
 
     start: Callable[[], Attempt]
-    delay: int = 0
     pace: float = 1.0
+    patience: float = 1.25
+    delay: int = 0
+
+
+class Finish(NamedTuple):
+    built: Built
+    work: int
 
 
 class Race:
-    """Runs attempts side by side, always the one that has done the least work."""
+    """Runs attempts side by side, so that a hopeless one cannot hold up the others for long."""
 
     def __init__(self, entrants: Iterable[Entrant], budget: Budget) -> None:
         self.work = 0
-        self._entrants = list(entrants)
+        self._entrants = dict(enumerate(entrants))
+        """Those that have not ended."""
         self._budget = budget
         self._running: dict[int, Attempt] = {}
-        self._queue = sorted((float(each.delay), at) for at, each in enumerate(self._entrants))
-        self.clock = 0.0
-        """The delay and work, at its pace, of the attempt that ran last."""
+        self._spent = [0] * len(self._entrants)
+        self._done = [0.0] * len(self._entrants)
 
-    def next_finished(
-        self, most_work: float, deadline: float = float("inf"), share: float = 0.0
-    ) -> tuple[int, Built] | None:
-        """The next entrant to finish, before the total work or the clock passes its limit.
-
-        The race stands for this `share` of the stage's progress.
-        """
+    def first_finished(self, most_work: float, share: float = 0.0) -> Finish | None:
+        """None past `most_work` in all. The race stands for this `share` of the stage."""
         budget, begun = self._budget, self._budget.fraction
-        while self._queue and self.work <= most_work and self._queue[0][0] <= deadline:
-            self.clock, place = heappop(self._queue)
+        queue = sorted((float(it.delay), at) for at, it in self._entrants.items() if it.pace)
+        while queue and self.work <= most_work:
+            _, place = heappop(queue)
             entrant = self._entrants[place]
-            if place not in self._running:
-                self._running[place] = entrant.start()
-            try:
-                work, done = next(self._running[place])
-            except StopIteration as finished:
-                return place, finished.value
-            self.work += work
-            heappush(self._queue, (self.clock + work / entrant.pace, place))
-            budget.fraction = max(budget.fraction, begun + share * done)
-            budget.check()
+            if built := self._advance(place):
+                return Finish(built, self._spent[place])
+            if place in self._entrants:
+                # One that has come far is likelier to finish soon.
+                pace = entrant.pace * (1 + 2 * self._done[place])
+                heappush(queue, (entrant.delay + self._spent[place] / pace, place))
+                budget.fraction = max(budget.fraction, begun + share * self._done[place])
+        return None
+
+    def others_finished(self, spare_work: int, winners_work: int) -> list[Built]:
+        """Give the rest a turn each, in order, while the spare work lasts."""
+        most_work = self.work + spare_work
+        finished = []
+        for place, entrant in list(self._entrants.items()):
+            turn = entrant.patience * winners_work
+            if entrant.delay > spare_work:
+                continue
+            while place in self._entrants and self._spent[place] < turn and self.work < most_work:
+                if built := self._advance(place):
+                    finished.append(built)
+        return finished
+
+    def _advance(self, place: int) -> Built | None:
+        self._budget.check()
+        if place not in self._running:
+            self._running[place] = self._entrants[place].start()
+        try:
+            work, self._done[place] = next(self._running[place])
+        except StopIteration as ended:
+            del self._entrants[place], self._running[place]
+            built: Built | None = ended.value
+            return built
+        self.work += work
+        self._spent[place] += work
         return None
 
 
-def run_alone(attempt: Attempt, most_work: float, budget: Budget) -> tuple[Built | None, int]:
-    """The attempt's result, unless it needs more work than this, and the work it did."""
-    race = Race([Entrant(lambda: attempt)], budget)
-    finished = race.next_finished(most_work)
-    return finished and finished[1], race.work
+def run_alone(attempt: Attempt, most_work: float, budget: Budget) -> Built | None:
+    """The attempt's result, unless it needs more work than this."""
+    finish = Race([Entrant(lambda: attempt)], budget).first_finished(most_work)
+    return finish.built if finish else None

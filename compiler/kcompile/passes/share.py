@@ -42,7 +42,7 @@ def share(builder: CircuitBuilder, root: int, budget: Budget) -> Built:
 
 
 class _Sharer:
-    """Among gates of one kind, gives the operands that most often go together a gate of their own."""
+    """Among gates of one kind, gives operands that often go together a gate of their own."""
 
     def __init__(self, operands: dict[int, set[int]], next_gate: int, is_or: bool) -> None:
         self.operands = operands

@@ -1,0 +1,130 @@
+"""The rule files that `benchmarks.compilation` compiles, with the data that they read."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import networkx as nx
+
+from examples.common.hmc import load_hmc
+
+RULES = Path(__file__).parent / "workloads"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`models` is a count known from a formula or from the literature."""
+
+    name: str
+    rules: str
+    constants: Mapping[str, int] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)
+    models: int | None = None
+    split: bool = False
+
+    def write(self, folder: Path) -> Path:
+        source = (RULES / f"{self.rules}.kr").read_text(encoding="utf-8")
+        for name, text in {"rules.kr": source, **self.files}.items():
+            (folder / name).write_text(text, encoding="utf-8")
+        return folder / "rules.kr"
+
+
+def tuned(data: Path) -> list[Workload]:
+    """What the compiler's heuristics were developed on."""
+    road = (data / "road_r" / "requirements_dimacs.txt").read_text(encoding="utf-8")
+    ontology = _labels(data, "cellcycle_GO")
+
+    def branch(root: str) -> nx.DiGraph:
+        return ontology.subgraph({root, *nx.ancestors(ontology, root)})
+
+    return [
+        Workload("ROAD-R", "clauses", {"N": 41}, {"clauses.cnf": road}, 4_985_868),
+        Workload("sudoku 4 x 4", "sudoku", models=288),
+        _hierarchy("FunCat", _labels(data, "cellcycle_FUN")),
+        _hierarchy("GO molecular function", branch("GO0003674")),
+        _hierarchy("GO cellular component", branch("GO0005575")),
+        Workload("20 of 200", "subset", models=math.comb(200, 20)),
+        Workload("permutations of 10", "permutation", models=math.factorial(10)),
+        Workload("15-digit addition", "addition", models=10**30),
+        Workload("BIO, 128 x 9", "tagging"),
+        _on_graph("6 x 6 grid, corner to corner", "route", _grid(6), 1_262_816),
+        Workload(
+            "random 3-CNF, 40 variables", "clauses", files={"clauses.cnf": _random_cnf(40, 80)}
+        ),
+    ]
+
+
+def held_out() -> list[Workload]:
+    """Never used to choose a heuristic or a constant."""
+    return [
+        _on_graph("3-colouring, 6 x 6 grid", "colouring", _grid(6), 101_596_896),
+        _on_graph("4-colouring, dodecahedron", "colouring", nx.dodecahedral_graph(), COLOURS=4),
+        Workload("8 queens", "queens", models=92),
+        Workload("roster, 4 nurses x 7 days", "roster"),
+        Workload("job shop, 3 x 3", "jobs"),
+        Workload("knapsack of 50", "knapsack"),
+        Workload("two knapsacks of 30", "two_knapsacks"),
+        _on_graph("dominoes on 8 x 8", "matching", _grid(8), 12_988_816),
+        _on_graph("matchings, Tutte graph", "matching", nx.tutte_graph(), LEAST=0),
+        Workload("8 x 8 assignment, bools", "assignment", models=math.factorial(8)),
+        _on_graph("dominating sets, 6 x 6 grid", "domination", _grid(6)),
+    ]
+
+
+def large(data: Path) -> list[Workload]:
+    return [
+        _hierarchy("tree of 5,000", _random_tree(5_000)),
+        _hierarchy("tree of 50,000", _random_tree(50_000)),
+        Workload("chain of 2,000", "chain", {"N": 2_000}, models=2_001),
+        Workload("chain of 20,000", "chain", models=20_001),
+        _on_graph("4 x 4 grid, any ends", "any_route", _grid(4), 14_248),
+        _on_graph("8 x 8 grid, corner to corner", "route", _grid(8), 789_360_053_252),
+        _hierarchy("whole GO, split", _labels(data, "cellcycle_GO"), split=True),
+        Workload("sudoku 9 x 9, split", "sudoku", {"BOX": 3}, split=True),
+    ]
+
+
+def _labels(data: Path, name: str) -> nx.DiGraph:
+    """An edge from each label to its parents."""
+    dataset = load_hmc(data / "hmc" / name)
+    graph = nx.DiGraph(dataset.parents)
+    graph.add_nodes_from(dataset.labels)
+    return graph
+
+
+def _random_tree(labels: int) -> nx.DiGraph:
+    rng = random.Random(0)
+    return nx.DiGraph((f"n{child}", f"n{rng.randrange(child)}") for child in range(1, labels))
+
+
+def _hierarchy(name: str, graph: nx.DiGraph, split: bool = False) -> Workload:
+    files = {"labels.txt": "\n".join(sorted(graph)), "parents.csv": _table(sorted(graph.edges))}
+    return Workload(name, "hierarchy", files=files, split=split)
+
+
+def _grid(side: int) -> nx.Graph:
+    return nx.convert_node_labels_to_integers(nx.grid_2d_graph(side, side))
+
+
+def _on_graph(
+    name: str, rules: str, graph: nx.Graph, models: int | None = None, **constants: int
+) -> Workload:
+    files = {"edges.csv": _table(graph.edges)}
+    return Workload(name, rules, {"N": len(graph), **constants}, files, models)
+
+
+def _table(rows: Iterable[tuple[object, object]]) -> str:
+    return "".join(f"{first},{second}\n" for first, second in rows)
+
+
+def _random_cnf(variables: int, clauses: int) -> str:
+    rng = random.Random(0)
+    lines = [f"p cnf {variables} {clauses}"]
+    for _ in range(clauses):
+        chosen = rng.sample(range(1, variables + 1), 3)
+        lines.append(" ".join(str(each * rng.choice((1, -1))) for each in chosen) + " 0")
+    return "\n".join(lines) + "\n"

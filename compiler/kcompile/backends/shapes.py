@@ -1,0 +1,72 @@
+"""Compiles constraints component by component, and each shape of component once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kcompile.backends.assembly import Copies
+from kcompile.backends.component import Component, connected, extract, scope
+from kcompile.backends.contest import best_circuit
+from kcompile.backends.work import checked
+from kcompile.budget import Budget
+from kcompile.cnf.model import Constraint
+from kcompile_runtime.ir.circuit import Circuit
+
+_SPARE_WORK = 100_000
+_LINEAR_WORK_PER_LITERAL = 100
+
+
+@dataclass
+class Shape:
+    """Equal components: for each, its kept variables and the indices of its constraints."""
+
+    component: Component
+    variables: list[list[int]] = field(default_factory=list)
+    constraints: list[list[int]] = field(default_factory=list)
+    literals: int = 0
+    """In all of them together."""
+
+
+class Shapes:
+    def __init__(self, whole: Component, budget: Budget) -> None:
+        self._whole = whole
+        self._budget = budget
+        self._circuits: dict[Component, Circuit] = {}
+        self._failures: dict[Component, float] = {}
+
+    def of(self, constraints: Sequence[Constraint]) -> list[Shape]:
+        """The shapes of the constraints' components, the smallest first."""
+        scopes = [scope(constraint) for constraint in checked(constraints, self._budget)]
+        shapes: dict[Component, Shape] = {}
+        for group in checked(connected(scopes), self._budget):
+            component, variables = extract(self._whole, [constraints[at] for at in group])
+            shape = shapes.get(component) or shapes.setdefault(component, Shape(component))
+            shape.variables.append(variables[: component.kept])
+            shape.constraints.append(group)
+            shape.literals += sum([len(scopes[at]) for at in group])
+        return sorted(shapes.values(), key=lambda shape: len(shape.component.sizes))
+
+    def compile(
+        self, shape: Shape, constraints: Sequence[Constraint], most_work: float, share: float
+    ) -> Copies | None:
+        """None if it takes `most_work` beyond the linear. It is this `share` of all the rules."""
+        budget, component = self._budget, shape.component
+        begun = budget.fraction
+        if component not in self._circuits and self._failures.get(component, 0) < most_work:
+            literals: Counter[int] = Counter()
+            for at in shape.constraints[0]:
+                literals[constraints[at].rule] += len(scope(constraints[at]))
+            budget.costly = [rule for rule, _ in literals.most_common()]
+            allowed = most_work + _LINEAR_WORK_PER_LITERAL * literals.total()
+            circuit = best_circuit(component, allowed, int(share * _SPARE_WORK), share, budget)
+            if circuit is None:
+                self._failures[component] = most_work
+            else:
+                self._circuits[component] = circuit
+        if component not in self._circuits:
+            budget.fraction = begun
+            return None
+        budget.fraction = min(1.0, begun + share)
+        return Copies(self._circuits[component], shape.variables)
