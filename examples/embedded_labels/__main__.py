@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> Results:
         "embedded_labels", __doc__, epochs=30, data="requirements_dimacs.txt, or ARFF files"
     )
     parser.add_argument("--encoder", choices=["order", "lensr"], default="order")
-    parser.add_argument("--embedder-epochs", type=int, default=30, help="(default: %(default)s)")
+    parser.add_argument("--embedder-epochs", type=int, help="default: the encoder's own")
     arguments = parser.parse_args(argv)
     rules, (training, valid, test) = load(arguments.data, arguments.out)
     results = Results(decimals=3)

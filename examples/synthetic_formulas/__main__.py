@@ -17,6 +17,7 @@ import kcompile
 from examples.common import Results, example_parser, figure
 from examples.synthetic_formulas.data import FILES, Formulas, random_formulas, read_formulas
 
+_ROUNDING = 1e-3
 DEFAULT = "order (default)"
 METHODS: dict[str, dict[str, Any]] = {
     DEFAULT: {},
@@ -65,6 +66,16 @@ def distances(embedder: kcompile.Embedder[Any], formulas: Formulas) -> Tensor:
     return torch.stack([embedder.distance(center, points) for center in centers])
 
 
+def accuracy_on_own_formula(test: Formulas, epochs: int | None, seed: int) -> float:
+    """The usual way to use the default: one embedder for one rule set. Tries three formulas."""
+    guesses = []
+    for rules in test.rules[:3]:
+        embedder = kcompile.train_embedder(rules, epochs=epochs, seed=seed)
+        loss = kcompile.EmbeddingLoss(rules, embedder, reduction="none", inputs="probs")
+        guesses.append(loss(test.assignments) < _ROUNDING)
+    return accuracy(torch.stack(guesses), test.truth[:3])
+
+
 def blind_guess(train: Formulas) -> Tensor:
     """For each assignment, the answer that is more often right in training."""
     return (weights(train.truth) * (2 * train.truth - 1)).sum(0) > 0
@@ -100,7 +111,7 @@ def draw(embedders: dict[str, kcompile.Embedder[Any]], test: Formulas, path: Pat
 
 def main(argv: Sequence[str] | None = None) -> Results:
     parser = example_parser(
-        "synthetic_formulas", __doc__, epochs=30, data=", ".join(FILES.values())
+        "synthetic_formulas", __doc__, epochs=None, data=", ".join(FILES.values())
     )
     sets = [*FILES, "twenty"]
     parser.add_argument("--sets", nargs="+", choices=sets, default=sets)
@@ -136,6 +147,9 @@ def main(argv: Sequence[str] | None = None) -> Results:
                 results.add(method, {name: accuracy(guess, test.truth)})
                 if method in (DEFAULT, "lensr ddnnf typed"):
                     drawn[method] = embedder
+            if name not in FILES:
+                own = accuracy_on_own_formula(test, arguments.epochs, seed)
+                results.add("order, trained on the formula itself", {name: own})
             if drawn and not seed:
                 draw(drawn, test, arguments.out / f"space_{name}.png")
     print(f"\n{on_validation}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import random
 import string
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from examples.common import read_lines
 
 FILES = {"low": "low_0303.txt", "moderate": "moderate_0306.txt", "high": "high_0606.txt"}
 _MOST_ASSIGNMENTS = 1024
+_MOST_REPEATS = 4
 _DEPTH = 5
 
 
@@ -57,7 +59,7 @@ def random_formulas(count: int, variables: int) -> Formulas:
 
 
 def _compile(lines: list[str]) -> Formulas:
-    """Formulas that are constant on the assignments are dropped."""
+    """The first few formulas of each Boolean function, unless it is constant."""
     trees = [ast.parse(line.strip(), mode="eval").body for line in lines]
     words = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
     names = sorted(words - {"And", "Or", "Not"})
@@ -66,13 +68,14 @@ def _compile(lines: list[str]) -> Formulas:
     )
     assignments = (codes[:, None] >> torch.arange(len(names)) & 1).bool()
     values = dict(zip(names, assignments.T, strict=True))
-    kept = [
-        (kcompile.compile_text(f"output {', '.join(names)}: bool\nrule: {text}"), truth)
-        for text, truth in (_translate(tree, values) for tree in trees)
-        if truth.any() and not truth.all()
-    ]
-    rules, truths = zip(*kept, strict=True)
-    return Formulas(list(rules), assignments.float(), torch.stack(truths))
+    rules, truths, repeats = [], [], Counter[bytes]()
+    for text, truth in (_translate(tree, values) for tree in trees):
+        function = truth.numpy().tobytes()
+        repeats[function] += 1
+        if truth.any() and not truth.all() and repeats[function] <= _MOST_REPEATS:
+            rules.append(kcompile.compile_text(f"output {', '.join(names)}: bool\nrule: {text}"))
+            truths.append(truth)
+    return Formulas(rules, assignments.float(), torch.stack(truths))
 
 
 def _translate(node: ast.expr, values: dict[str, Tensor]) -> tuple[str, Tensor]:

@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> Results:
         data="annotations_train.json, annotations_test.json, objects.json, predicates.json and "
         "word_embed.json",
     )
-    parser.add_argument("--embedder-epochs", type=int, default=30, help="(default: %(default)s)")
+    parser.add_argument("--embedder-epochs", type=int, help="default: the encoder's own")
     arguments = parser.parse_args(argv)
     data = load_vrd(arguments.data)
     rules = kcompile.compile(data.write_rules(arguments.out))

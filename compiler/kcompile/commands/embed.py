@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _SETTINGS = (
     ("dimension", int, "N", "coordinates (default: 256 to 1,024; 100 for lensr)"),
-    ("epochs", int, "N", "the most epochs (default: 30)"),
+    ("epochs", int, "N", "the most epochs (default: 10; 20 for lensr)"),
     ("patience", int, "N", "stop after N epochs without a gain (default: 5)"),
     ("learning-rate", float, "RATE", "default: the encoder's own"),
     ("seed", int, "N", "default: 0"),
@@ -115,9 +115,16 @@ def _read_features(path: Path) -> dict[str, list[float]]:
     for row, (name, *cells) in enumerate(table.rows):
         if name in features:
             raise SourceError(f"{name!r} has a second vector", table.span(row))
-        try:
-            features[name] = [float(cell) for cell in cells]
-        except ValueError:
-            if row or len(table.rows) == 1:  # The first row may be a header.
-                raise SourceError("expected a name and then numbers", table.span(row)) from None
+        numbers = [number for number in map(_as_number, cells) if number is not None]
+        if numbers and len(numbers) == len(cells):
+            features[name] = numbers
+        elif row or numbers or len(table.rows) == 1:  # The first row may be a header.
+            raise SourceError("expected a name and then numbers", table.span(row))
     return features
+
+
+def _as_number(cell: str) -> float | None:
+    try:
+        return float(cell)
+    except ValueError:
+        return None

@@ -6,12 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kcompile_runtime.embeddings.atoms import Atoms
 from kcompile_runtime.embeddings.triplets import Pairs
-from kcompile_runtime.errors import InputError, did_you_mean, listing
+from kcompile_runtime.embeddings.vocabulary import Vocabulary
+from kcompile_runtime.errors import InputError
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.losses.base import as_rules
@@ -19,6 +21,8 @@ from kcompile_runtime.rules import Rules
 from kcompile_runtime.tensors import Given, Tensors
 
 RuleSets = Rules | FilePath | Sequence[Rules | FilePath]
+Groups = Sequence[tuple[Atoms, Pairs]]
+"""The pairs of several rule sets, stacked in runs that have the same atoms."""
 Prepared = TypeVar("Prepared")
 
 
@@ -38,43 +42,6 @@ class Epoch(NamedTuple):
     validation_auc: float
 
 
-class Vocabulary(nn.Module):
-    """A vector for each column's name. The first names have learned vectors. The last
-    `len(supplied)` have the user's, through a learned linear map."""
-
-    supplied: Tensor
-
-    def __init__(self, names: Sequence[str], supplied: Tensor, width: int) -> None:
-        super().__init__()
-        self.positions = {name: at for at, name in enumerate(names)}
-        self.register_buffer("supplied", supplied)
-        self.learned = nn.Parameter(torch.zeros(len(names) - len(supplied), width))
-        self.projection = nn.Parameter(torch.zeros(supplied.shape[1], width))
-
-    def forward(self) -> Tensor:
-        """`[names, width]`."""
-        if not len(self.supplied):
-            return self.learned
-        return torch.cat([self.learned, self.supplied @ self.projection])
-
-    @torch.no_grad()
-    def start_at(self, vectors: Tensor) -> None:
-        """Set the vectors, as nearly as the supplied features allow."""
-        learned, rest = vectors.split([len(self.learned), len(self.supplied)])
-        self.learned.copy_(learned)
-        self.projection.copy_(torch.linalg.pinv(self.supplied) @ rest)
-
-    def find(self, names: Sequence[str]) -> Tensor:
-        unknown = [name for name in names if name not in self.positions]
-        if unknown:
-            raise InputError(
-                f"the embedder has no vector for {listing(map(repr, unknown))}",
-                hint=did_you_mean(unknown[0], self.positions)
-                or "train it on rules that declare these variables, or supply their features",
-            )
-        return torch.tensor([self.positions[it] for it in names], device=self.learned.device)
-
-
 class Embedder(nn.Module, ABC, Generic[Prepared]):
     """Maps rule sets and predictions into one space. `train_embedder` makes one.
 
@@ -82,6 +49,7 @@ class Embedder(nn.Module, ABC, Generic[Prepared]):
     """
 
     encoder: ClassVar[str]
+    epochs: ClassVar[int]
     learning_rate: ClassVar[float]
     pairs_per_step: ClassVar[int]
 
@@ -108,7 +76,7 @@ class Embedder(nn.Module, ABC, Generic[Prepared]):
     ) -> Tensor:
         """Predictions as `[..., dimension]`. Of `rules`, only the declarations are read."""
         rules = as_rules(rules)
-        atoms = Atoms(rules.compiled).to(self.vocabulary.learned.device)
+        atoms = Atoms(rules.compiled).to(self.vocabulary.table.device)
         return self.encode(atoms.probabilities(rules, x, given, inputs), atoms, self.vectors(atoms))
 
     def save(self, path: FilePath) -> None:
@@ -120,6 +88,21 @@ class Embedder(nn.Module, ABC, Generic[Prepared]):
         """`[atoms, width]`."""
         vectors: Tensor = self.vocabulary()
         return vectors.index_select(0, self.vocabulary.find(atoms.names))
+
+    def encode_pairs(self, groups: Groups) -> Tensor:
+        """`[2, rule sets, pairs, dimension]`, the valid side first."""
+        encoded = []
+        for atoms, pairs in groups:
+            # Over a few variables the same assignments recur, and each is encoded once.
+            rows = torch.stack(pairs).flatten(0, -2)
+            keys = rows.numpy().view(f"V{rows.shape[1]}").ravel()
+            first, inverse = map(torch.from_numpy, np.unique(keys, True, True)[1:])
+            vectors = self.vectors(atoms)
+            distinct = self.encode(rows[first].to(vectors.dtype), atoms, vectors)
+            encoded.append(
+                distinct.index_select(0, inverse).unflatten(0, (2, len(pairs.valid), -1))
+            )
+        return torch.cat(encoded, 1)
 
     @abstractmethod
     def distance(self, rules: Tensor, predictions: Tensor) -> Tensor:
@@ -138,14 +121,14 @@ class Embedder(nn.Module, ABC, Generic[Prepared]):
         """`[rule sets, dimension]`."""
 
     @abstractmethod
-    def objective(self, prepared: Prepared, groups: Sequence[tuple[Atoms, Pairs]]) -> Tensor:
-        """The training loss. `groups` has the rule sets' pairs, in runs with the same atoms."""
+    def objective(self, prepared: Prepared, groups: Groups) -> Tensor:
+        """The training loss."""
 
     @abstractmethod
-    def initialize(self, groups: Sequence[tuple[Atoms, Pairs]]) -> None:
+    def initialize(self, groups: Groups) -> None:
         """Draw the first weights, given the training pairs."""
 
-    def after_step(self, learning_rate: float) -> None:
+    def after_step(self, groups: Groups, learning_rate: float) -> None:
         """Adjust the weights after each step of the optimiser."""
 
     def settings(self) -> Mapping[str, Any]:

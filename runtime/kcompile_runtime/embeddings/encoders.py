@@ -15,9 +15,9 @@ _LENSR_OPTIONS = ("form", "typed", "regularizer")
 
 
 def make_embedder(
-    encoder: str, names: Sequence[str], supplied: Tensor, dimension: int | None, **options: Any
+    encoder: str, names: Sequence[str], mixing: Tensor, dimension: int | None, **options: Any
 ) -> Embedder[Any]:
-    """An untrained embedder. `supplied` has the features of the last names."""
+    """An untrained embedder. `names` and `mixing` are those of its `Vocabulary`."""
     check_choice("encoder", encoder, ("order", "lensr"))
     if dimension is not None and (not isinstance(dimension, int) or dimension < 1):
         raise InputError(f"dimension must be a whole number of at least 1, not {dimension!r}")
@@ -29,8 +29,8 @@ def make_embedder(
         if encoder != "lensr":
             raise InputError(f"{option!r} is an option of the encoder 'lensr' only")
     if encoder == "order":
-        return OrderEmbedder(names, supplied, dimension)
+        return OrderEmbedder(names, mixing, dimension)
     # torch-geometric takes seconds to import.
     from kcompile_runtime.embeddings.lensr import LensrEmbedder
 
-    return LensrEmbedder(names, supplied, dimension, **options)
+    return LensrEmbedder(names, mixing, dimension, **options)

@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
-from kcompile_runtime.embeddings.embedder import Embedder, Vocabulary
+from kcompile_runtime.embeddings.embedder import Embedder, Groups
 from kcompile_runtime.embeddings.gcn import (
     GraphBatch,
     TypedConvolution,
@@ -20,7 +19,8 @@ from kcompile_runtime.embeddings.gcn import (
     or_penalty,
 )
 from kcompile_runtime.embeddings.graphs import NodeType, graph_of
-from kcompile_runtime.embeddings.triplets import Pairs, triplet_loss
+from kcompile_runtime.embeddings.triplets import triplet_loss
+from kcompile_runtime.embeddings.vocabulary import Vocabulary
 from kcompile_runtime.errors import InputError, check_choice
 from kcompile_runtime.ir.compiled import Compiled
 
@@ -39,19 +39,20 @@ class LensrEmbedder(Embedder[_Prepared]):
     """
 
     encoder = "lensr"
+    epochs = 20
     learning_rate = 0.005
     pairs_per_step = 256
 
     def __init__(
         self,
         names: Sequence[str],
-        supplied: Tensor,
+        mixing: Tensor,
         dimension: int | None = None,
         form: str = "ddnnf",
         typed: bool = True,
         regularizer: float | None = None,
     ) -> None:
-        super().__init__(Vocabulary(names, supplied, _WIDTH), dimension or 100)
+        super().__init__(Vocabulary(names, mixing, _WIDTH), dimension or 100)
         check_choice("form", form, FORMS)
         if regularizer is None:
             regularizer = 0.1 if form == "ddnnf" else 0.0
@@ -97,27 +98,17 @@ class LensrEmbedder(Embedder[_Prepared]):
     def encode_rules(self, prepared: _Prepared) -> Tensor:
         return self.encode_nodes(prepared)[: prepared[0].graphs]
 
-    def objective(self, prepared: _Prepared, groups: Sequence[tuple[Atoms, Pairs]]) -> Tensor:
+    def objective(self, prepared: _Prepared, groups: Groups) -> Tensor:
         """The triplet loss, plus the weighted regulariser's mean over the rule sets."""
         batch, nodes = prepared[0], self.encode_nodes(prepared)
-        sides = torch.cat([self._encode_distinct(torch.stack(it), on) for on, it in groups], 1)
-        loss = triplet_loss(*self.distance(nodes[: batch.graphs, None], sides))
+        loss = triplet_loss(*self.distance(nodes[: batch.graphs, None], self.encode_pairs(groups)))
         if not self.regularizer:
             return loss
         penalty = or_penalty(nodes, batch) + and_penalty(nodes, batch)
         return loss + self.regularizer * penalty / batch.graphs
 
-    def _encode_distinct(self, assignments: Tensor, atoms: Atoms) -> Tensor:
-        """Over a few variables the same assignments recur, and each is encoded once."""
-        rows = assignments.flatten(0, -2)
-        keys = rows.numpy().view(f"V{rows.shape[1]}").ravel()
-        _, first, inverse = map(torch.from_numpy, np.unique(keys, True, True))
-        distinct = rows[first].to(self.type_features.dtype)
-        encoded = self.encode(distinct, atoms, self.vectors(atoms))
-        return encoded.index_select(0, inverse).unflatten(0, assignments.shape[:-1])
-
-    def initialize(self, groups: Sequence[tuple[Atoms, Pairs]]) -> None:
-        self.vocabulary.start_at(torch.randn(len(self.vocabulary.positions), _WIDTH) / _WIDTH**0.5)
+    def initialize(self, groups: Groups) -> None:
+        nn.init.normal_(self.vocabulary.table, std=_WIDTH**-0.5)
 
     def settings(self) -> Mapping[str, Any]:
         own = {"form": self.form, "typed": self.typed, "regularizer": self.regularizer}

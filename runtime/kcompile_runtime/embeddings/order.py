@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from kcompile_runtime.embeddings.atoms import Atoms, Models, atoms_of, models_of
-from kcompile_runtime.embeddings.embedder import Embedder, Vocabulary
-from kcompile_runtime.embeddings.triplets import Pairs
+from kcompile_runtime.embeddings.embedder import Embedder, Groups
+from kcompile_runtime.embeddings.vocabulary import Vocabulary
 from kcompile_runtime.ir.compiled import Compiled
 
 _Prepared = list[tuple[Models, Tensor]]
-SHRINK = 0.3
-NOISE = 0.5
-PULL = 1.0
+_PULL = 0.3
+_ATOMS_FOR_FULL_PULL = 64
+_SEPARATED = 1e-3
 
 
 class OrderEmbedder(Embedder[_Prepared]):
@@ -27,14 +27,13 @@ class OrderEmbedder(Embedder[_Prepared]):
     """
 
     encoder = "order"
+    epochs = 10
     learning_rate = 0.05
     pairs_per_step = 1024
 
-    def __init__(
-        self, names: Sequence[str], supplied: Tensor, dimension: int | None = None
-    ) -> None:
+    def __init__(self, names: Sequence[str], mixing: Tensor, dimension: int | None = None) -> None:
         dimension = dimension or min(max(2 * len(names), 256), 1024)
-        super().__init__(Vocabulary(names, supplied, dimension), dimension)
+        super().__init__(Vocabulary(names, mixing, dimension), dimension)
 
     def distance(self, rules: Tensor, predictions: Tensor) -> Tensor:
         distance: Tensor = torch.linalg.vector_norm((predictions - rules).relu(), dim=-1)
@@ -56,7 +55,7 @@ class OrderEmbedder(Embedder[_Prepared]):
             tops.append((models.best(weights.detach().cpu()).to(weights) * weights).sum(1))
         return torch.stack(tops)
 
-    def objective(self, prepared: _Prepared, groups: Sequence[tuple[Atoms, Pairs]]) -> Tensor:
+    def objective(self, prepared: _Prepared, groups: Groups) -> Tensor:
         """max(1 - excess, 0) for each violating assignment, in one coordinate.
 
         Valid assignments are at distance 0, so this bounds the triplet loss from above. Unlike
@@ -67,32 +66,47 @@ class OrderEmbedder(Embedder[_Prepared]):
         for top, (atoms, pairs) in zip(tops, groups, strict=True):
             vectors, invalid = self.vectors(atoms), pairs.invalid.float()
             with torch.no_grad():
-                # The coordinate is the one with the highest excess plus rise from the valid
-                # partner. Excess alone would send every pair to a coordinate that is all zeros.
-                stretched = invalid + PULL * (invalid - pairs.valid.float())
-                chosen = (stretched @ vectors - top.unsqueeze(1)).argmax(-1)
+                chosen = _coordinates(invalid, pairs.valid.float(), vectors, top)
             weights = torch.nn.functional.embedding(chosen, vectors.T.contiguous())
             shortfalls.append(1 - (invalid * weights).sum(-1) + top.gather(1, chosen))
         return torch.cat(shortfalls).relu().mean()
 
-    def initialize(self, groups: Sequence[tuple[Atoms, Pairs]]) -> None:
-        """Each coordinate starts at one change of a column that is seen to break the rules."""
-        names = len(self.vocabulary.positions)
-        seen = torch.zeros(2, names)
+    @torch.no_grad()
+    def initialize(self, groups: Groups) -> None:
+        """Each coordinate starts at one change of an atom that is seen to break the rules."""
+        table = self.vocabulary.table
+        seen = torch.zeros(2, len(table))
         for atoms, (valid, invalid) in groups:
             changes = torch.stack([invalid & ~valid, valid & ~invalid & atoms.is_bool])
-            near = changes.sum((0, 3)) == 1
-            seen[:, self.vocabulary.find(atoms.names)] += changes[:, near].sum(1)
-        ranked = seen.flatten().argsort(descending=True, stable=True)[
-            : max(1, int(seen.count_nonzero()))
-        ]
-        starts = ranked[torch.arange(self.dimension) % len(ranked)]
-        vectors = NOISE / names * torch.randn(names, self.dimension)
-        vectors[starts % names, torch.arange(self.dimension)] = 1 - 2.0 * (starts // names)
-        self.vocabulary.start_at(vectors)
+            near = changes.count_nonzero((0, 3)) == 1
+            seen[:, self.vocabulary.find(atoms.names)] += changes[:, near].count_nonzero(1)
+        ranked = seen.flatten().argsort(descending=True, stable=True)
+        coordinates = torch.arange(self.dimension)
+        starts = ranked[coordinates % seen.count_nonzero().clamp(min=1)]
+        torch.nn.init.normal_(table, std=0.5 / len(table))
+        table[starts % len(table), coordinates] = 1 - 2.0 * (starts // len(table))
 
     @torch.no_grad()
-    def after_step(self, learning_rate: float) -> None:
-        # Every stray weight raises the maximum over the models, so weights shrink towards 0.
-        learned = self.vocabulary.learned
-        learned.copy_(torch.nn.functional.softshrink(learned, SHRINK * learning_rate))
+    def after_step(self, groups: Groups, learning_rate: float) -> None:
+        """Every stray weight raises the maximum over the models, so among many atoms the noise of
+        the steps would hide each violation. Pull the weights in use towards 0, as an L1 term does.
+        """
+        table = self.vocabulary.table
+        pull = torch.zeros(len(table), 1)
+        for atoms, _ in groups:
+            strength = _PULL * min(1, len(atoms.names) / _ATOMS_FOR_FULL_PULL)
+            pull[self.vocabulary.find(atoms.names)] = strength * learning_rate
+        table -= table.clamp(-pull, pull)
+
+
+def _coordinates(invalid: Tensor, valid: Tensor, vectors: Tensor, top: Tensor) -> Tensor:
+    """The coordinate that is to separate each violating assignment.
+
+    It is the one that the assignment exceeds the most. If there is none, the rise from the valid
+    partner counts too, or every pair would go to a coordinate whose weights are all near 0.
+    """
+    excess, chosen = (invalid @ vectors - top.unsqueeze(1)).max(-1)
+    inside = excess < _SEPARATED
+    stretched = (2 * invalid - valid)[inside]
+    chosen[inside] = (stretched @ vectors - top[inside.nonzero()[:, 0]]).argmax(-1)
+    return chosen

@@ -40,10 +40,12 @@ def load_embedder(path: FilePath) -> Embedder[Any]:
             raise ValueError("a weight is not a finite float32")
         # The settings allocate nothing until the stored weights are known to fit them.
         with torch.device("meta"):
-            supplied = torch.empty(weights["vocabulary.supplied"].shape)
-            embedder = make_embedder(content["encoder"], names, supplied, **content["settings"])
+            mixing = torch.empty(weights["vocabulary.mixing"].shape)
+            embedder = make_embedder(content["encoder"], names, mixing, **content["settings"])
         embedder.load_state_dict(weights, assign=True)
         embedder.history = [Epoch(*map(float, epoch)) for epoch in content["history"]]
+        if not embedder.history:
+            raise ValueError("it records no training")
     except MALFORMED as error:
         raise damaged(path, error) from None
     return embedder.eval()

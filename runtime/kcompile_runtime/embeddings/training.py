@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from itertools import groupby
 from typing import Any
@@ -16,7 +16,8 @@ from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
 from kcompile_runtime.embeddings.embedder import Embedder, Epoch, RuleSets, as_rule_sets
 from kcompile_runtime.embeddings.encoders import make_embedder
 from kcompile_runtime.embeddings.triplets import Pairs, auc, draw_pairs, triplet_loss
-from kcompile_runtime.errors import InputError, UnsupportedError, did_you_mean
+from kcompile_runtime.embeddings.vocabulary import arrange
+from kcompile_runtime.errors import InputError, UnsupportedError
 from kcompile_runtime.ir.compiled import Compiled
 
 _RULE_SETS_PER_STEP = 32
@@ -32,7 +33,7 @@ def train_embedder(
     dimension: int | None = None,
     features: Mapping[str, Any] | None = None,
     validation: RuleSets | None = None,
-    epochs: int = 30,
+    epochs: int | None = None,
     patience: int = 5,
     learning_rate: float | None = None,
     seed: int = 0,
@@ -47,24 +48,23 @@ def train_embedder(
     "lensr" also takes `form`, `typed` and `regularizer`.
     """
     for name, value in (("epochs", epochs), ("patience", patience)):
-        if not isinstance(value, int) or value < 1:
+        if (value, name) != (None, "epochs") and (not isinstance(value, int) or value < 1):
             raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
     if learning_rate is not None and not 0 < learning_rate < math.inf:
         raise InputError(f"learning_rate must be above 0, not {learning_rate!r}")
     training = [it.compiled for it in as_rule_sets(rules)]
     held_out = training if validation is None else [it.compiled for it in as_rule_sets(validation)]
     declared = dict.fromkeys(name for it in training for name in atoms_of(it).names)
-    supplied = _stack_features(features or {}, declared)
-    names = [*(name for name in declared if name not in (features or {})), *(features or {})]
+    names, mixing = arrange(list(declared), features)
     with torch.random.fork_rng([]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
-        embedder = make_embedder(encoder, names, supplied, dimension=dimension, **lensr_options)
+        embedder = make_embedder(encoder, names, mixing, dimension=dimension, **lensr_options)
         pairs = 2 * _FEWEST_STEPS_PER_EPOCH * embedder.pairs_per_step
         batches = make_batches(embedder, training, pairs)
         checks = make_batches(embedder, held_out, 2 * embedder.pairs_per_step)
         embedder.initialize([group for batch in batches for group in batch.groups])
         rate = learning_rate or embedder.learning_rate
-        _fit(embedder, batches, checks, epochs, patience, rate, progress)
+        _fit(embedder, batches, checks, epochs or embedder.epochs, patience, rate, progress)
     return embedder.eval()
 
 
@@ -87,11 +87,8 @@ class TripletBatch:
 
     def distances(self, embedder: Embedder[Any]) -> Tensor:
         """`[2, rule sets, pairs]`, for the valid and then the invalid assignments."""
-        sides = [
-            embedder.encode(torch.stack(pairs).float(), atoms, embedder.vectors(atoms))
-            for atoms, pairs in self.groups
-        ]
-        return embedder.distance(embedder.encode_rules(self.prepared)[:, None], torch.cat(sides, 1))
+        rules = embedder.encode_rules(self.prepared).unsqueeze(1)
+        return embedder.distance(rules, embedder.encode_pairs(self.groups))
 
 
 def make_batches(
@@ -120,10 +117,11 @@ def run_epoch(
     for step in torch.randperm(steps).tolist():
         batch = batches[step % len(batches)]
         optimizer.zero_grad()
-        loss = embedder.objective(batch.prepared, batch.draw(embedder.pairs_per_step))
+        groups = batch.draw(embedder.pairs_per_step)
+        loss = embedder.objective(batch.prepared, groups)
         loss.backward()
         optimizer.step()
-        embedder.after_step(optimizer.param_groups[0]["lr"])
+        embedder.after_step(groups, optimizer.param_groups[0]["lr"])
         total += loss.item()
     return total / steps
 
@@ -160,34 +158,3 @@ def _fit(
                 break
     embedder.load_state_dict(best_state)
     optimizer.zero_grad()
-
-
-def _stack_features(features: Mapping[str, Any], declared: Mapping[str, None]) -> Tensor:
-    if not features:
-        return torch.zeros(0, 0)
-    if declared.keys().isdisjoint(features):
-        first = str(next(iter(features)))
-        raise InputError(
-            f"no feature is named after a column, such as {next(iter(declared))!r}",
-            hint=did_you_mean(first, declared),
-        )
-    vectors = list(_read_vectors(features))
-    return torch.stack(vectors)
-
-
-def _read_vectors(features: Mapping[str, Any]) -> Iterator[Tensor]:
-    length = 0
-    for name, feature in features.items():
-        try:
-            vector = torch.as_tensor(feature).detach().to("cpu", torch.float32)
-        except (TypeError, ValueError, RuntimeError):
-            raise InputError(f"the feature of {name!r} must be a vector of numbers") from None
-        length = length or vector.numel()
-        if not isinstance(name, str) or not length or vector.shape != (length,):
-            raise InputError(
-                "features must be vectors of one length by column name, "
-                f"but {name!r} has shape {list(vector.shape)}"
-            )
-        if not vector.isfinite().all():
-            raise InputError(f"the feature of {name!r} has a value that is not finite")
-        yield vector
