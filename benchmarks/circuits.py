@@ -57,7 +57,8 @@ def klay_loss(
     import klay
 
     circuit = klay.Circuit()
-    (circuit.add_sdd_from_file if file.suffix == ".sdd" else circuit.add_d4_from_file)(str(file))
+    read = circuit.add_sdd_from_file if file.suffix == ".sdd" else circuit.add_d4_from_file
+    read(str(file))
     if compiled:
         # Otherwise earlier circuits count against the limit on recompilations.
         torch.compiler.reset()

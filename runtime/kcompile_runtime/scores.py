@@ -166,7 +166,9 @@ class Columns(nn.Module):
             least, most = scores.aminmax()
             if low <= least.item() and most.item() <= high:
                 return
-        valid = ~((scores < low) | (scores > high))
+        # A choice's columns are divided by their sum, so they may be larger.
+        capped = self.is_bool.to(flat.device) | (scores == inf)
+        valid = ~((scores < low) | ((scores > high) & capped))
         require(valid, scores, f"with inputs='{inputs}', x must lie in [{low:g}, {high:g}]")
 
 

@@ -259,7 +259,9 @@ def _read_values(variable: Variable, tensor: Tensor, partial: bool) -> Tensor:
 def _read_one_hot(variable: Variable, tensor: Tensor, partial: bool) -> Tensor:
     ones, unknown = tensor == 1, (tensor.long() == UNKNOWN) & partial
     marked = ones.sum(-1)
-    valid = (ones | unknown | (tensor == 0)).all(-1) & ((marked == 1) | unknown.all(-1))
-    allowed = f", or {UNKNOWN} in all of them" if partial else ""
+    valid = (ones | unknown | (tensor == 0)).all(-1) & (
+        (marked == 1) | ((marked == 0) & unknown.any(-1))
+    )
+    allowed = f", or {UNKNOWN} in those that it may be" if partial else ""
     require(valid, tensor, f"'{variable.name}' must have a single 1 among its columns{allowed}")
     return torch.where(marked == 1, ones.byte().argmax(-1), -1)

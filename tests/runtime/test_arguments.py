@@ -119,7 +119,7 @@ def test_a_target_that_breaks_a_rule_names_the_row_and_the_rule(rules):
         (0, -1, "on"),
         (2, 1, "size"),
         (3, 0, "size"),
-        (4, -100, "level"),
+        (4, 7, "level"),
     ],
 )
 def test_a_malformed_flat_target_is_named(rules, kernel, column, value, name):

@@ -56,7 +56,16 @@ def test_gradients_stay_exact_at_probabilities_of_0_and_1(kernel, inputs, case):
         masses = truth.masses(x, inputs)
         return masses @ truth.flat_models / masses.sum(1, keepdim=True)
 
+    def likelihood(x):
+        masses = truth.masses(x, inputs)
+        fits = truth.witnesses[:, None, 0] == truth.models[:, 0]
+        return -((masses * fits).sum(1) / masses.sum(1)).log()
+
+    first_known = truth.one_hot(truth.witnesses)
+    first_known[:, truth.widths[0] :] = -100
+    loss = kcompile.ConstrainedNLLLoss(rules, "none", inputs)
     for ours, theirs in (
+        (lambda x, given, inputs: loss(x, first_known, given), likelihood),
         (rules.log_prob, lambda x: truth.masses(x, inputs).sum(1).log()),
         (rules.marginals, marginals),
     ):
@@ -103,11 +112,10 @@ def test_samples_pass_a_chi_squared_test(kernel, kind):
 def test_constrained_likelihood_equals_enumeration(kernel, case, kind, unknown):
     truth = Truth(case)
     loss = kcompile.ConstrainedNLLLoss(rules_on(kernel, case.text), "none")
-    hidden = torch.tensor(truth.random.random((truth.rows, truth.count)) < unknown)
     target = truth.one_hot(truth.witnesses)
-    target[hidden.repeat_interleave(torch.tensor(truth.widths), 1)] = -100
-    same = truth.witnesses[:, None, : truth.count] == truth.models[:, : truth.count]
-    fits = (same | hidden[:, None]).all(-1)
+    hidden = torch.tensor(truth.random.random(target.shape) < unknown)
+    fits = ((target[:, None] == truth.flat_models) | hidden[:, None]).all(-1)
+    target[hidden] = -100
 
     def expected(x):
         return -truth.joint(x).log_softmax(1).masked_fill(~fits, -math.inf).logsumexp(1)
@@ -138,13 +146,13 @@ def test_gradcheck(kernel, inputs):
 
 def test_learned_weights_get_the_expected_violations_as_gradient(kernel):
     text = (
-        "output a[3]: bool\nrule weight 1.5: forall i in 0..2: a[i]\nrule weight -1: a[0] xor a[1]"
+        "output a[3]: bool\nrule weight 1.5: forall i in 0..2: a[i]\nrule weight 1: a[0] xor a[1]"
     )
     rules = rules_on(kernel, text).learn_weights().double()
     x = torch.tensor([0.3, -1.0, 2.0], dtype=torch.float64)
     models = torch.cartesian_prod(*[torch.tensor([0.0, 1.0], dtype=torch.float64)] * 3)
     broken = torch.stack([(1 - models).sum(1), (models[:, 0] == models[:, 1]).double()], 1)
-    expected = (models @ x - broken @ torch.tensor([1.5, -1.0]).double()).softmax(0) @ broken
+    expected = (models @ x - broken @ torch.tensor([1.5, 1.0]).double()).softmax(0) @ broken
     kcompile.SemanticLoss(rules)(x.to(kernel[1])).backward()
     torch.testing.assert_close(rules.learned_weights.grad.cpu(), expected)
     torch.testing.assert_close(rules.expected_violations(x.to(kernel[1])).cpu(), expected)

@@ -90,31 +90,37 @@ class Formulas:
         (self._weigh_choice if it.source is Source.CHOICE else self._weigh_bool)(it)
 
     def _observe(self, it: Variables) -> None:
-        """Where the target is known, make it certain, and charge the row for its weight."""
-        numbers, where = self.numbers, self.numbers.where
-        known, is_target = self._target(it)
+        """Keep only the values that the target allows, and charge the row for their weight."""
+        where = self.numbers.where
+        mass, restrict = self._restriction(it)
 
-        def misses(wanted: Callable[[Real], Real]) -> Real:
-            return _over_columns(it, lambda k: where(wanted(it.direction(k)), 0.0, 1.0))
+        def count(entry: float) -> Real:
+            return _over_columns(it, lambda k: where(it.direction(k) == entry, 1.0, 0.0))
 
-        one_hot = misses(lambda entry: (entry == 0.0) | (entry == 1.0)) == 0.0
+        ones, unknowns = count(1.0), count(UNKNOWN)
+        columns = _over_columns(it, lambda k: where(it.position(k) >= 0.0, 1.0, 0.0))
+        valid = ones + unknowns + count(0.0) == columns
         if it.source is Source.CHOICE:
-            one_hot = one_hot & (it.total(it.direction) == 1.0)
-        valid = one_hot | (misses(lambda entry: entry == UNKNOWN) == 0.0)
-        charge = it.total(lambda k: where(is_target(k), numbers.log(it.weight(k)), 0.0))
-        it.add_to_row(where(valid, charge, nan))
+            valid = valid & (ones < 2.0) & (ones + unknowns > 0.0)
+        it.add_to_row(where(valid, self.numbers.log(mass), nan))
+        it.each(lambda k: it.set_weight(k, restrict(k, it.weight(k))))
 
-        def certain(k: Index) -> Number:
-            return numbers.select(is_target(k), numbers.one, numbers.zero)
-
-        it.each(lambda k: it.set_weight(k, numbers.select(known, certain(k), it.weight(k))))
-
-    def _target(self, it: Variables) -> tuple[Real, ByValue]:
-        """Whether the target is known, and whether it is a value."""
-        known = it.direction(0) >= 0.0
+    def _restriction(self, it: Variables) -> tuple[Number, Callable[[Index, Number], Number]]:
+        """The allowed values' weight, and a function that divides by it or gives 0."""
+        numbers = self.numbers
         if it.source is Source.CHOICE:
-            return known, lambda k: it.direction(k) == 1.0
-        return known, lambda k: it.direction(0) == it.position(k)
+            wanted = numbers.where(it.largest(it.direction) == 1.0, 1.0, float(UNKNOWN))
+
+        def if_allowed(k: Index, number: Number) -> Number:
+            if it.source is Source.CHOICE:
+                allowed = it.direction(k) == wanted
+            else:
+                allowed = (it.direction(0) == it.position(k)) | (it.direction(0) < 0.0)
+            return numbers.select(allowed, number, numbers.zero)
+
+        mass = it.mass(lambda k: if_allowed(k, it.weight(k)))
+        scale = numbers.inverse(mass)
+        return mass, lambda k, number: if_allowed(k, numbers.times(number, scale))
 
     def _weigh_bool(self, it: Variables) -> None:
         numbers, score = self.numbers, it.score(0)
@@ -238,16 +244,25 @@ class Formulas:
         return by_weight, by_log_weight
 
     def _joint_derivatives(self, it: Variables) -> tuple[ByValue, ByValue]:
-        """A known variable counts only through its charge, so its own weights come back."""
-        numbers, where = self.numbers, self.numbers.where
+        numbers = self.numbers
+        free = 1.0 - it.total(self._flow(it))
+        # The chain rule needs the weights as they were before the target restricted them.
         self._weigh_prediction(it)
-        (known, is_target), flow = self._target(it), self._flow(it)
+        _, restrict = self._restriction(it)
+
+        def through(k: Index, factor: Number) -> tuple[Real, Real]:
+            restricted = restrict(k, factor)
+            return numbers.real(numbers.times(it.adjoint(k), restricted)), numbers.real(restricted)
 
         def by_weight(k: Index) -> Real:
-            by_charge = where(is_target(k), numbers.real(numbers.inverse(it.weight(k))), 0.0)
-            return where(known, by_charge, numbers.real(it.adjoint(k)))
+            bound, unbound = through(k, numbers.one)
+            return bound + numbers.where(free > 0.0, free * unbound, 0.0)
 
-        return by_weight, lambda k: where(known, where(is_target(k), 1.0, 0.0), flow(k))
+        def by_log_weight(k: Index) -> Real:
+            bound, unbound = through(k, it.weight(k))
+            return numbers.where(bound > 1.0, 1.0, bound) + free * unbound
+
+        return by_weight, by_log_weight
 
 
 def _over_columns(it: Variables, term: ByValue) -> Real:

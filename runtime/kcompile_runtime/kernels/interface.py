@@ -109,6 +109,9 @@ class Variables(Protocol):
     def total(self, term: Callable[[Index], Real]) -> Real: ...
     def largest(self, term: Callable[[Index], Real]) -> Real: ...
 
+    def mass(self, term: Callable[[Index], Number]) -> Number:
+        """What `total` is for reals."""
+
     def add_to_row(self, real: Real) -> None:
         """Add to the offset that `row_value` receives."""
 

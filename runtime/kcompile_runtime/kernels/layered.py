@@ -104,9 +104,9 @@ class TensorPasses:
             else:
                 torch.logsumexp(logs, 0, out=total)
             if slots.shape[1] == 2:
-                # NaN arises only for a term of weight 0.
-                shares = (logs - total).exp_().mul_(terms[:, :, 1]).nan_to_num_(0.0)
-                torch.sum(shares, 0, out=slots[nodes, 1])
+                # Shares that sum to 1 keep a large slope exact. NaN means a weight of 0.
+                moments = logs.softmax(0).mul_(terms[:, :, 1]).nan_to_num_(0.0)
+                torch.sum(moments, 0, out=slots[nodes, 1])
 
     def descend(self, slots: Tensor, marks: Tensor, generator: torch.Generator | None) -> None:
         logs = slots[:, 0]
@@ -285,6 +285,9 @@ class GroupVariables:
 
     def largest(self, term: Callable[[Index], Tensor]) -> Tensor:
         return term(slice(None)).amax(0, keepdim=True)
+
+    def mass(self, term: Callable[[Index], Logarithm]) -> Logarithm:
+        return term(slice(None))[0].logsumexp(0, keepdim=True), 0.0
 
     def add_to_row(self, real: Tensor) -> None:
         self._chunk.offset += real.sum((0, 1))

@@ -142,9 +142,7 @@ def _backward(ctx: Any, by_value: Tensor | None, by_column: Tensor | None) -> tu
     call, gradient = Call(evaluator_by_key(key), kernel, inputs), None
     if by_column is not None:
         if task != Task.MARGINALS and (task, inputs) != (Task.LOG_PROB, "logits"):
-            raise UnsupportedError(
-                "only SemanticLoss and log_prob, on logits, have a second derivative"
-            )
+            raise UnsupportedError("only semantic loss on logits has a second derivative")
         log_z, gradient = run(call, Task.COVARIANCE, scores, by_column)
         if task == Task.LOG_PROB:
             # The gradient of log Z is the marginals with the rules, less those without.

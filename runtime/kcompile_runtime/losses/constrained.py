@@ -19,7 +19,8 @@ from kcompile_runtime.tensors import Given, Tensors, can_inspect, require
 class ConstrainedNLLLoss(CircuitLoss):
     """-log P(target | the rules hold) = log P(rules) - log P(target and rules).
 
-    Entries of -100 in the target are unknown, and are summed over.
+    Entries of -100 in the target are unknown, and are summed over. In a flat target, a choice
+    with -100 in only some columns is one of those values.
     """
 
     def forward(self, x: Tensors, target: Tensors, given: Given = None) -> Tensor:
@@ -51,4 +52,6 @@ class ConstrainedNLLLoss(CircuitLoss):
                 columns.positions(target)[row].numpy(force=True), (0, columns.given_count)
             )
             broken = refusing_rules(rules.compiled, with_givens(known, scores, row, columns))
-            raise InputError(f"the target of {name_row(row, scores.shape)} breaks {broken}")
+            raise InputError(
+                f"the target of {name_row(row, scores.shape)} breaks {broken or 'the hard rules'}"
+            )

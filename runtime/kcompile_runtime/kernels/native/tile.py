@@ -140,6 +140,14 @@ class Tile:
             chosen.set(code.where(takes, self.as_reals(position), chosen.get()))
         return chosen.get()
 
+    def add_up(self, count: Any, term: Callable[[Any], Parts]) -> Parts:
+        total = [Cell(part) for part in term(0)]
+        with self.code.loop(1, count) as position:
+            summed = self.numbers.plus(tuple(cell.get() for cell in total), term(position))
+            for cell, part in zip(total, summed, strict=True):
+                cell.set(part)
+        return tuple(cell.get() for cell in total)
+
     def as_reals(self, integer: Any) -> Value:
         return self.code.splat(self.code.integer(integer).cast("sitofp", DOUBLE))
 
@@ -175,13 +183,7 @@ class Tile:
         builder.position_at_end(done)
 
     def _sum(self, node: Value, arity: Any) -> None:
-        total = [Cell(part) for part in self._term(node, 0)]
-        with self.code.loop(1, arity) as position:
-            so_far = tuple(cell.get() for cell in total)
-            summed = self.numbers.plus(so_far, self._term(node, position))
-            for cell, part in zip(total, summed, strict=True):
-                cell.set(part)
-        self.store(self.entry(node), tuple(cell.get() for cell in total))
+        self.store(self.entry(node), self.add_up(arity, lambda at: self._term(node, at)))
 
     def _descend(self) -> None:
         code, header = self.code, self.header
@@ -268,6 +270,9 @@ class TileVariable:
 
     def largest(self, term: Callable[[Index], Value]) -> Value:
         return self._fold(term, -inf, self._code.maximum)
+
+    def mass(self, term: Callable[[Index], Parts]) -> Parts:
+        return self._tile.add_up(2 if self._two_valued else self._size, term)
 
     def add_to_row(self, real: Value) -> None:
         self._tile.offset.set(self._tile.offset.get() + real)
