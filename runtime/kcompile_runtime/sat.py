@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,20 +16,27 @@ from kcompile_runtime.ir.symbols import Ints, Kind, Role
 _CONFLICTS_PER_CHECK = 2000
 
 
+class Undecided(Exception):
+    """A search took more pauses than it was allowed."""
+
+
 def new_solver() -> Any:
     from pysat.solvers import Solver
 
     return Solver(name="glucose4")
 
 
-def solve(solver: Any, assumptions: Sequence[int], check: Callable[[], None]) -> bool:
-    """Whether the solver's clauses can hold. `check` is called often, and stops it by raising."""
-    while True:
+def solve(
+    solver: Any, assumptions: Sequence[int], check: Callable[[], None], pauses: int | None = None
+) -> bool:
+    """Whether the solver's clauses can hold. It pauses to call `check`, which may raise."""
+    for _ in count() if pauses is None else range(pauses):
         check()
         solver.conf_budget(_CONFLICTS_PER_CHECK)
         answer: bool | None = solver.solve_limited(assumptions)
         if answer is not None:
             return answer
+    raise Undecided
 
 
 class Columns:
@@ -71,6 +79,8 @@ class RuleSolver:
         self.variables = clauses.variables
         self.rules: list[int] = np.unique(clauses.owners[clauses.owners != STRUCTURAL]).tolist()
         """The hard rules that have clauses. The others always hold."""
+        self.pauses: int | None = None
+        """How long a search may take before it raises `Undecided`."""
         self._check = check
         self.solver = new_solver()
         for clause, owner in zip(clauses.as_lists(), clauses.owners.tolist(), strict=True):
@@ -84,7 +94,7 @@ class RuleSolver:
 
     def solve(self, rules: Iterable[int], literals: Sequence[int] = ()) -> bool:
         """Whether these rules and literals can all hold."""
-        return solve(self.solver, [*map(self.switch, rules), *literals], self._check)
+        return solve(self.solver, [*map(self.switch, rules), *literals], self._check, self.pauses)
 
     def conflict(self, literals: Sequence[int] = ()) -> list[int]:
         """Rules that cannot all hold with the literals, though any fewer can. Empty if all can."""

@@ -1,7 +1,6 @@
 """Plans the work of PySDD: a vtree from a min-fill order, and what to conjoin at each node.
 
-A job has `groups`, `steps`, whether to restructure the vtree on the way, and the last Boolean
-variable to leave in it, or None for all.
+A job has `groups`, `steps`, and the last Boolean variable to leave in the vtree, or None for all.
 
 A group is a variable's first Boolean variable, its size, and whether it is one-hot. A step is a
 node of the elimination tree, in preorder: its children, its factors, and the variables to project
@@ -16,8 +15,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from kcompile.backends.builder import FALSE, CircuitBuilder
 from kcompile.backends.component import renamed, scope
 from kcompile.backends.orders import min_fill
@@ -25,6 +22,7 @@ from kcompile.backends.portfolio import compile_cnf
 from kcompile.backends.sdd_process import SddFiles, run_worker
 from kcompile.backends.tree import JUNCTION, Tree, elimination_tree
 from kcompile.budget import Budget
+from kcompile.cnf.flatten import gates_of
 from kcompile.cnf.model import Clause, Cnf, Constraint, Path
 from kcompile_runtime.errors import UnsatisfiableError
 from kcompile_runtime.ir.circuit import Circuit
@@ -67,19 +65,40 @@ def sdd_of_cnf(cnf: Cnf, one_hot: Sequence[bool], budget: Budget, trim: bool = F
     last = groups[cnf.kept][0] - 1 if trim and cnf.kept < len(groups) else None
     budget.stage, budget.fraction = _STAGE, 0.0
     budget.costly = [rule for rule, _ in Counter(it.rule for it in cnf.constraints).most_common()]
-    return run_worker(_vtree(tree, groups), (groups, steps, False, last), budget)
+    return run_worker(_vtree(tree, groups), (groups, steps, last), budget)
 
 
 def sdd_of_circuit(circuit: Circuit, budget: Budget) -> SddFiles:
-    """An SDD for a circuit over bools, starting from the order in which its gates read them."""
+    """An SDD for a circuit over bools, starting from a vtree of the circuit's own shape."""
     budget.stage = _STAGE
     count = len(circuit.sizes)
-    read = np.append(circuit.children[circuit.children < circuit.leaves] // 2, np.arange(count))
-    order = list(dict.fromkeys(read.tolist()))
-    tree = Tree([JUNCTION, *order], [list(range(1, count + 1)), *([] for _ in order)])
     groups = _groups([2] * count, [False] * count)
     steps: list[Any] = [([], [_circuit_factor(circuit, range(count), None)], [])]
-    return run_worker(_vtree(tree, groups), (groups, steps, True, None), budget)
+    return run_worker(_vtree(_spanning_tree(circuit), groups), (groups, steps, None), budget)
+
+
+def _spanning_tree(circuit: Circuit) -> Tree:
+    """The gates and variables in the order of a walk from the root, larger alternatives first."""
+    leaves, gates = circuit.leaves, list(gates_of(circuit))
+    weights = [1] * leaves
+    for is_or, children in gates:
+        weights.append((max if is_or else sum)([0, *(weights[child] for child in children)]))
+    tree, seen = Tree([JUNCTION], [[]]), set()
+    pending = [(0, node) for node in (*range(0, leaves, 2), len(weights) - 1)]
+    while pending:
+        parent, node = pending.pop()
+        if (key := node if node >= leaves else node & ~1) in seen:
+            continue
+        seen.add(key)
+        place = len(tree.variables)
+        tree.children[parent].append(place)
+        tree.children.append([])
+        tree.variables.append(JUNCTION if node >= leaves else node // 2)
+        if node >= leaves:
+            is_or, children = gates[node - leaves]
+            ordered = sorted(children, key=weights.__getitem__, reverse=not is_or)
+            pending += [(place, child) for child in ordered]
+    return tree
 
 
 def _stars(path: Path) -> list[list[int]]:
@@ -134,10 +153,11 @@ def _vtree(tree: Tree, groups: Sequence[tuple[int, int, bool]]) -> str:
 
     built: dict[int, int] = {}
     for node, variable in reversed(list(enumerate(tree.variables))):
-        parts = [built.pop(child) for child in tree.children[node]]
+        parts = [built.pop(child) for child in tree.children[node] if child in built]
         if variable != JUNCTION:
             first, size, one_hot = groups[variable]
             bits = range(first, first + (size if one_hot else 1))
             parts.insert(0, balanced([add("L", bit) for bit in bits]))
-        built[node] = balanced(parts)
+        if parts:
+            built[node] = balanced(parts)
     return "\n".join([f"vtree {len(lines)}", *lines, ""])

@@ -99,12 +99,10 @@ class _Compiler:
         return done[0]
 
 
-def _run(groups: Any, steps: Any, restructure: bool, last: int | None) -> None:
+def _run(groups: Any, steps: Any, last: int | None) -> None:
     try:
         compiler = _Compiler(groups)
         manager = compiler.manager
-        if restructure:
-            manager.auto_gc_and_minimize_on()
         root = compiler.compile(steps)
         if last is not None:
             manager.garbage_collect()

@@ -10,27 +10,22 @@ import numpy as np
 from kcompile.budget import Budget
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.symbols import Ints
-from kcompile_runtime.sat import RuleSolver, holding, truths_of
+from kcompile_runtime.sat import RuleSolver, Undecided, holding, truths_of
 
 _PATIENCE = 10
 """How many of the solver's pauses a question may take before the others have had their turn."""
-
-
-class _Postponed(Exception):
-    pass
 
 
 class Questions(RuleSolver):
     """`impossible` and `redundant` grow as answers come in, so they outlive a spent budget."""
 
     def __init__(self, clauses: Clauses, budget: Budget) -> None:
-        super().__init__(clauses, self._pause)
+        super().__init__(clauses, budget.check)
         self.impossible: list[int] = []
         """Literals that no model has."""
         self.redundant: dict[int, list[int]] = {}
         """Rules that can all go together, each with rules that imply it."""
         self._budget = budget
-        self._pauses_left = float("inf")
         self._unseen = np.zeros(0, np.int64)
         self._seen: set[int] = set()
         self._last_variable = self.switch(max(self.rules, default=0))
@@ -39,25 +34,19 @@ class Questions(RuleSolver):
             self._clauses[owner].append(clause)
         self._in_force = dict.fromkeys(self.rules)
 
-    def _pause(self) -> None:
-        self._budget.check()
-        self._pauses_left -= 1
-        if self._pauses_left < 0:
-            raise _Postponed
-
     def ask(
         self, question: Callable[[int], None], subjects: Sequence[int], patient: bool
     ) -> list[int]:
         """Put a question about each subject. Unless `patient`, hard ones are given back."""
         postponed = []
+        self.pauses = None if patient else _PATIENCE
         for done, subject in enumerate(subjects):
             self._budget.fraction = done / len(subjects)
-            self._pauses_left = float("inf") if patient else _PATIENCE
             try:
                 question(subject)
-            except _Postponed:
+            except Undecided:
                 postponed.append(subject)
-        self._pauses_left = float("inf")
+        self.pauses = None
         return postponed
 
     def watch(self, literals: Ints) -> None:

@@ -15,6 +15,7 @@ Conditions = list[list[int]]
 """Clauses that all hold exactly when the constraint does."""
 
 _MOST_PAIRWISE = 10
+_MOST_SPREAD = 40_000
 
 
 def at_most_one(gates: Gates, literals: Sequence[int]) -> Conditions:
@@ -82,10 +83,17 @@ def simple_path(
         neighbours[other].append((one, edge))
 
     def two_of(literals: Sequence[int]) -> Conditions:
+        if 2 <= len(literals) <= _MOST_PAIRWISE:
+            # These propagate, and adders hardly do.
+            no_three = [[-it for it in three] for three in combinations(literals, 3)]
+            return no_three + list(map(list, combinations(literals, len(literals) - 1)))
         return sum_within(gates, [((-it, it), (0, 1)) for it in literals], 2, 2, check)
 
     conditions = two_of(marked)
-    unreached = _unreached(gates, neighbours, marked, check)
+    small = len(marked) * len(edges) <= _MOST_SPREAD
+    unreached = (_unreached_by_rounds if small else _unreached_by_distance)(
+        gates, neighbours, marked, check
+    )
     for mark, around, far in zip(marked, neighbours, unreached, strict=True):
         ends = [mark, *(edge for _, edge in around)]
         touched = gates.any(ends)
@@ -93,7 +101,27 @@ def simple_path(
     return conditions
 
 
-def _unreached(
+def _unreached_by_rounds(
+    gates: Gates,
+    neighbours: Sequence[Sequence[tuple[int, int]]],
+    marked: Sequence[int],
+    check: Callable[[], None],
+) -> list[int]:
+    """For each node, whether used edges lead to no mark within half a path's greatest length.
+
+    This has nodes times edges gates, and solvers find it far easier than distances.
+    """
+    reached = list(marked)
+    for _ in range((len(marked) - 1) // 2):
+        check()
+        reached = [
+            gates.any([here, *(gates.all((edge, reached[other])) for other, edge in around)])
+            for here, around in zip(reached, neighbours, strict=True)
+        ]
+    return [-literal for literal in reached]
+
+
+def _unreached_by_distance(
     gates: Gates,
     neighbours: Sequence[Sequence[tuple[int, int]]],
     marked: Sequence[int],

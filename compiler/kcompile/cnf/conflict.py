@@ -8,7 +8,7 @@ from kcompile.budget import Budget
 from kcompile_runtime.errors import LimitError, UnsatisfiableError
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.program import Program, Rule
-from kcompile_runtime.sat import RuleSolver
+from kcompile_runtime.sat import RuleSolver, Undecided
 
 _MOST_LISTED = 20
 _TEXT_WIDTH = 80
@@ -27,11 +27,20 @@ def unsatisfiable_error(program: Program, clauses: Clauses, budget: Budget) -> U
     return conflict_error([program.rules[index] for index in conflict])
 
 
-def require_satisfiable(program: Program, clauses: Clauses, budget: Budget) -> None:
-    """Raise the error that names a minimal conflict, if the rules have one."""
+def require_satisfiable(
+    program: Program, clauses: Clauses, budget: Budget, pauses: int | None = None
+) -> None:
+    """Raise the error that names a minimal conflict, if `RuleSolver` finds one in its pauses."""
     budget.stage = "looking for a conflict"
-    if conflict := RuleSolver(clauses, budget.check).conflict():
-        raise conflict_error([program.rules[index] for index in conflict])
+    solver = RuleSolver(clauses, budget.check)
+    solver.pauses = pauses
+    try:
+        if solver.solve(solver.rules):
+            return
+    except Undecided:
+        return
+    solver.pauses = None
+    raise conflict_error([program.rules[index] for index in solver.conflict()])
 
 
 def conflict_error(rules: Sequence[Rule], most: int | None = _MOST_LISTED) -> UnsatisfiableError:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kcompile.backends.sdd_job import sdd_of_circuit, sdd_of_cnf
 from kcompile.budget import Budget
-from kcompile.cnf.conflict import require_satisfiable
+from kcompile.cnf.conflict import require_satisfiable, unsatisfiable_error
 from kcompile.cnf.encode import encode
 from kcompile.cnf.flatten import circuit_clauses, to_clauses
 from kcompile.formats.boolean import boolean_circuit
@@ -24,6 +24,9 @@ from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Role
 from kcompile_runtime.ir.terms import Op
 from kcompile_runtime.sat import Columns
+
+# Rules that are too hard for a short search are just those that one takes to another solver.
+_PAUSES = 10
 
 
 def write_foreign(compiled: Compiled, path: FilePath, budget: Budget) -> None:
@@ -75,7 +78,7 @@ def _dimacs(compiled: Compiled, budget: Budget) -> str:
     else:
         encoding = encode(program, budget)
         clauses = to_clauses(encoding, budget)
-        require_satisfiable(program, clauses, budget)
+        require_satisfiable(program, clauses, budget, _PAUSES)
         names += [f"{program.rules[rule].name} holds" for rule in encoding.indicator_rules.tolist()]
     lines = [f"c {k} {json.dumps(name, ensure_ascii=False)}" for k, name in enumerate(names, 1)]
     if clauses.variables > len(names):
@@ -90,5 +93,7 @@ def _sdd(compiled: Compiled, budget: Budget) -> tuple[str, str]:
     if _is_circuit(program):
         return sdd_of_circuit(compiled.circuits[0], budget)
     encoding = encode(program, budget)
-    require_satisfiable(program, to_clauses(encoding, budget), budget)
-    return sdd_of_cnf(encoding.cnf, encoding.one_hot, budget, trim=True)
+    files = sdd_of_cnf(encoding.cnf, encoding.one_hot, budget, trim=True)
+    if files.sdd.splitlines()[-1].startswith("F"):
+        raise unsatisfiable_error(program, to_clauses(encoding, budget), budget)
+    return files

@@ -41,7 +41,7 @@ def test_the_same_input_gives_the_same_circuit():
 
 def test_a_crash_becomes_an_error(capfd):
     with pytest.raises(LimitError, match="PySDD stopped without a result"):
-        run_worker("not a vtree", ([], [], False, None), Budget())
+        run_worker("not a vtree", ([], [], None), Budget())
     assert capfd.readouterr() == ("", "")
 
 
