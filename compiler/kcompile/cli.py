@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from kcompile import __version__
+from kcompile.terminal import printable
 from kcompile_runtime.errors import KCompileError, did_you_mean
 
 COMMANDS = {
@@ -34,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except KCompileError as error:
-        print(error if error.span else f"kcompile: error: {error}", file=sys.stderr)
+        message = str(error) if error.span else f"kcompile: error: {error}"
+        print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr)
         return 1
     except MemoryError:
         print("kcompile: error: the machine ran out of memory", file=sys.stderr)

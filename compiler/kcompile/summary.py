@@ -9,6 +9,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple
 
+from kcompile.terminal import printable
 from kcompile_runtime.errors import Span, listing
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program, Rule
@@ -59,7 +60,7 @@ def summary_lines(compiled: Compiled, summary: Summary, with_circuit: bool = Tru
         ("left out", f"axioms by kind: {', '.join(dropped)}" if dropped else ""),
         *(("note", note) for note in summary.notes),
     ]
-    return [f"  {label:9}{_printable(text)}" for label, text in entries if text]
+    return [f"  {label:9}{printable(text)}" for label, text in entries if text]
 
 
 def detail_lines(program: Program, most: int | None) -> Iterator[str]:
@@ -169,11 +170,6 @@ def _section(title: str, lines: Iterable[str], total: int, most: int | None) -> 
     if total:
         yield f"\n{title}"
         for line in islice(lines, most):
-            yield f"  {_printable(line if most is None else line[:_LINE_WIDTH])}"
+            yield f"  {printable(line if most is None else line[:_LINE_WIDTH])}"
     if most is not None and total > most:
         yield f"  and {total - most:,} more; --all lists them"
-
-
-def _printable(text: str) -> str:
-    """The text with no control character that a terminal would act on."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)

@@ -3,6 +3,7 @@
 Needs atheris. Any text must give a valid program or a KCompileError.
 """
 
+import random
 import re
 import sys
 import tempfile
@@ -46,6 +47,22 @@ def seeds():
             yield samples.DECLARATIONS + samples.MORE + statement.format(form.format(*atoms))
 
 
+def mutate(data, max_size, seed):
+    """Changed bytes seldom parse, so most changes put an expression or a statement in."""
+    pick, text = random.Random(seed), data.decode("utf-8", "ignore")
+    words = list(re.finditer(r"\w+", text))
+    if not words or pick.random() < 0.3:
+        return atheris.Mutate(data, max_size)
+    atoms = pick.choices([*samples.ATOMS, *(word[0] for word in words[-8:]), "10**14", "true"], k=3)
+    form = pick.choice([*samples.FORMS, *["{}"] * 20]).format(*atoms)
+    if pick.random() < 0.15:
+        text += "\n" + pick.choice(samples.STATEMENTS).format(form)
+    else:
+        word = pick.choice(words[-pick.choice([3, 8, 100]) :])
+        text = text[: word.start()] + form + text[word.end() :]
+    return text.encode()[:max_size]
+
+
 def try_one(data, folder):
     text = data.decode("utf-8", "ignore")
     if LEAVES_THE_FOLDER.search(text):
@@ -66,12 +83,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for name, content in FILES.items():
             Path(folder, name).write_text(content)
-        words = re.findall(r"[ -~]+", " ".join(samples.FORMS).replace(" ", "\n"))
-        words += re.findall(r"[a-z_]{2,}", samples.MORE + WITH_FILES)
-        tokens = {word.replace("{}", "").replace('"', "") for word in words} - {""}
-        dictionary = Path(folder, "words")
-        dictionary.write_text("".join(f'" {token} "\n' for token in sorted(tokens)))
-        atheris.Setup([*sys.argv, f"-dict={dictionary}"], lambda data: try_one(data, folder))
+        atheris.Setup(sys.argv, lambda data: try_one(data, folder), custom_mutator=mutate)
         atheris.Fuzz()
 
 

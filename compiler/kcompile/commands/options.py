@@ -55,7 +55,7 @@ def add_budget_options(parser: ArgumentParser) -> None:
 def open_budget(arguments: Namespace, quiet: bool = False) -> Iterator[Budget]:
     """The budget that the options give. On a terminal, a long job shows a progress bar."""
     from kcompile.budget import DEFAULT_BYTES, DEFAULT_SECONDS, Budget
-    from kcompile.progress import progress_bar
+    from kcompile.terminal import progress_bar
 
     with progress_bar(quiet) as on_progress:
         yield Budget(

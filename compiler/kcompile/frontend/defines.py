@@ -36,9 +36,9 @@ class Expander:
             usage = f"{define.name}({', '.join(define.parameters)})"
             raise SourceError(f"wrong number of arguments: write {usage}", span)
         if define in self.active:
-            cycle = [it.name for it in self.active[self.active.index(define) :]]
+            cycle = [it.name for it in self.active[self.active.index(define) :]][:8]
             raise SourceError(
-                f"the define '{define.name}' is recursive: {' uses '.join([*cycle[:8], define.name])}",
+                f"the define '{define.name}' is recursive: {' uses '.join([*cycle, define.name])}",
                 span,
                 "a define cannot use itself; use a quantifier, or hidden variables",
             )

@@ -14,7 +14,7 @@ from kcompile.frontend.tables import Table
 from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.ir.symbols import Domain, Fact
 
-_WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,18})(?:\.0*)?")
+_WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,18})(?:\.00?)?")
 _HEADING_TEXT = """child parent head relation tail subject predicate object source target from to
     src dst start end left right first second id name label node entity class subclass superclass
     ancestor descendant term type value item weight"""
@@ -40,8 +40,10 @@ def table_cells(
 ) -> Cells:
     """The table without its header, which is recognised if `has_header` is None."""
     rows = table.rows
+    if not rows:
+        raise SourceError("the file is empty", Span(table.file), "write an empty fact as '= {}'")
     stated = has_header is not None
-    has_header = bool(rows) and (has_header if stated else _starts_with_header(rows, columns))
+    has_header = has_header if stated else _starts_with_header(rows, columns)
     for line, title in table.titles:
         first = columns[0].domain
         if not has_header and (first is None or _position(title, first) is not None):
@@ -50,7 +52,7 @@ def table_cells(
             raise SourceError(f"expected {len(columns)} columns, but this row has 1", span, hint)
         log.notes.append(f"{table.file}:{line}: skipped as a title")
     if has_header and not stated:
-        log.notes.append(f"{table.file}:{table.lines[0]}: skipped as the header")
+        log.notes.append(f"{table.file}:{table.lines[0]}: skipped the header {', '.join(rows[0])}")
     start = int(bool(has_header))
     cells = Cells(
         [[row[at] for row in rows[start:]] for at in range(len(columns))],

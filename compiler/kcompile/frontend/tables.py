@@ -95,11 +95,12 @@ def parse_table(text: str, file: str, width: int | None = None) -> Table:
     table = Table(file, rows[start:], lines[start:], titles)
     for at, row in enumerate(table.rows):
         if len(row) < width or (len(row) > width and any(row[width:])):
-            raise SourceError(
-                f"expected {width} columns, but this row has {_filled_width(row)}",
-                table.span(at),
-                "put a cell in double quotes if it holds the separator",
+            found = _filled_width(row)
+            hint = (
+                "remove other columns, such as an index, and quote a cell that holds the separator"
             )
+            cause = f"expected {width} columns, but this row has {found}"
+            raise SourceError(cause, table.span(at), hint if found > width else None)
         del row[width:]
     return table
 

@@ -58,6 +58,7 @@ def test_ways_to_save_a_fact(read, content):
         ("dog,animal\n01,\n", 2, "column 2 is empty"),
         ('dog,animal\n"01,dog\nNA,dog', 2, "cannot read this row"),
         ("dog,animal\nchêne,NA".encode("latin-1"), 2, "not UTF-8"),
+        ("", 0, "the file is empty"),
         ("dog,animal".encode("utf-16-le"), 0, "not UTF-8"),
     ],
 )

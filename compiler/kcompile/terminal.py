@@ -1,4 +1,4 @@
-"""The command's progress bar."""
+"""What the command shows on a terminal: a progress bar, and users' text."""
 
 from __future__ import annotations
 
@@ -26,3 +26,8 @@ def progress_bar(quiet: bool) -> Iterator[Callable[[str, float], None] | None]:
             bar.update(0)
 
         yield show
+
+
+def printable(text: str) -> str:
+    """The text with no control character that a terminal would act on."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
