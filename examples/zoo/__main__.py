@@ -13,7 +13,10 @@ import kcompile
 from examples.common import Results, example_parser, fit, mlp, percent, read_lines, take
 
 # The file's columns, after each animal's name and before its class.
-TRAITS = ["hair", "feathers", "eggs", "milk", "airborne", "aquatic", "predator", "toothed", "backbone", "breathes", "venomous", "fins", "legs", "tail", "domestic", "catsize"]
+TRAITS = (
+    "hair", "feathers", "eggs", "milk", "airborne", "aquatic", "predator", "toothed",
+    "backbone", "breathes", "venomous", "fins", "legs", "tail", "domestic", "catsize",
+)  # fmt: skip
 LABELLED = 10
 STRENGTHS = (0.3, 1, 3)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kcompile_runtime.errors import InputError, LimitError, UnsupportedError, listing
 from kcompile_runtime.formulas.equations import Equations
-from kcompile_runtime.formulas.evaluator import widest
+from kcompile_runtime.formulas.evaluator import preparation, widest
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind
 from kcompile_runtime.tensors import Given, Tensors, codes_of, require, result_dtype
@@ -47,7 +47,7 @@ class _System:
             (
                 torch.tensor(rows, device=device),
                 torch.tensor(columns, device=device).flatten(),
-                torch.tensor(np.linalg.pinv(dense, rtol=None), dtype=dtype, device=device),
+                torch.linalg.pinv(torch.from_numpy(dense)).to(device, dtype),
             )
             for rows, columns, dense in _independent_parts(matrix[:, : self.unknowns])
         ]
@@ -120,15 +120,14 @@ def project(rules: Rules, x: Tensors, given: Given = None) -> Tensors:
     return {output.name: batch.tensors[output.name] for output in rules.layout.outputs}
 
 
-# `torch.compile` runs these two without tracing them, and then finds what they have made.
-@torch.compiler.assume_constant_result
+@preparation
 def _find_equations(rules: Rules) -> None:
     if id(rules) not in _projectors:
         _projectors[id(rules)] = _Projector(rules.program)
         weakref.finalize(rules, _projectors.pop, id(rules))
 
 
-@torch.compiler.assume_constant_result
+@preparation
 def _solve(projector: _Projector, sizes: tuple[tuple[str, int], ...], device: torch.device) -> str:
     equations, key = projector.equations, f"{sizes} {device}"
     if key not in projector.systems:
@@ -136,8 +135,7 @@ def _solve(projector: _Projector, sizes: tuple[tuple[str, int], ...], device: to
             raise InputError(f"no tensor tells the size of the domain {listing(sorted(unknown))}")
         if len(projector.systems) >= _KEPT_SYSTEMS:
             projector.systems = {}
-        with torch.inference_mode(False):
-            projector.systems[key] = _System(equations, dict(sizes), device)
+        projector.systems[key] = _System(equations, dict(sizes), device)
     return key
 
 

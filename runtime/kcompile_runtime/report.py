@@ -168,7 +168,7 @@ def _is_assignment(layout: Layout, x: Any) -> bool:
     if not isinstance(x, Mapping):
         return isinstance(x, Tensor) and not x.is_floating_point()
     discrete = (x.get(output.name) for output in layout.outputs if output.kind is not Kind.REAL)
-    return not any(isinstance(it, Tensor) and it.is_floating_point() for it in discrete)
+    return all(isinstance(it, Tensor) and not it.is_floating_point() for it in discrete)
 
 
 def _decisions(layout: Layout, x: Tensors, inputs: str) -> Batch:

@@ -61,7 +61,8 @@ def test_it_names_the_rows_and_the_rules(audit):
         TABLE.replace(",1,", ",TRUE,").replace(",0,5", ",no,5.0").replace("bird", "Bird"),
         "\ufeffAnimals\r\n\r\n"
         + TABLE.replace(",", ";").replace("\n", "\r\n").replace("hair", "Hair"),
-        "hair,legs,mass,class=mammal,class_bird,class=sea star\n1,4,1,1,0,0\n1,6,1,0,1,0\n0,5,0,0,0,1",
+        "hair,legs,mass,class=mammal,class_bird,class=sea star\n"
+        "1,4,1,1,0,0\n1,6,1,0,1,0\n0,5,0,0,0,1",
     ],
 )
 def test_tables_as_people_save_them(audit, table):

@@ -92,7 +92,7 @@ def test_monotonicity_blames_the_rows_of_a_pair_out_of_order():
 
 def test_an_unsized_rule_is_judged_at_any_size():
     rules = kcompile.compile_text(
-        "domain P\noutput likes[P, P]: bool\nrule: forall x in P: count(likes[x, y] for y in P) == 1"
+        "domain P\noutput likes[P, P]: bool\nrule: forall x in P: count(likes[x, :]) == 1"
     )
     for people in (2, 5):
         likes = torch.stack([torch.eye(people), torch.ones(people, people)])

@@ -122,7 +122,7 @@ class _BadCell(Exception):
 
 
 def _folded(name: str) -> str:
-    return "".join(name.casefold().replace("_", " ").replace("-", " -").split())
+    return "".join(name.casefold().replace("_", " ").split())
 
 
 def _integer(cell: str) -> int | None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import wraps
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kcompile_runtime.errors import InputError, SourceError, listing
 from kcompile_runtime.formulas.layered import LayeredPlan
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 
 Reading = Callable[[Program, Mapping[str, int]], Lowering]
 Sizes = tuple[int, ...]
+Function = TypeVar("Function", bound=Callable[..., object])
 
 _KEPT_PLANS = 64
 _KEPT_SLOTS = 2**25
@@ -167,13 +170,26 @@ class Evaluator:
         return prepared.fused[dtype].run(blocks, rows, weights, again)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def preparation(function: Function) -> Function:
+    """Mark a function that fills a cache with real tensors, whatever mode its caller is in.
+
+    `torch.compile` runs it without tracing it, and then finds what it has made.
+    """
+
+    @wraps(function)
+    def run(*arguments: Any) -> Any:
+        with torch.inference_mode(False), _disable_current_modes():
+            return function(*arguments)
+
+    return cast(Function, torch.compiler.assume_constant_result(run))
+
+
+@preparation
 def _lay_out(evaluator: Evaluator, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> str:
-    """Make the plan's indices, and return their key. `torch.compile` runs this without tracing."""
+    """Make the plan's indices, and return their key."""
     prepared, key = evaluator.prepared(sizes), f"{device} {dtype}"
     if key not in prepared.layered:
-        with torch.inference_mode(False):
-            prepared.layered[key] = LayeredPlan(prepared.plan, prepared.starts, device, dtype)
+        prepared.layered[key] = LayeredPlan(prepared.plan, prepared.starts, device, dtype)
     return key
 
 

@@ -50,7 +50,7 @@ class FusedPlan:
 
         `again` computes the same from the blocks with torch, for second derivatives.
         """
-        result: Tensor = _Fused.apply(self, rows, weights, again, *blocks)
+        result: Tensor = _Fused.apply(self, rows, weights, again, *blocks)  # type: ignore[no-untyped-call]
         return result
 
     def width(self, rows: int) -> int:
@@ -73,7 +73,7 @@ class _Fused(torch.autograd.Function):
         size = math.ceil(plan.slots * width / _LINE) * _LINE + plan.registers * kernel.LANES
         memory = _aligned(np.empty, (tiles if kept else 1) * size, plan.dtype).reshape(-1, size)
         ties = np.zeros(memory.shape, plan.dtype) if plan.has_extremes else memory
-        scales = plan.ones if weights is None else weights.numpy().astype(plan.dtype)
+        scales = plan.ones if weights is None else weights.numpy(force=True).astype(plan.dtype)
         out = np.zeros((tiles, len(scales) if weights is None else 1, width), plan.dtype)
         arrays = [block.detach().contiguous().numpy() for block in blocks]
         for tile in range(tiles):
@@ -138,7 +138,9 @@ def _aligned(allocate: Callable[..., Any], size: int, dtype: Any) -> Any:
 
 def _tables(stages: Sequence[Stage]) -> tuple[Any, ...]:
     """The stages, operands, instructions and indices, laid out as `kernel` describes."""
-    stage_rows, operand_rows, code_rows = [], [], []
+    stage_rows: list[tuple[int, ...]] = []
+    operand_rows: list[tuple[int, ...]] = []
+    code_rows: list[tuple[int, ...]] = []
     index: list[Any] = [np.zeros(0, np.int32)]
     used = 0
     for stage in stages:

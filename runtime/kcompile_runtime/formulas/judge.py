@@ -86,8 +86,9 @@ class Judge:
 
     def _values(self, call: Call, weights: Tensor | None) -> Tensor:
         largest = self.evaluator.prepared(self.evaluator.sizes(call)).largest
-        single = not self.numeric and max(largest, len(self.indices)) <= EXACT_IN_SINGLE
-        dtype = torch.float32 if single else widest(call.batch.device)
+        dtype = widest(call.batch.device) if self.numeric else torch.float32
+        if max(largest, len(self.indices)) > EXACT_IN_SINGLE:
+            dtype = torch.float64
         with torch.no_grad():
             return self.evaluator.values(call, dtype, weights)
 

@@ -6,6 +6,7 @@ truth near 0 keeps its precision instead of being 1 minus a number near 1.
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -20,6 +21,8 @@ from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.static import Scope, bind, evaluate
 from kcompile_runtime.ir.symbols import Role
 from kcompile_runtime.ir.terms import Op, Term, walk
+
+_CALLS_PER_LEVEL = 60
 
 Lowered = TypeVar("Lowered")
 Join = Callable[[Builder, Value, Value], Value]
@@ -85,11 +88,15 @@ class Lowering(ABC):
 
     def rule(self, rule: Rule) -> Value:
         """The rule's value. Errors say which rule they come from."""
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + _CALLS_PER_LEVEL * rule.body.depth)
         try:
             return self.root(rule.body)
         except (LimitError, UnsupportedError) as error:
             cause = f"rule '{rule.name}': {error.cause}"
             raise type(error)(cause, error.span or rule.span, error.hint) from None
+        finally:
+            sys.setrecursionlimit(limit)
 
     @abstractmethod
     def root(self, body: Term) -> Value:

@@ -17,6 +17,7 @@ from kcompile_runtime.ir.symbols import Ints
 from kcompile_runtime.ir.terms import Op, Term, walk
 
 MAX_GRID = 2_000_000_000
+MAX_FILTERED = 200_000_000
 _SMALLEST_MASKED = 1024
 
 Item = TypeVar("Item")
@@ -103,6 +104,8 @@ def ranges(binders: Sequence[Term], scope: Scope, masks: bool) -> Iterator[Range
     """
     inner = _as_axes([it for it in binders if it.op is not Op.WHERE], scope)
     conditions = [it.args[0] for it in binders if it.op is Op.WHERE]
+    if inner and conditions:
+        check_size(math.prod(inner.shape), MAX_FILTERED)
     mask = _mask(conditions, inner) if inner else None
     if inner is None or mask is None:
         inner, parents = bind(binders, scope)
@@ -193,8 +196,10 @@ def _as_axes(binders: Sequence[Term], scope: Scope) -> Scope | None:
             lengths.append(program.facts[binder.value[1]].size)
         lows.append(low)
     shape = (*lengths, *scope.shape)
-    check_size(max(lengths, default=0), MAX_INSTANCES)
     check_size(math.prod(shape), MAX_GRID)
+    # The fused loop lists the points of all axes but one.
+    longest = max((1, *shape))
+    check_size(max(longest, math.prod(shape) // longest), MAX_INSTANCES)
     codes = dict(scope.codes)
     for at, (binder, low) in enumerate(zip(binders, lows, strict=True)):
         steps = on_axis(np.arange(lengths[at]), len(shape) - at - 1)

@@ -92,9 +92,8 @@ def _bools(scores: Tensor, inputs: str, complement: bool, space: Space) -> Tenso
 
 def _choices(scores: Tensor, inputs: str, space: Space) -> Tensor:
     if inputs == "probs":
-        return space.from_plain(scores)
-    if inputs == "log_probs":
-        return scores.exp() if space is PLAIN else scores.clamp_min(LOG_ZERO)
+        totals = scores.sum(-1, keepdim=True)
+        return space.from_plain(scores / totals.masked_fill(totals == 0, 1))
     # An infinite logit is a certainty, where softmax would give NaN.
     scores = scores.clamp(LOG_ZERO, -LOG_ZERO)
     return scores.softmax(-1) if space is PLAIN else scores.log_softmax(-1).clamp_min(LOG_ZERO)

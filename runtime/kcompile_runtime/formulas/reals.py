@@ -17,7 +17,7 @@ from kcompile_runtime.ir.terms import Op, Term, walk
 
 MONOTONE = frozenset({Op.INCREASING, Op.DECREASING})
 LINEAR = frozenset({Op.ADD, Op.SUM, Op.NEGATE, Op.MULTIPLY, Op.DIVIDE})
-DOUBLE_ROUNDING = 2.0**-53
+DOUBLE_ROUNDING = 2.0**-51  # Four roundings, since evaluating in float64 adds some of its own.
 EQUATION_ROUNDINGS = 8
 EQUATION_FLOOR = 1e-12
 
@@ -40,8 +40,8 @@ class RealLowering(Lowering):
         op, args, constant = term.op, term.args, self.builder.constant
         lower = partial(self.real, rounding=rounding)
         if term.static:
-            value = as_floats(term, frame.scope)
-            return constant(abs(value) * DOUBLE_ROUNDING if rounding else value)
+            number = as_floats(term, frame.scope)
+            return constant(abs(number) * DOUBLE_ROUNDING if rounding else number)
         if op is Op.VARIABLE and self.has_reals(term):
             return self.blocks.locate(term, frame.scope, Form.ROUNDING if rounding else Form.VALUE)
         if op is Op.EACH:

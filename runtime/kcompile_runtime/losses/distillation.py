@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from math import inf
-from numbers import Real
 from typing import cast
 
 import torch
@@ -20,6 +19,8 @@ from kcompile_runtime.rules import Form, Rules
 from kcompile_runtime.scores import Columns, Scores
 from kcompile_runtime.tensors import UNKNOWN, Given, Layout, Tensors, require
 
+# Beyond any true loss, and short of what stands for log 0 even after that is scaled down.
+_INFINITE = 1e15
 _SUM_TOLERANCE = 0.02  # Enough for probabilities that were stored in bfloat16.
 
 
@@ -56,9 +57,9 @@ class DistillationLoss(RuleLoss):
     ) -> None:
         super().__init__(rules, reduction, inputs)
         for name, value in (("imitation", imitation), ("decay", 0 if decay is None else decay)):
-            if not isinstance(value, Real) or not 0 <= value <= 1:
+            if not isinstance(value, int | float) or not 0 <= value <= 1:
                 raise InputError(f"{name} must be a number from 0 to 1, not {value!r}")
-        if not isinstance(temperature, Real) or not 0 < temperature < inf:
+        if not isinstance(temperature, int | float) or not 0 < temperature < inf:
             raise InputError(f"temperature must be a positive number, not {temperature!r}")
         program = self.rules.program
         if not program.discrete(Role.OUTPUT) or not self.rules.layout.sized:
@@ -122,9 +123,7 @@ class DistillationLoss(RuleLoss):
             losses = losses - (1 - share) * labelled.sum(1)
             if expert is None and self.rules.weights.requires_grad and torch.is_grad_enabled():
                 losses = losses + self._weight_gradient(scores, labels, given)
-        # What stands for log 0 is far beyond any true loss, even after it is scaled down.
-        impossible = losses > (-LOG_ZERO) ** 0.5
-        losses = losses.masked_fill(impossible, 0 if self.zero_infinity else inf)
+        losses = losses.masked_fill(losses > _INFINITE, 0 if self.zero_infinity else inf)
         return self.reduce(losses.reshape(scores.shape))
 
     def _teacher_entropy(
@@ -136,7 +135,9 @@ class DistillationLoss(RuleLoss):
             impossible = (self.rules.log_prob(flat, given) == -inf).reshape(-1, 1)
         teacher = self.columns.read(marginals, None, "logits", None).matrix
         teacher = teacher.masked_fill(impossible, 0)
-        entropy = _cross_entropy(teacher, 1 - teacher, student)
+        # The teacher excludes what the student does, though 1 - teacher may not round to 0.
+        yes, no = (logs.masked_fill(logs < -_INFINITE, 0) for logs in student)
+        entropy = _cross_entropy(teacher, 1 - teacher, (yes, no))
         return entropy.masked_fill(impossible[:, 0], -LOG_ZERO)
 
     def _divergence(

@@ -190,6 +190,29 @@ def test_it_compiles_whole():
         torch.testing.assert_close(compiled(*arguments), loss(*arguments))
 
 
+def test_exporting_leaves_it_usable(each_path):
+    loss, x = fuzzy(SIMPLE), torch.randn(4, 3)
+    torch.testing.assert_close(torch.export.export(loss, (x,)).module()(x), loss(x))
+
+
+def test_the_deepest_rule():
+    body = "a"
+    for _ in range(190):
+        body = f"(b <-> {body})"
+    loss = fuzzy(f"output a, b: bool\nrule: {body}", inputs="probs")
+    x = torch.tensor([[1.0, 0], [0, 0]])
+    assert copy.deepcopy(loss).truth(x).tolist() == [[1], [0]]
+    assert loss.rules.satisfied(x).tolist() == [True, False]
+
+
+def test_too_many_instances_are_refused_at_once():
+    loss = fuzzy(
+        "domain P\noutput v[P]: bool\nrule big: forall x in P, y in P, z in P: v[x] or v[z]"
+    )
+    with pytest.raises(kcompile.LimitError, match="rule 'big'"):
+        loss({"v": torch.zeros(5000)})
+
+
 def test_learned_weights_are_used_but_not_driven_down():
     loss, x = fuzzy(SIMPLE), torch.tensor([2.0, 0, 0], requires_grad=True)
     loss.rules.learn_weights().weights.data.fill_(5)
