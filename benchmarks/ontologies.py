@@ -17,7 +17,7 @@ import torch
 
 import kcompile
 from benchmarks.timing import duration, print_header, print_row, race, with_gradient
-from kcompile.frontend.ontology import read_ontology
+from kcompile.frontend.program import read_program
 
 
 def write_obo(path: Path, terms: int, relations: bool = True) -> Path:
@@ -49,14 +49,12 @@ def once(call: Callable[..., object], *arguments: object, **keywords: object) ->
 
 def read(folder: Path) -> None:
     print_header("OBO terms", "size", "read", "read and keep 500")
-    read_ontology(write_obo(folder / "o.obo", 10))
+    read_program(write_obo(folder / "o.obo", 10))
     for terms in (5_000, 50_000):
         path = write_obo(folder / "o.obo", terms)
         keep = [f"T:{term:07}" for term in random.Random(1).sample(range(terms), 500)]
         size = f"{path.stat().st_size / 1e6:.1f} MB"
-        print_row(
-            f"{terms:,}", size, once(read_ontology, path), once(read_ontology, path, keep=keep)
-        )
+        print_row(f"{terms:,}", size, once(read_program, path), once(read_program, path, keep=keep))
 
 
 def boxes(folder: Path) -> None:

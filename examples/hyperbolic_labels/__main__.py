@@ -25,7 +25,7 @@ def compile_as_ontology(data: HmcSet, folder: Path) -> kcompile.Rules:
     return kcompile.compile(folder / "labels.obo", keep=data.labels, circuit=False)
 
 
-def train(data: HmcSet, head: nn.Module, weight: float, epochs: int, rate: float) -> nn.Module:
+def train(data: HmcSet, head: nn.Module, weight: float, epochs: int) -> nn.Module:
     """`weight` is that of the head's penalty. The epoch that validates best is kept."""
     body = mlp(data.train[0].shape[1], WIDTH, WIDTH, dropout=0.5)
     network = nn.Sequential(nn.Hardtanh(-3, 3), body[:-1], head)
@@ -37,15 +37,15 @@ def train(data: HmcSet, head: nn.Module, weight: float, epochs: int, rate: float
     def score() -> float:
         return -functional.binary_cross_entropy_with_logits(network(data.valid[0]), data.valid[1])
 
+    rate = 0.01 if isinstance(head, nn.Linear) else 0.006
     fit(network, loss, data.train, epochs=epochs, learning_rate=rate, one_cycle=True, score=score)
     return network
 
 
 def main(argv: Sequence[str] | None = None) -> Results:
     files = "train.arff, test.arff and perhaps valid.arff"
-    parser = example_parser("hyperbolic_labels", __doc__, epochs=40, data=files)
-    parser.add_argument("--weight", type=float, default=1.0, help="of the penalty")
-    parser.add_argument("--rate", type=float, default=0.01, help="the peak learning rate")
+    parser = example_parser("hyperbolic_labels", __doc__, epochs=30, data=files)
+    parser.add_argument("--weight", type=float, default=0.3, help="of the penalty")
     parser.add_argument("--validate", action="store_true", help="score the validation rows")
     arguments = parser.parse_args(argv)
     data = load_hmc(arguments.data)
@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> Results:
     ):
         for seed in range(arguments.seeds):
             torch.manual_seed(seed)
-            network = train(data, make_head(), weight, arguments.epochs, arguments.rate)
+            network = train(data, make_head(), weight, arguments.epochs)
             report(name, network(features).detach())
     results.show(arguments.out / "heads.png", "AU(PRC)")
     return results

@@ -46,7 +46,7 @@ def test_galen_boxes_on_a_classified_ontology(run, tmp_path):
 def test_galen_boxes_on_split_pairs(run, tmp_path):
     parts = {"train": CHAINS, "valid": ["ac"], "test": ["ad", "wz"]}
     files = {f"{k}.txt": [f"<{BASE}{a}> <{BASE}{b}>" for a, b in it] for k, it in parts.items()}
-    results = run(galen_boxes, files, tmp_path, "--epochs", 60)
+    results = run(galen_boxes, files, tmp_path, "--epochs", 200)
     assert results.mean("boxes", "AUC, all") > 0.9
     assert results.mean("stated chains, then largest", "AUC, all") == 1
 

@@ -76,7 +76,7 @@ class ConceptExpansion(Transformer):
 
     def _expand(self, term: Hashable) -> list[_Feature]:
         if self.lexicon is None:
-            concepts = (term,) if term in self.concepts_ else ()
+            concepts: tuple[Hashable, ...] = (term,) if term in self.concepts_ else ()
         else:
             concepts = several(self.lexicon.get(term, ()))
         features = [("concept", it) for it in ancestors(self.parents_, concepts, self.depth)]

@@ -16,6 +16,7 @@ from kcompile_runtime.rules import Rules
 from kcompile_runtime.tensors import check_scores, result_dtype
 
 _NEAR_ZERO = 1e-12
+_DEEPEST_START = 16
 
 
 class HyperbolicHead(nn.Module):
@@ -38,9 +39,8 @@ class HyperbolicHead(nn.Module):
         for name, pairs in taxonomy(self.rules)._asdict().items():
             self.register_buffer(name, torch.from_numpy(pairs), persistent=False)
         self.encoder = nn.Linear(in_features, dimensions)
-        labels = torch.randn(self.rules.layout.width, dimensions)
-        self.labels = nn.Parameter(functional.normalize(labels, dim=-1))
-        self.log_sharpness = nn.Parameter(torch.tensor(math.log(10)))
+        self.labels = nn.Parameter(_nested(self.implications, self.rules.layout.width, dimensions))
+        self.log_sharpness = nn.Parameter(torch.tensor(math.log(40)))
 
     def regions(self) -> tuple[Tensor, Tensor]:
         """Each column's ball: centres `[columns, dimensions]` and radii `[columns]`."""
@@ -58,7 +58,7 @@ class HyperbolicHead(nn.Module):
                 f"expected features of shape [..., {self.encoder.in_features}], "
                 f"not {list(features.shape)}"
             )
-        tangent = self.encoder(features)
+        tangent: Tensor = self.encoder(features)
         tangent = tangent.to(result_dtype(tangent))
         length = _length(tangent)[..., None]
         return tangent * (length / 2).tanh() / length
@@ -82,6 +82,17 @@ class HyperbolicHead(nn.Module):
         overlap = radii[first] + radii[second] - (centers[first] - centers[second]).norm(dim=-1)
         excess = functional.relu(torch.cat([outside, overlap]))
         return excess.sum() / max(1, len(excess))
+
+
+def _nested(implications: Tensor, columns: int, dimensions: int) -> Tensor:
+    """Starting points: each label lies a little beyond its parents, in nearly their direction."""
+    child, parent = implications.unbind(-1)
+    own = 0.05 * functional.normalize(torch.randn(columns, dimensions), dim=-1)
+    directions, levels = own, torch.zeros(columns)
+    for _ in range(_DEEPEST_START):
+        directions = functional.normalize(own.index_add(0, child, directions[parent]), dim=-1)
+        levels = levels.scatter_reduce(0, child, levels[parent] + 1, "amax")
+    return directions * (0.1 + 0.08 * levels[:, None])
 
 
 def _length(vectors: Tensor) -> Tensor:

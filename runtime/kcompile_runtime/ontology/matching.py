@@ -168,11 +168,12 @@ class BitTable:
 
     def support(self, sets: Words) -> Ints:
         """How many graphs have a match in each set."""
-        return np.count_nonzero(np.bitwise_or.reduceat(sets, self.starts, axis=-1), axis=-1)
+        present = np.bitwise_or.reduceat(sets, self.starts, axis=-1) != 0
+        return np.asarray(present.sum(-1))
 
     def counts(self, words: Words) -> Ints:
         """How many matches of the set each of `graphs` has."""
         return np.add.reduceat(np.bitwise_count(words), self.starts, dtype=np.int64)
 
     def flags(self, words: Words) -> Flags:
-        return np.unpackbits(words.view(np.uint8)).view(bool)[self._places]
+        return np.asarray(np.unpackbits(words.view(np.uint8))[self._places], bool)

@@ -128,7 +128,7 @@ class Search:
             (slot, label, words)
             for slot, items in enumerate(matches.T)
             for label in np.flatnonzero(self.covers[:, np.unique(self.graphs.codes[items])].any(1))
-            if table.support(words := table.admitted(slot, label)) >= self.least
+            if table.support(words := table.admitted(slot, int(label))) >= self.least
         ]
         if options:
             slots, labels, sets = map(np.array, zip(*options, strict=True))

@@ -121,7 +121,8 @@ def _entailments(clauses: list[list[int]], columns: int) -> tuple[_Flags, _Flags
                         entailed[column, other] = True
                     else:
                         refuted[model] |= model if sign < 0 else ~model
-            possible = refuted.any(1) if sign < 0 else possible
+            if sign < 0:
+                possible &= refuted.any(1)
     both = np.outer(possible, possible)
     return implies & both, excludes & both
 

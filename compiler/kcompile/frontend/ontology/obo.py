@@ -48,6 +48,7 @@ def read_obo(path: FilePath) -> Ontology:
     frames: dict[str, _Frames] = {"term": {}, "typedef": {}, "instance": {}}
     for kind, line, clauses in _stanzas(path, ontology):
         if kind not in frames:
+            ontology.left_out["unknown stanza"] += kind != "header"
             continue
         ids = [clause for clause in clauses if clause.tag == "id"]
         if len(ids) != 1:
@@ -125,14 +126,15 @@ class _Reader:
     def read_terms(self, terms: _Frames) -> None:
         ontology = self.ontology
         for term, clauses in terms.items():
+            for clause in clauses:
+                if clause.tag == "alt_id" and clause.names[0] not in terms:
+                    ontology.aliases[clause.names[0]] = term
+        for term, clauses in terms.items():
             if _has(clauses, "is_obsolete"):
                 successors = (it.names[0] for it in clauses if it.tag == "replaced_by")
                 ontology.retired[term] = next(successors, None)
                 continue
             self._read_term(self._class(term), clauses)
-            for clause in clauses:
-                if clause.tag == "alt_id" and clause.names[0] not in terms:
-                    ontology.aliases[clause.names[0]] = term
 
     def _read_term(self, term: str, clauses: list[_Clause]) -> None:
         ontology = self.ontology
@@ -194,7 +196,7 @@ class _Reader:
                 self.ontology.include(individual, related, line)
 
     def _class(self, name: str) -> str:
-        name = _BUILT_IN.get(name, name)
+        name = _BUILT_IN.get(name) or self.ontology.aliases.get(name, name)
         if is_class(name):
             self.ontology.classes.add(name)
         elif name not in (TOP, BOTTOM):

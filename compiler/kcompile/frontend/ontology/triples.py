@@ -19,7 +19,7 @@ Triples = dict[str, dict[str, list[str]]]
 
 # Without a base in the file, its own address would put this machine's folders into the names.
 _BASE = "kcompile:/"
-_TURTLE_START = re.compile(rb"(\xef\xbb\xbf)?\s*(#|@prefix|@base|(?i:prefix|base)\s|<[^\s>]*://)")
+_TURTLE_START = re.compile(rb"(\xef\xbb\xbf)?\s*(#|@prefix|@base|(?i:prefix|base)\s|<\w+://)")
 _OTHER_SYNTAX = re.compile(rb"^(\xef\xbb\xbf)?(Prefix|Ontology)\s*[(:]", re.MULTILINE)
 _CONVERT = "save it as RDF/XML or Turtle, for example with Protégé or 'robot convert'"
 
@@ -52,6 +52,7 @@ def read_triples(path: FilePath) -> Triples:
         if turtle and error.lineno:
             span = Span(file, error.lineno, error.offset or 0, text.split("\n")[error.lineno - 1])
         cause = re.sub(r"^Parser error (at|between) [^:]*: ", "", error.msg)
+        cause = "".join(it if it.isprintable() else ascii(it)[1:-1] for it in cause)
         raise SourceError(f"not valid {syntax.name}: {cause}", span) from None
     return {subject: {key: list(it) for key, it in at.items()} for subject, at in triples.items()}
 
