@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any
@@ -83,6 +84,8 @@ class RuleSolver:
         """How long a search may take before it raises `Undecided`."""
         self._check = check
         self.solver = new_solver()
+        # At exit this runs while pysat can still free it.
+        weakref.finalize(self, self.solver.delete)
         for clause, owner in zip(clauses.as_lists(), clauses.owners.tolist(), strict=True):
             if owner != STRUCTURAL:
                 clause.append(-self.switch(owner))

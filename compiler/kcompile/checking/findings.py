@@ -52,7 +52,10 @@ def examine(program: Program, budget: Budget) -> Findings:
     clauses = to_clauses(encoding, budget)
     budget.stage = "looking for a conflict"
     questions = Questions(clauses, budget)
-    conflict = [program.rules[index] for index in questions.conflict()]
+    try:
+        conflict = [program.rules[index] for index in questions.conflict()]
+    except LimitError as error:
+        raise LimitError(error.cause, error.span, "raise --timeout or --max-memory") from None
     findings = Findings(not conflict, conflict, unmentioned=_unmentioned(program, encoding))
     if not conflict:
         _reason(Compiled(program, (), encoding.indicator_rules), questions, findings, budget)

@@ -44,6 +44,7 @@ def _run(arguments: Namespace) -> int:
     from kcompile.cnf.conflict import conflict_error
     from kcompile.frontend.log import ReadLog
     from kcompile.frontend.program import read_program
+    from kcompile.terminal import printable
 
     with open_budget(arguments) as budget:
         log = ReadLog(budget.check)
@@ -56,7 +57,8 @@ def _run(arguments: Namespace) -> int:
         if arguments.json:
             _print_json({"rule": arguments.ground, "instances": [it._asdict() for it in instances]})
         else:
-            print("\n".join(map(instance_line, instances)) or "the rule has no instances")
+            lines = list(map(instance_line, instances)) or ["the rule has no instances"]
+            print("\n".join(map(printable, lines)))
         return 0
     if arguments.json:
         _print_json({**as_dict(findings), "notes": log.notes + log.doubts})
@@ -65,7 +67,8 @@ def _run(arguments: Namespace) -> int:
     if findings.conflict:
         raise conflict_error(findings.conflict, most)
     lines = report_lines(str(arguments.file), program, findings, most)
-    print(*lines, *(f"note: {note}" for note in log.notes + log.doubts), sep="\n")
+    lines += [f"note: {note}" for note in log.notes + log.doubts]
+    print("\n".join(map(printable, lines)))
     return 0
 
 

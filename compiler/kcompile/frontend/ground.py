@@ -161,6 +161,7 @@ class Grounder:
             return (sums.as_sum(build, formula) for formula in self._formulas(term, frame))
         if op is Op.VARIABLE:
             table = self._code_table(term.value)
+            self.frames.foresee(frame.size * len(table))
             return (Sum(0, {element: table}) for element in self._elements(term, frame))
         if op is Op.SUM or op is Op.ADD:
             return (sums.add(build, items) for items in self._items(term, frame))

@@ -71,6 +71,11 @@ class Frames:
             self._next_check = min(self._spent + _BATCH, self._limit)
             self._check()
 
+    def foresee(self, entries: int) -> None:
+        """Refuse now if this many more entries are sure to be spent."""
+        if self._spent + entries > self._limit:
+            raise self._too_large()
+
     def _check(self) -> None:
         self._budget.costly = (self._rule,)
         self._budget.fraction = self._rule / len(self._rules)
