@@ -12,7 +12,13 @@ from scipy.sparse import csr_array
 
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.files import FilePath
-from kcompile_runtime.ontology.hierarchy import Transformer, ancestors, read_parents, several
+from kcompile_runtime.ontology.hierarchy import (
+    Transformer,
+    ancestors,
+    read_parents,
+    several,
+    warn_if_unrelated,
+)
 
 if TYPE_CHECKING:
     from kcompile_runtime.rules import Rules
@@ -59,6 +65,7 @@ class ConceptExpansion(Transformer):
         counts, terms = _count(documents)
         expanded = [self._expand(term) for term in terms]
         features = sorted({it for features in expanded for it in features}, key=repr)
+        warn_if_unrelated(self.parents_, (name for kind, name in features if kind == "concept"))
         matrix = counts @ _incidence(expanded, {it: at for at, it in enumerate(features)})
         common = np.flatnonzero((matrix != 0).sum(0) >= self.min_documents)
         self.vocabulary_ = {features[old]: new for new, old in enumerate(common)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,16 @@ def read_parents(hierarchy: Rules | FilePath | Mapping[Any, Any] | None, fact: s
 def several(names: Any) -> tuple[Hashable, ...]:
     """One name or a collection of them, as a tuple."""
     return tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+
+
+def warn_if_unrelated(parents: Parents, names: Iterable[Hashable]) -> None:
+    """Names spelled another way than the hierarchy's would silently get no ancestors."""
+    if parents and parents.keys().isdisjoint(names):
+        warnings.warn(
+            "nothing in the training data has a parent in the hierarchy, whose names look like "
+            f"{next(iter(parents))!r}",
+            stacklevel=3,
+        )
 
 
 def ancestors(parents: Parents, names: Iterable[Hashable], depth: int | None = None) -> set[Any]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.ir.symbols import Ints
-from kcompile_runtime.ontology.hierarchy import Transformer, read_parents
+from kcompile_runtime.ontology.hierarchy import Transformer, read_parents, warn_if_unrelated
 from kcompile_runtime.ontology.matching import BitTable, Graphs, Shape
 from kcompile_runtime.ontology.mining import Labelling, Search, Vocabulary
 
@@ -71,7 +71,7 @@ class GraphPatterns(Transformer):
         return self._count(arrays)
 
     def transform(self, graphs: Iterable[nx.Graph]) -> NDArray[np.float32]:
-        """`[graphs, patterns]`: in how many places each pattern occurs, or if `binary`, whether."""
+        """`[graphs, patterns]`: in how many ways each pattern occurs, or if `binary`, whether."""
         self._check_fitted()
         arrays = Graphs(graphs, self.attribute, self.max_matches)
         if arrays.size and arrays.directed != self.directed_:
@@ -99,6 +99,7 @@ class GraphPatterns(Transformer):
         # Rounding first keeps 0.07 of 100 graphs at 7.
         least = math.ceil(round(self.min_support * graphs.size, 9) if share else self.min_support)
         self.parents_ = read_parents(self.hierarchy, self.fact)
+        warn_if_unrelated(self.parents_, graphs.labels)
         self.directed_ = graphs.directed
         self.vocabulary_ = Vocabulary.frequent(graphs, self.parents_, least)
         covers, names = self.vocabulary_.covers(graphs, self.parents_), self.vocabulary_.labels

@@ -137,6 +137,8 @@ def test_expansion_counts_concepts_to_a_depth():
     ]
     with pytest.raises(kcompile.InputError, match="split a text"):
         expansion.transform(["a dog"])
+    with pytest.warns(UserWarning, match="look like 'dog'"):
+        kcompile.ConceptExpansion(rules).fit([["Dog"]])
     with pytest.raises(kcompile.InputError, match="no fact 'parent'"):
         kcompile.ConceptExpansion(rules, fact="parent").fit([])
 

@@ -97,6 +97,14 @@ def test_extreme_points_keep_finite_gradients(size):
     assert all(it.grad.isfinite().all() for it in head.parameters())
 
 
+def test_it_traces_as_one_graph_and_keeps_float32_under_autocast():
+    head, x = kcompile.HyperbolicHead(kcompile.compile_text(ANIMALS), 2), torch.ones(3, 2)
+    step = torch.compile(lambda x: head(x) + head.penalty(), fullgraph=True, backend="eager")
+    torch.testing.assert_close(step(x), head(x) + head.penalty())
+    with torch.autocast("cpu"):
+        assert head(x).dtype is torch.float32
+
+
 def test_refusals():
     with pytest.raises(kcompile.UnsupportedError, match="bool or choice"):
         kcompile.HyperbolicHead(kcompile.compile_text("output y: real\nrule: y > 0"), 2)

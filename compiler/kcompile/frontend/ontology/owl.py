@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kcompile.frontend.ontology.axioms import Ontology, Shape, digest
-from kcompile.frontend.ontology.triples import OWL, RDF, Triples, read_triples
+from kcompile.frontend.ontology.triples import OWL, RDF, Triples, read_triples, text_of
 from kcompile_runtime.errors import LimitError, SourceError, Span
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.ontology.forms import ANONYMOUS, BOTTOM, TOP, nominal
@@ -72,7 +72,7 @@ class _Reader:
             self._read_assertion(subject, predicate, value, classes, roles)
         for name in filter(self._is_obsolete, ontology.classes):
             successors = self._values(name, _REPLACED_BY)
-            ontology.retired[name] = min(successors).lstrip('"') if successors else None
+            ontology.retired[name] = text_of(min(successors)) if successors else None
 
     def _statements(self) -> Iterator[tuple[str, str, str]]:
         for subject, statements in self.triples.items():
@@ -113,7 +113,7 @@ class _Reader:
         ontology = self.ontology
         anonymous = _is_blank(subject) or (_is_blank(value) and predicate != _TYPE)
         if predicate == RDFS + "label" and subject in roles:
-            ontology.role_aliases.setdefault(subject, []).append(value[1:])
+            ontology.role_aliases.setdefault(subject, []).append(text_of(value))
         elif predicate == _TYPE and (value == TOP or not value.startswith(_VOCABULARY)):
             # A type that no axiom mentions, such as an author's foaf:Person, is not a column.
             if anonymous or not (value in classes or value == TOP or _is_blank(value)):
@@ -152,7 +152,7 @@ class _Reader:
 
     def _concept(self, node: str, depth: int = 0) -> str:
         if node.startswith('"'):
-            raise self._fault(f"the text {node[1:]!r} stands where a class belongs")
+            raise self._fault(f"the text {text_of(node)!r} stands where a class belongs")
         if not _is_blank(node):
             if node == RDFS + "Resource":
                 return TOP
@@ -266,9 +266,9 @@ class _Reader:
         return OWL + kind in self._values(node, _TYPE)
 
     def _is_obsolete(self, node: str) -> bool:
-        flags = [it.lower() for it in self._values(node, OWL + "deprecated")]
+        flags = [text_of(it).lower() for it in self._values(node, OWL + "deprecated")]
         return (
-            not {'"true', '"1'}.isdisjoint(flags)
+            not {"true", "1"}.isdisjoint(flags)
             or self._is(node, "DeprecatedClass")
             or _OBSOLETE_CLASS in self._values(node, RDFS + "subClassOf")
             or node == _OBSOLETE_CLASS

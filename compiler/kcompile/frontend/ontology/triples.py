@@ -39,7 +39,7 @@ def read_triples(path: FilePath) -> Triples:
     def name(term: object) -> str:
         if isinstance(term, oxigraph.NamedNode):
             return str(term.value).removeprefix(_BASE)
-        return f'"{term.value}' if isinstance(term, oxigraph.Literal) else str(term)
+        return str(term)
 
     triples: dict[str, dict[str, dict[str, None]]] = {}
     try:
@@ -55,6 +55,11 @@ def read_triples(path: FilePath) -> Triples:
         cause = "".join(it if it.isprintable() else ascii(it)[1:-1] for it in cause)
         raise SourceError(f"not valid {syntax.name}: {cause}", span) from None
     return {subject: {key: list(it) for key, it in at.items()} for subject, at in triples.items()}
+
+
+def text_of(node: str) -> str:
+    """A literal without its quotes, language or type. An IRI stays as it is."""
+    return node[1 : node.rindex('"')] if node.startswith('"') else node
 
 
 def _plain_xml(content: bytes, file: str) -> str:
