@@ -43,32 +43,35 @@ class _System:
         self.rows = torch.tensor(entries.row, dtype=torch.int64, device=device)
         self.columns = torch.tensor(entries.col, dtype=torch.int64, device=device)
         self.coefficients = torch.tensor(entries.data, dtype=dtype, device=device)
-        self.parts = [
-            (
-                torch.tensor(rows, device=device),
-                torch.tensor(columns, device=device).flatten(),
-                torch.linalg.pinv(torch.from_numpy(dense)).to(device, dtype),
-            )
-            for rows, columns, dense in _independent_parts(matrix[:, : self.unknowns])
-        ]
+        self.parts: list[tuple[Tensor, Tensor, Tensor]] = []
+        rank = 0.0
+        for rows, columns, dense in _independent_parts(matrix[:, : self.unknowns]):
+            inverse = torch.linalg.pinv(dense)
+            rank += (inverse * dense.mT).sum().item()
+            self.parts.append((rows.to(device), columns.to(device), inverse.to(device, dtype)))
+        self.can_contradict = round(rank) < self.count
 
-    def project(self, values: Tensor) -> Tensor:
-        """Move the unknowns among `[rows, columns]`. A second step removes the rounding."""
-        before = self._terms(values).detach()
-        for _ in range(2):
-            residuals = self._totals(self._terms(values))
-            for rows, columns, inverse in self.parts:
-                step = torch.einsum("bke,kue->bku", residuals[:, rows], inverse)
-                values = values.index_add(1, columns, -step.flatten(1))
-        terms = self._terms(values).detach()
-        sizes = self._totals(terms.abs() + before.abs()).sum(1, keepdim=True) / max(self.count, 1)
-        misses = self._totals(terms).abs()
-        cause = "the equations contradict each other: each must have a residual of 0"
-        require(~(misses > _CONTRADICTION * sizes), misses, cause)
-        return values[:, : self.unknowns]
+    def project(self, values: Tensor, precise: bool) -> Tensor:
+        """Move the unknowns among `[rows, columns]`. A second step removes the first's rounding."""
+        moved = self._step(self._step(values)) if precise else self._step(values)
+        if self.can_contradict:
+            before, after = self._terms(values.detach()), self._terms(moved.detach())
+            sizes = (before.abs() + after.abs()).sum(1, keepdim=True) / self.count
+            misses = self._totals(after).abs()
+            cause = "the equations contradict each other: each must have a residual of 0"
+            require(~(misses > _CONTRADICTION * sizes), misses, cause)
+        return moved[:, : self.unknowns]
+
+    def _step(self, values: Tensor) -> Tensor:
+        residuals = self._totals(self._terms(values))
+        for rows, columns, inverse in self.parts:
+            own = residuals.index_select(1, rows).unflatten(1, (len(inverse), -1))
+            step = torch.bmm(own.transpose(0, 1), inverse.mT).transpose(0, 1)
+            values = values.index_add(1, columns, step.flatten(1), alpha=-1)
+        return values
 
     def _terms(self, values: Tensor) -> Tensor:
-        return values[:, self.columns] * self.coefficients
+        return values.index_select(1, self.columns) * self.coefficients
 
     def _totals(self, terms: Tensor) -> Tensor:
         return terms.new_zeros(len(terms), self.count).index_add(1, self.rows, terms)
@@ -111,7 +114,9 @@ def project(rules: Rules, x: Tensors, given: Given = None) -> Tensors:
         if variable.kind is Kind.CHOICE:
             values = codes_of(variable, values.device)[values]
         parts.append(values.reshape(rows, math.prod(values.shape[1:])).to(wide))
-    moved = system.project(torch.cat([*parts, parts[0].new_ones(rows, 1)], 1))
+    moved = system.project(
+        torch.cat([*parts, parts[0].new_ones(rows, 1)], 1), precise=dtype is wide
+    )
     widths = [part.shape[1] for part in parts[: len(equations.outputs)]]
     for variable, values in zip(equations.outputs, moved.split(widths, 1), strict=True):
         batch.tensors[variable.name] = values.reshape(batch.tensors[variable.name].shape).to(dtype)
@@ -139,7 +144,7 @@ def _solve(projector: _Projector, sizes: tuple[tuple[str, int], ...], device: to
     return key
 
 
-def _independent_parts(matrix: Any) -> list[tuple[Any, Any, Any]]:
+def _independent_parts(matrix: Any) -> list[tuple[Tensor, ...]]:
     """For each shape of linked system: the rows, the columns and the dense matrix of each."""
     count = matrix.shape[0]
     if not matrix.nnz:
@@ -162,5 +167,6 @@ def _independent_parts(matrix: Any) -> list[tuple[Any, Any, Any]]:
         entries = matrix[rows.ravel()][:, columns.ravel()].tocoo()
         dense = np.zeros((rows.size, shape[1]))
         dense[entries.row, entries.col % shape[1]] = entries.data
-        parts.append((rows, columns, dense.reshape(-1, *shape)))
+        arrays = rows.ravel(), columns.ravel(), dense.reshape(-1, *shape)
+        parts.append(tuple(map(torch.from_numpy, arrays)))
     return parts

@@ -6,10 +6,10 @@ import html
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor
 
 from kcompile_runtime.errors import InputError, Span, check_choice, did_you_mean, listing
@@ -49,14 +49,21 @@ class Report:
     """
 
     def __init__(self, rules: Sequence[Rule], broken: Tensor, groups: list[list[int]]) -> None:
-        hard = torch.tensor([rule.weight is None for rule in rules], dtype=torch.bool)
         self.broken = broken
-        self.valid = ~(broken & hard.to(broken.device)).any(-1)
-        self.rows = self.valid.numel()
-        counts = broken.reshape(self.rows, len(rules)).sum(0).tolist()
+        self.rows = broken.shape[:-1].numel()
+        self._rules = rules
         self._linked = [[rules[at].name for at in group] for group in groups if len(group) > 1]
+
+    @cached_property
+    def valid(self) -> Tensor:
+        hard = [rule.weight is None for rule in self._rules]
+        return ~(self.broken & self.broken.new_tensor(hard)).any(-1)
+
+    @cached_property
+    def _counts(self) -> dict[str, RuleCount]:
+        counts = self.broken.reshape(self.rows, len(self._rules)).sum(0).tolist()
         linked = {name: group for group in self._linked for name in group}
-        self._counts = {
+        return {
             rule.name: RuleCount(
                 rule.name,
                 rule.span.file,
@@ -67,7 +74,7 @@ class Report:
                 count / max(self.rows, 1),
                 tuple(name for name in linked.get(rule.name, ()) if name != rule.name),
             )
-            for rule, count in zip(rules, counts, strict=True)
+            for rule, count in zip(self._rules, counts, strict=True)
         }
 
     def __len__(self) -> int:

@@ -11,13 +11,13 @@ from torch.nn.functional import logsigmoid
 
 from kcompile_runtime.errors import InputError, UnsupportedError
 from kcompile_runtime.files import FilePath
-from kcompile_runtime.formulas.spaces import LOG_ZERO, LOGARITHMIC, safe_log
+from kcompile_runtime.formulas.spaces import LOG_ZERO, LOGARITHMIC, PLAIN, safe_log
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Role
 from kcompile_runtime.losses.base import RuleLoss
 from kcompile_runtime.rules import Form, Rules
 from kcompile_runtime.scores import Columns, Scores
-from kcompile_runtime.tensors import UNKNOWN, Given, Layout, Tensors, require
+from kcompile_runtime.tensors import UNKNOWN, Given, Layout, Tensors, can_inspect, require
 
 # Beyond any true loss, and short of what stands for log 0 even after that is scaled down.
 _INFINITE = 1e15
@@ -73,6 +73,7 @@ class DistillationLoss(RuleLoss):
         outputs = Program({}, {}, {it.name: it for it in self.rules.layout.outputs}, ())
         self.columns = Columns(outputs, Layout(outputs))
         self._elements = sum(it.elements for it in program.discrete(Role.OUTPUT))
+        self._has_choices = not self.columns.is_bool.all()
         if learn_weights:
             self.rules.learn_weights()
         numeric = [rule for rule in program.rules if program.is_numeric(rule)]
@@ -108,56 +109,53 @@ class DistillationLoss(RuleLoss):
         share: Tensor | float = self.imitation
         if self.decay is not None:
             share = (1 - self.decay ** self.epoch.to(logits)).clamp_max(self.imitation)
-        student = self._log_chances(logits / heat)
+        student = self._log_chances(logits if heat == 1 else logits / heat)
         if expert is None:
-            imitated = self._teacher_entropy(scores, given, student)
+            taught, constant = self._teacher(scores, given, logits.detach())
         else:
-            imitated = self._divergence(scores, expert, student)
-        losses = share * heat**2 * imitated
+            taught, constant = self._expert(scores, expert)
+        taught, losses = taught * (share * heat**2), constant * (share * heat**2)
         if target is not None:
             labels = self.columns.target(target, scores)
             if isinstance(target, Tensor):
                 self.rules.layout.assignments(target, partial=True)  # Checks the values.
-            log_yes, log_no = student if heat == 1 else self._log_chances(logits)
-            labelled = torch.where(labels == 1, log_yes, log_no).masked_fill(labels == UNKNOWN, 0)
-            losses = losses - (1 - share) * labelled.sum(1)
+            labelled = torch.stack([labels == 1, labels == 0]).to(logits.dtype) * (1 - share)
+            if heat == 1:
+                taught = taught + labelled
+            else:
+                losses = losses - (labelled * self._log_chances(logits)).sum((0, 2))
             if expert is None and self.rules.weights.requires_grad and torch.is_grad_enabled():
                 losses = losses + self._weight_gradient(scores, labels, given)
+        losses = losses - (taught * student).sum((0, 2))
         losses = losses.masked_fill(losses > _INFINITE, 0 if self.zero_infinity else inf)
         return self.reduce(losses.reshape(scores.shape))
 
-    def _teacher_entropy(
-        self, scores: Scores, given: Given, student: tuple[Tensor, Tensor]
-    ) -> Tensor:
+    def _teacher(self, scores: Scores, given: Given, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights of `_log_chances`, and for each row 0, or a huge loss if it is impossible."""
         flat = self._for_rules(scores, self.temperature)
         with torch.no_grad():
-            marginals = self.rules.marginals(flat, given)
-            impossible = (self.rules.log_prob(flat, given) == -inf).reshape(-1, 1)
-        teacher = self.columns.read(marginals, None, "logits", None).matrix
-        teacher = teacher.masked_fill(impossible, 0)
-        # The teacher excludes what the student does, though 1 - teacher may not round to 0.
-        yes, no = (logs.masked_fill(logs < -_INFINITE, 0) for logs in student)
-        entropy = _cross_entropy(teacher, 1 - teacher, (yes, no))
-        return entropy.masked_fill(impossible[:, 0], -LOG_ZERO)
+            yes = self.columns.read(self.rules.marginals(flat, given), None, "logits", None).matrix
+            # The marginals of an impossible row are all 0.
+            suspect = yes.amax(1) == 0
+            if not can_inspect(suspect) or suspect.any():
+                suspect = (self.rules.log_prob(flat, given) == -inf).reshape(-1)
+        # The teacher excludes what the student does, though 1 - yes may not round to 0.
+        no = (1 - yes).masked_fill(logits > _INFINITE, 0)
+        return torch.stack([yes, no]), suspect.to(yes.dtype) * -LOG_ZERO
 
-    def _divergence(
-        self, scores: Scores, expert: Tensors, student: tuple[Tensor, Tensor]
-    ) -> Tensor:
+    def _expert(self, scores: Scores, expert: Tensors) -> tuple[Tensor, Tensor]:
+        """The weights of `_log_chances`, and minus each row's entropy."""
         read = self.columns.read(expert, None, "probs", None)
         if read.shape != scores.shape:
             cause = f"the expert has batch shape {list(read.shape)}, but x has {list(scores.shape)}"
             raise InputError(cause)
         chances = read.matrix.detach().to(scores.matrix)
-        variables, is_bool = (
-            it.to(chances.device) for it in (self.columns.variables, self.columns.is_bool)
-        )
-        totals = chances.new_zeros(len(chances), self._elements).index_add(1, variables, chances)
-        totals = totals[:, variables]
+        variables, is_bool = self._indices(chances.device)
+        totals = PLAIN.scattered(chances.T, variables, self._elements).T[:, variables]
         whole = is_bool | ((totals - 1).abs() <= _SUM_TOLERANCE)
         require(whole, totals, "the expert's probabilities must sum to 1 over a variable's values")
         logs = self._log_chances(self._logits(chances, "probs") / self.temperature)
-        gaps = student[0] - logs[0], student[1] - logs[1]
-        return _cross_entropy(logs[0].exp(), logs[1].exp(), gaps)
+        return logs.exp(), (logs.exp() * logs).sum((0, 2))
 
     def _weight_gradient(self, scores: Scores, labels: Tensor, given: Given) -> Tensor:
         """0, with the gradient that -log q(labels) has for the soft rules' weights."""
@@ -188,15 +186,18 @@ class DistillationLoss(RuleLoss):
             log_yes, no = matrix.clamp_min(LOG_ZERO), -matrix.expm1()
         return torch.where(self.columns.is_bool.to(matrix.device), log_yes - safe_log(no), log_yes)
 
-    def _log_chances(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Each column's log probability, and that of a bool being false (0 for a choice)."""
-        is_bool, variables = (
-            it.to(logits.device) for it in (self.columns.is_bool, self.columns.variables)
+    def _log_chances(self, logits: Tensor) -> Tensor:
+        """`[2, rows, columns]`: log P(the column), and log P(false) for a bool or else 0."""
+        bools = logsigmoid(torch.stack([logits, -logits]))
+        if not self._has_choices:
+            return bools
+        variables, is_bool = self._indices(logits.device)
+        totals = LOGARITHMIC.scattered(logits.T, variables, self._elements).index_select(
+            0, variables
         )
-        totals = LOGARITHMIC.scattered(logits.T, variables, self._elements).T
-        log_yes = torch.where(is_bool, logsigmoid(logits), logits - totals[:, variables])
-        return log_yes, torch.where(is_bool, logsigmoid(-logits), 0)
+        return torch.where(
+            is_bool, bools, torch.stack([logits - totals.T, torch.zeros_like(logits)])
+        )
 
-
-def _cross_entropy(yes: Tensor, no: Tensor, logs: tuple[Tensor, Tensor]) -> Tensor:
-    return -(yes * logs[0] + no * logs[1]).sum(1)
+    def _indices(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        return self.columns.variables.to(device), self.columns.is_bool.to(device)
