@@ -25,17 +25,15 @@ def train(
 ) -> tuple[list[float], float]:
     """The validation accuracy after each epoch, and the test accuracy of the best epoch."""
     torch.manual_seed(seed)
-    x, y = data["x"].float(), data["y"].long()
+    x, y = data["x"].float().to_sparse(), data["y"]
     model = mlp(x.shape[1], 32, int(y.max()) + 1, dropout=0.5)
 
     def loss(labelled: Tensor) -> Tensor:
-        if not weight:
-            return cross_entropy(model(x[labelled]), y[labelled])
         logits = model(x)
         return cross_entropy(logits[labelled], y[labelled]) + weight * smooth(logits.softmax(1))
 
     def accuracy(part: str) -> float:
-        return percent(model(x[data[part]]).argmax(1) == y[data[part]])
+        return percent(model(x)[data[part]].argmax(1) == y[data[part]])
 
     curve = fit(
         model,

@@ -24,9 +24,9 @@ ERROR = "mean absolute error"
 
 
 class Forecaster(nn.Module):
-    def __init__(self, expert: nn.GRU | None = None, context: nn.Module | None = None) -> None:
+    def __init__(self, expert: nn.LSTM | None = None, context: nn.Module | None = None) -> None:
         super().__init__()
-        self.reader = nn.GRU(2, WIDTH, batch_first=True)
+        self.reader = nn.LSTM(2, WIDTH, batch_first=True)
         self.fusion = kcompile.GatedFusion(expert, WIDTH, WIDTH) if expert else None
         self.context = context
         self.head = mlp(context.out_features if context else WIDTH, WIDTH, 1)

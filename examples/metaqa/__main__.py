@@ -20,8 +20,8 @@ from examples.common import Results, example_parser, fit, percent, split_rows
 from examples.common.facts import compile_facts
 from examples.metaqa.data import Question, Vocabulary, read_facts, read_questions
 
-# Each task's hops, and the nodes that it retrieves for a question.
-TASKS = {"1 hop": (1, 50), "2 hops": (2, 100), "3 hops": (3, 200), "half": (1, 50)}
+# Each task's hops, nodes retrieved for a question, and epochs. "half" keeps half of the facts.
+TASKS = {"1 hop": (1, 50, 2), "2 hops": (2, 100, 1), "3 hops": (3, 200, 1), "half": (1, 50, 1)}
 WIDTH = 32
 
 
@@ -30,7 +30,7 @@ class Task:
 
     def __init__(self, arguments: argparse.Namespace, name: str, graph: kcompile.FactGraph) -> None:
         self.arguments, self.name = arguments, name
-        self.hops, self.size = TASKS[name]
+        self.hops, self.size, self.epochs = TASKS[name]
         dev, test = (
             read_questions(arguments.data / f"{self.hops}hop_{part}.tsv")
             for part in ("dev", "test")
@@ -65,7 +65,7 @@ class Task:
             model,
             loss,
             (self.train,),
-            epochs=self.arguments.epochs,
+            epochs=self.arguments.epochs or self.epochs,
             batch_size=32,
             learning_rate=0.01,
             one_cycle=True,
@@ -126,7 +126,7 @@ def with_facts(
 
 def main(argv: Sequence[str] | None = None) -> Results:
     data = "kb.txt, and 1hop_dev.tsv to 3hop_test.tsv"
-    parser = example_parser("metaqa", __doc__, epochs=2, data=data)
+    parser = example_parser("metaqa", __doc__, epochs=None, data=data)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     arguments = parser.parse_args(argv)
     facts = read_facts(arguments.data)

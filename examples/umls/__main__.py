@@ -34,7 +34,7 @@ def rank_metrics(score: Callable[..., Tensor], triples: Tensor, true: Tensor) ->
 
 
 def main(argv: Sequence[str] | None = None) -> Results:
-    parser = example_parser("umls", __doc__, epochs=20, data="train.tsv, valid.tsv and test.tsv")
+    parser = example_parser("umls", __doc__, epochs=10, data="train.tsv, valid.tsv and test.tsv")
     arguments = parser.parse_args(argv)
     tables = {
         part: [line.split("\t") for line in read_lines(arguments.data / f"{part}.tsv")]
@@ -73,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> Results:
 
     for seed in range(arguments.seeds):
         torch.manual_seed(seed)
-        run(kcompile.KnowledgeContext(rules, "triple", in_features=1))
+        run(kcompile.KnowledgeContext(rules, "triple", in_features=1, width=64))
     results.show(arguments.out / "hits.png", "Hits@10", "validation Hits@10")
     return results
 

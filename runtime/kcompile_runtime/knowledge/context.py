@@ -15,11 +15,14 @@ from kcompile_runtime.files import FilePath
 from kcompile_runtime.knowledge.graph import EdgeLists, FactGraph, check_positive, read_numbers
 from kcompile_runtime.rules import Rules
 
+# Entities have L1 length 1, so the usual margin of 1 would be half the widest distance.
+_MARGIN = 0.3
+
 
 class KnowledgeContext(nn.Module):
     """Joins to an input's features a summary of the triples within `hops` of its entities.
 
-    With k = [head; relation; tail] for each such triple, the summary is
+    With k = width · [head; relation; tail] for each such triple, the summary is
     Σ softmax(query(features) · k / √(3 width)) k, and zero if there is no triple.
     """
 
@@ -30,7 +33,7 @@ class KnowledgeContext(nn.Module):
         check_positive(in_features=in_features, width=width, hops=hops)
         self.graph = graph = FactGraph(rules, fact)
         self.edges_of = EdgeLists(graph.edge_index, len(graph.entities))
-        self.transe = TransE(len(graph.entities), len(graph.relations), width, p_norm=2.0)
+        self.transe = TransE(len(graph.entities), len(graph.relations), width, _MARGIN)
         self.query = nn.Linear(in_features, 3 * width)
         self.hops = hops
         self.out_features = in_features + 3 * width
@@ -57,7 +60,7 @@ class KnowledgeContext(nn.Module):
         return torch.cat([features, summary.view(*batch, keys.shape[1])], -1)
 
     def score(self, heads: Tensor, relations: Tensor, tails: Tensor) -> Tensor:
-        """-‖head + relation - tail‖, higher for a likelier triple. The arguments broadcast."""
+        """-‖head + relation - tail‖₁, higher for a likelier triple. The arguments broadcast."""
         graph = self.graph
         meaning = f"relations of '{graph.name}'"
         relations = read_numbers(relations, "relations", meaning, len(graph.relations), False)
@@ -90,8 +93,10 @@ class KnowledgeContext(nn.Module):
         return _distinct_pairs(rows[places], edges, len(self.graph.edge_type))
 
     def _embed(self, edges: Tensor) -> Tensor:
-        heads, tails = normalize(self.transe.node_emb(self.graph.edge_index[:, edges]), dim=-1)
-        return torch.cat([heads, self.transe.rel_emb(self.graph.edge_type[edges]), tails], 1)
+        """The vectors that TransE compares, scaled so that an entry's size is about 1."""
+        heads, tails = normalize(self.transe.node_emb(self.graph.edge_index[:, edges]), 1, -1)
+        relations = self.transe.rel_emb(self.graph.edge_type[edges])
+        return heads.shape[1] * torch.cat([heads, relations, tails], 1)
 
 
 def _distinct_pairs(rows: Tensor, items: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -21,9 +21,7 @@ class _Links(NamedTuple):
     """A batch of subgraphs as one graph, whose nodes and sentences are numbered from 0."""
 
     question: Tensor  # of each node
-    source: Tensor  # of each edge; a fact gives an edge each way
-    relation: Tensor
-    target: Tensor
+    edges: Tensor  # sources, relations and targets; a fact gives an edge each way
     tokens: Tensor  # [sentences, length]
     sentence: Tensor  # of each mention
     word: Tensor
@@ -173,6 +171,7 @@ class GraftNet(nn.Module):
         far, inside = find(question[near], torch.where(inward, heads, tails))
         near, far, inward = near[inside], far[inside], inward[inside]
         relation = 2 * graph.edge_type[edges[inside]]
+        ways = (near, relation + inward, far), (far, relation + ~inward, near)
 
         rows, places = (subgraphs.sentences >= 0).nonzero().T
         sentences = subgraphs.sentences[rows, places]
@@ -180,9 +179,7 @@ class GraftNet(nn.Module):
         sentence, word = linked.nonzero().T
         return _Links(
             question,
-            source=torch.cat([near, far]),
-            relation=torch.cat([relation + inward, relation + ~inward]),
-            target=torch.cat([far, near]),
+            edges=torch.cat([torch.stack(way) for way in ways], 1),
             tokens=self.sentences[sentences],
             sentence=sentence,
             word=word,
@@ -213,19 +210,20 @@ class _Layer(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         query, sent = self.ask(asked), self.send(state)
         places = (links.sentence, links.word)
+        # The first layers reach few nodes, and the edges of the others carry nothing.
+        live = (rank > 0).index_select(0, links.edges[0]).nonzero()[:, 0]
+        source, relation, receivers = links.edges.index_select(1, live)
+        asking = links.question.index_select(0, source) * len(self.relations) + relation
         matches = [
-            (query @ self.relations.T)[links.question[links.source], links.relation],
+            (query @ self.relations.T).flatten().index_select(0, asking),
             (query[links.question[links.mentioned]] * text[places]).sum(1),
         ]
-        senders = torch.cat([links.source, links.mentioned])
-        shares = rank[senders] * softmax(torch.cat(matches), senders, num_nodes=len(state))
+        senders = torch.cat([source, links.mentioned])
+        attention = softmax(torch.cat(matches), senders, num_nodes=len(state))
+        shares = rank.index_select(0, senders) * attention
         shares, entering = shares.split([len(match) for match in matches])
 
-        # The first layers reach few nodes, and the edges of the others carry nothing.
-        live = shares.nonzero()[:, 0]
-        shares, receivers = shares[live], links.target[live]
-        messages = sent.index_select(0, links.source[live])
-        messages = (messages + self.relations.index_select(0, links.relation[live])).relu()
+        messages = (sent.index_select(0, source) + self.relations.index_select(0, relation)).relu()
         if self.reader is not None:
             fused = entering[:, None] * sent[links.mentioned]
             text = self.reader(text.index_put(places, fused, accumulate=True), links.tokens)

@@ -11,7 +11,7 @@ CHAIN = [(0, 0, 1), (1, 0, 2), (2, 0, 3), (4, 1, 0)]
 
 def vectors(context, head, relation, tail):
     entity = context.transe.node_emb.weight
-    entity = entity / entity.norm(dim=1, keepdim=True)
+    entity = entity / entity.abs().sum(1, keepdim=True)
     return entity[head], context.transe.rel_emb.weight[relation], entity[tail]
 
 
@@ -26,7 +26,7 @@ def test_equals_the_equation(triples, entities, hops):
         for _ in range(hops):
             near = [triple for triple in triples if reached & {triple[0], triple[2]}]
             reached = reached | {end for triple in near for end in triple[::2]}
-        keys = [torch.cat(vectors(context, *triple)) for triple in near]
+        keys = [3 * torch.cat(vectors(context, *triple)) for triple in near]
         weights = [(context.query(row) @ key / 3).exp() for key in keys]
         terms = [weight / sum(weights) * key for weight, key in zip(weights, keys, strict=True)]
         expected.append(torch.cat([row, sum(terms, torch.zeros(9))]))
@@ -48,7 +48,7 @@ def test_fact_loss_teaches_the_score():
     scores = context.score(heads[:, None], relations[:, None], torch.arange(ENTITIES))
     assert scores.argmax(1).tolist() == tails.tolist()
     head, relation, tail = vectors(context, 0, 0, 5)
-    torch.testing.assert_close(scores[0, 5], -(head + relation - tail).norm())
+    torch.testing.assert_close(scores[0, 5], -(head + relation - tail).abs().sum())
 
 
 def test_no_rows_and_no_entities():
