@@ -34,7 +34,8 @@ def solve(
     for _ in count() if pauses is None else range(pauses):
         check()
         solver.conf_budget(_CONFLICTS_PER_CHECK)
-        answer: bool | None = solver.solve_limited(assumptions)
+        # Otherwise pysat takes Ctrl-C for itself, and raises an error of its own.
+        answer: bool | None = solver.solve_limited(assumptions, expect_interrupt=True)
         if answer is not None:
             return answer
     raise Undecided

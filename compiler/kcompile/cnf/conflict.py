@@ -3,28 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from kcompile.budget import Budget
-from kcompile_runtime.errors import LimitError, UnsatisfiableError
+from kcompile_runtime.errors import LimitError, UnsatisfiableError, listing
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.sat import RuleSolver, Undecided
 
 _MOST_LISTED = 20
 _TEXT_WIDTH = 80
+_PATIENCE = 25
+_MOST_TRIED = 100
 
 
 def unsatisfiable_error(program: Program, clauses: Clauses, budget: Budget) -> UnsatisfiableError:
     """The error for rules that are known to be unsatisfiable, naming a minimal conflict."""
     budget.stage = "looking for the conflict"
-    try:
-        conflict = RuleSolver(clauses, budget.check).conflict()
-    except LimitError:
-        return UnsatisfiableError(
-            "the rules are unsatisfiable, and the budget ran out before the conflict was found",
-            hint="raise --timeout to have the conflicting rules named",
-        )
-    return conflict_error([program.rules[index] for index in conflict])
+    solver = RuleSolver(clauses, budget.check)
+    solver.pauses = _PATIENCE
+    needed: list[Rule] = []
+    with suppress(LimitError):
+        with suppress(Undecided):
+            return conflict_error([program.rules[index] for index in solver.conflict()])
+        # Too few values for too many variables is hard to prove, yet easy to mend.
+        solver.pauses = 1
+        for index in solver.rules[:_MOST_TRIED]:
+            with suppress(Undecided):
+                if solver.solve(other for other in solver.rules if other != index):
+                    needed.append(program.rules[index])
+    if needed and len(needed) == len(solver.rules):
+        return conflict_error(needed)
+    if needed:
+        cause = f"the rules are unsatisfiable, and every conflict includes {listing(needed)}"
+        return UnsatisfiableError(cause, needed[0].span, "correct or remove any one of them")
+    hint = "'kcompile check' searches for longer"
+    return UnsatisfiableError(
+        "the rules are unsatisfiable; a short search found no conflict to name", hint=hint
+    )
 
 
 def require_satisfiable(
