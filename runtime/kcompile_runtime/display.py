@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from html import escape
 from textwrap import shorten
 
+from kcompile_runtime.errors import printable
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Variable
 
@@ -58,5 +59,4 @@ def _type(variable: Variable) -> str:
 
 
 def _line(text: str) -> str:
-    printable = "".join(letter if letter.isprintable() else " " for letter in text[:400])
-    return shorten(printable, 80, placeholder=" …")
+    return shorten(printable(text[:400]), 80, placeholder=" …")

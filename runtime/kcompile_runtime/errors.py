@@ -26,9 +26,8 @@ class Span(NamedTuple):
             return []
         start = max(0, self.column - _EXCERPT_WIDTH)
         window = self.source_line.rstrip("\r\n")[start : self.column + _EXCERPT_WIDTH]
-        shown = "".join(letter if letter.isprintable() else " " for letter in window)
         caret = [" " * (self.column - 1 - start) + "^"] if self.column else []
-        return [f"    {line}" for line in (shown, *caret)]
+        return [f"    {line}" for line in (printable(window), *caret)]
 
 
 class KCompileError(Exception):
@@ -71,6 +70,11 @@ class InputError(KCompileError, ValueError):
 
 class UnsupportedError(KCompileError):
     """The chosen method has no meaning for these rules."""
+
+
+def printable(text: str) -> str:
+    """Users' text with a space for each character that could steer a terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:

@@ -7,7 +7,7 @@ compute with: the integer itself in an integer domain, and the position in a nam
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -39,19 +39,20 @@ class Domain:
 
     @cached_property
     def position_by_value(self) -> dict[int | str, int]:
-        return {value: position for position, value in enumerate(self.values or ())}
+        values: Sequence[int | str] = self.values or ()
+        return {value: position for position, value in enumerate(values)}
 
     def label(self, position: int) -> str:
         return str(position if self.values is None else self.values[position])
 
     def codes(self, positions: ArrayLike) -> Ints:
         """The code of the value at each position."""
-        positions = np.asarray(positions, np.int64)
+        places: Ints = np.asarray(positions, np.int64)
         if isinstance(self.values, range):
-            return positions + self.values.start
+            return places + self.values.start
         if self.values is None or self.named:
-            return positions
-        return self._integers[positions]
+            return places
+        return self._integers[places]
 
     def positions(self, codes: ArrayLike) -> Ints:
         """The position of each code, or -1 where a sized domain has no such value."""

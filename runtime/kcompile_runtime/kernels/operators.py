@@ -68,7 +68,7 @@ def run(
 
 def _captured(scores: Tensor) -> bool:
     """Whether something records the operations, and would miss a kernel's raw writes."""
-    return torch.compiler.is_compiling() or type(scores) not in _ORDINARY or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or type(scores) not in _ORDINARY or torch._C._is_tracing()
 
 
 def _job(task: Task, inputs: str, scores: Tensor, direction: Tensor | None, *more: Any) -> Job:

@@ -81,8 +81,9 @@ class Plan:
 def make_plan(circuit: Circuit, runs: tuple[Run, ...]) -> Plan:
     first = FIRST_LEAF + circuit.leaves
     readers = np.bincount(circuit.children, minlength=circuit.leaves + len(circuit.is_or))
-    gates = (np.array(it, np.int64) for it in (circuit.is_or, circuit.starts, circuit.children))
-    owners, left, right, root = _fuse(*gates, readers, first)
+    gates = (circuit.is_or, circuit.starts, circuit.children)
+    is_or, starts, children = (np.array(it, np.int64) for it in gates)
+    owners, left, right, root = _fuse(is_or, starts, children, readers, first)
     forward, renamed = _schedule(owners, left, right, first, max(root + 1, first))
     backward, adjoints = _differentiate(forward, int(renamed[root]))
     return Plan(runs, forward, int(renamed[root]), backward, adjoints)

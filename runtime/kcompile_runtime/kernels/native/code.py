@@ -28,7 +28,7 @@ def _binary(for_floats: str, for_ints: str, swap: bool = False) -> Callable[[Val
     return apply
 
 
-def _comparison(symbol: str) -> Callable[[Value, Any], Any]:
+def _comparison(symbol: str) -> Callable[[Value, Any], Value]:
     def apply(self: Value, other: Any) -> Value:
         compare = self.builder.fcmp_ordered if self.floating else self.builder.icmp_signed
         return self.wrap(compare(symbol, self.raw, self.like(other).raw))
@@ -52,7 +52,8 @@ class Value:
     __and__, __or__, __xor__ = _binary("", "and_"), _binary("", "or_"), _binary("", "xor")
     __lshift__, __rshift__ = _binary("", "shl"), _binary("", "lshr")
     __lt__, __gt__, __ge__ = _comparison("<"), _comparison(">"), _comparison(">=")
-    __eq__, __ne__ = _comparison("=="), _comparison("!=")
+    __eq__: Any = _comparison("==")
+    __ne__: Any = _comparison("!=")
 
     def __neg__(self) -> Value:
         return self.wrap(self.builder.fneg(self.raw))
@@ -152,6 +153,12 @@ class Code:
         """A bit for each lane."""
         return condition.cast("bitcast", ir.IntType(self.lanes)).cast("zext", INT32)
 
+    def any_above(self, vector: Value, bound: float) -> Value:
+        while (count := vector.type.count) > 4:
+            halves = (list(range(count // 2)), list(range(count // 2, count)))
+            vector = self.maximum(*(vector.shuffle(vector, half) for half in halves))
+        return (vector > bound).cast("bitcast", ir.IntType(count)).cast("zext", INT32) > 0
+
     @contextmanager
     def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Value]:
         ends = (self.integer(end).raw for end in (start, stop, step))
@@ -159,8 +166,8 @@ class Code:
             yield Value(self.builder, index)
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        with self.builder.if_then(condition.raw):
+    def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
+        with self.builder.if_then(condition.raw, likely):
             yield
 
     def power_of_two(self, exponent: Value) -> Value:

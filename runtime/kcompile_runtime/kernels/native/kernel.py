@@ -19,7 +19,6 @@ from kcompile_runtime.kernels.native.tape import Header, make_tape
 from kcompile_runtime.kernels.native.tile import Variant
 from kcompile_runtime.kernels.plan import Plan
 
-_LANES, _FEW_LANES = 16, 4
 _CACHE_LINE = 64
 _ZERO = array("d", [0.0])
 _WORK_FOR_A_THREAD = 1_500_000
@@ -42,6 +41,7 @@ class NativeKernel:
         self._address = self._tape.ctypes.data
         self._slots, self._columns = int(self._tape[Header.SLOTS]), plan.columns
         self._work = len(self._tape) + 20 * plan.columns
+        self._variants: dict[tuple[object, ...], tuple[Callable[..., bool], int]] = {}
         self._spare: list[tuple[NDArray[np.uint8], int]] = []
 
     def run(self, job: Job) -> tuple[Tensor, Tensor]:
@@ -57,11 +57,15 @@ class NativeKernel:
     def _attempt(self, job: Job, results: Tensor, scaled: bool) -> array[float]:
         """The rows' values and the threads' counter, or nothing if plain numbers underflow."""
         rows = job.scores.shape[0]
-        lanes = _FEW_LANES if rows <= _FEW_LANES else _LANES
-        variant = Variant(job.task, job.inputs, job.scores.element_size(), lanes, scaled)
+        # Numbers of two parts or more take half the rows, so that a tile fits the same cache.
+        lanes = 4 if rows <= 4 else 8 if scaled or job.task.dual else 16
+        variant = (job.task, job.inputs, job.scores.element_size(), lanes, scaled)
+        if variant not in self._variants:
+            size = Variant(*variant).scratch_bytes(self._slots, self._columns) + _CACHE_LINE
+            self._variants[variant] = entry_point(Variant(*variant)), size
         # On a small circuit, each tensor operation spared is a tenth of the whole call.
         values = _ZERO * (rows + 1)
-        work = (entry_point(variant), variant, job, values, results)
+        work = (*self._variants[variant], job, values, results)
         threads = rows * self._work // _WORK_FOR_A_THREAD
         if threads < 2:
             return values if self._work_off(*work) else array("d")
@@ -74,12 +78,11 @@ class NativeKernel:
     def _work_off(
         self,
         function: Callable[..., bool],
-        variant: Variant,
+        size: int,
         job: Job,
         values: array[float],
         results: Tensor,
     ) -> bool:
-        size = variant.scratch_bytes(self._slots, self._columns) + _CACHE_LINE
         try:
             scratch, address = self._spare.pop()
         except IndexError:

@@ -63,33 +63,42 @@ class Plain:
     def select(self, condition: Value, then: Parts, otherwise: Parts) -> Parts:
         return tuple(self.where(condition, *pair) for pair in zip(then, otherwise, strict=True))
 
-    def tidy(self, number: Parts) -> Parts:
-        """The form in which a number is stored."""
-        return number
+    def store(self, number: Parts, addresses: list[Value]) -> None:
+        for address, part in zip(addresses, number, strict=True):
+            address.store(part)
 
 
 class Scaled(Plain):
-    """A plain number times 2^e, with e in a last part: nothing underflows. For 0, e is -inf."""
+    """A plain number times 2^e, with e in a last part: nothing underflows. For 0, e is -inf.
+
+    Any other number's mantissa is at least 1. Sums and products only raise it, so it is brought
+    back below 2 only on the rare store where it has grown large.
+    """
+
+    _LARGE = 2.0**200
 
     def __init__(self, code: Code, dual: bool) -> None:
         self._plain = Plain(code, dual)
         super().__init__(code, dual)
 
     def of(self, real: Value) -> Parts:
-        return self.tidy((*self._plain.of(real), self.where(real == 0.0, -inf, 0.0)))
+        # The factor lifts a subnormal argument into the range where its exponent can be read.
+        exponent = self.where(real == 0.0, -inf, -64.0)
+        return self._normalised((*self._plain.of(real * 2.0**64), exponent))
 
     def exp(self, real: Value) -> Parts:
         fraction, exponent = self.code.split_exp(real)
-        return *self._plain.of(fraction + 1.0), exponent
+        return *self._plain.of(fraction * 2.0 + 2.0), exponent - 1.0
 
     def real(self, number: Parts) -> Value:
-        return self._unscaled(number[0], number[-1])
+        return number[0] * self._factor(number)
 
     def tangent(self, number: Parts) -> Value:
-        return self._unscaled(number[1], number[-1])
+        return number[1] * self._factor(number)
 
     def log(self, number: Parts) -> Value:
-        return self.code.log(number[0]) + number[-1] * LN2
+        normalised = self._normalised(number)
+        return self.code.log(normalised[0]) + normalised[-1] * LN2
 
     def times(self, left: Parts, right: Parts) -> Parts:
         return *self._plain.times(left, right), left[-1] + right[-1]
@@ -102,18 +111,21 @@ class Scaled(Plain):
         return *self._plain.plus(*aligned), exponent
 
     def inverse(self, number: Parts) -> Parts:
-        return self.select(
-            number[-1] == -inf, self.zero, (*self._plain.inverse(number), -number[-1])
-        )
+        inverted = self._normalised((*self._plain.inverse(number), -number[-1]))
+        return self.select(number[-1] == -inf, self.zero, inverted)
 
-    def tidy(self, number: Parts) -> Parts:
+    def store(self, number: Parts, addresses: list[Value]) -> None:
+        super().store(number, addresses)
+        with self.code.when(self.code.any_above(number[0], self._LARGE), likely=False):
+            super().store(self._normalised(number), addresses)
+
+    def _normalised(self, number: Parts) -> Parts:
         exponent, scale = self.code.split(number[0])
         return *_scale(number[:-1], scale), number[-1] + exponent
 
-    def _unscaled(self, mantissa: Value, exponent: Value) -> Value:
-        # Two finite factors overflow only when the result does, and never make 0 x inf.
-        first = self.where(exponent > 1023.0, 1023.0, exponent)
-        return mantissa * self.code.power_of_two(first) * self.where(exponent > 1023.0, 1e300, 1.0)
+    def _factor(self, number: Parts) -> Value:
+        """2^e. It stays finite, so that a tangent of 0 gives 0."""
+        return self.code.power_of_two(self.code.minimum(number[-1], 1023.0))
 
 
 class Tropical(Plain):

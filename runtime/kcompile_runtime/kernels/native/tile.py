@@ -79,7 +79,7 @@ class Tile:
         self._for_each_variable(self.formulas.weigh)
         self._sweep(Header.FORWARD)
         root = self.load(self.header[Header.ROOT])
-        safe = code.integer(0) == 0
+        safe = code.integer(1) > 0
         if type(numbers) is Plain:
             held = (root[0] > Plain.SMALLEST) & (self.offset.get() > -inf)
             safe = code.bits(held) == 2**code.lanes - 1
@@ -105,10 +105,9 @@ class Tile:
         return tuple(address.load(self.code.reals) for address in self._addresses(slot))
 
     def store(self, slot: Any, number: Parts) -> None:
-        for address, part in zip(self._addresses(slot), self.numbers.tidy(number), strict=True):
-            address.store(part)
+        self.numbers.store(number, self._addresses(slot))
 
-    def mark(self, slot: Any) -> Value:
+    def mark(self, slot: Value) -> Value:
         """The address of a bit for each lane whose descent reaches the slot."""
         return self.marks + slot * _ENTRY
 
@@ -286,7 +285,7 @@ class TileVariable:
         size = 2 if self._two_valued else self._size
         return self._tile.choose(size, self.weight, self._tile.numbers.one, self._slot(0))
 
-    def _slot(self, value: Index) -> Value:
+    def _slot(self, value: Value | int) -> Value:
         return self._leaf + value + FIRST_LEAF
 
     def _fold(
