@@ -98,7 +98,10 @@ class RuleSolver:
 
     def solve(self, rules: Iterable[int], literals: Sequence[int] = ()) -> bool:
         """Whether these rules and literals can all hold."""
-        return solve(self.solver, [*map(self.switch, rules), *literals], self._check, self.pauses)
+        # A switch that is left open may be tried, and then a hard rule slows an easy question.
+        chosen, first = set(rules), self.switch(0)
+        switches = [first + rule if rule in chosen else -first - rule for rule in self.rules]
+        return solve(self.solver, [*switches, *literals], self._check, self.pauses)
 
     def conflict(self, literals: Sequence[int] = ()) -> list[int]:
         """Rules that cannot all hold with the literals, though any fewer can. Empty if all can."""
