@@ -12,6 +12,7 @@ from kcompile_runtime.ir.circuit import Circuit
 
 FALSE = -2
 TRUE = -1
+MANY_VALUES = 24
 
 
 def bits(mask: int) -> list[int]:
@@ -21,6 +22,21 @@ def bits(mask: int) -> list[int]:
         lowest = mask & -mask
         found.append(lowest.bit_length() - 1)
         mask ^= lowest
+    return found
+
+
+def blocks(mask: int) -> list[range]:
+    """The set bits as a few runs, each aligned to its length, which is a power of two.
+
+    Masks of many values have most of their blocks in common, so work on a block can be shared.
+    """
+    found = []
+    while mask:
+        start = (mask & -mask).bit_length() - 1
+        ones = (mask ^ mask + (1 << start)).bit_count() - 1
+        length = min(1 << ones.bit_length() - 1, start & -start or ones)
+        found.append(range(start, start + length))
+        mask ^= (1 << length) - 1 << start
     return found
 
 
@@ -50,8 +66,7 @@ class CircuitBuilder:
         """The variable has a value whose bit is set in the mask."""
         node = self._literals.get((variable, mask))
         if node is None:
-            node = self.disjoin([self.leaf(variable, value) for value in bits(mask)])
-            self._literals[variable, mask] = node
+            node = self._literals[variable, mask] = self._any_of(variable, mask)
         return node
 
     def variable_of(self, leaf: int) -> int:
@@ -124,6 +139,18 @@ class CircuitBuilder:
         inner = children >= leaves
         children[inner] = leaves + np.searchsorted(gates, children[inner])
         return Circuit(np.array(self.sizes, np.int64), np.array(is_or, np.bool_), starts, children)
+
+    def _any_of(self, variable: int, mask: int) -> int:
+        count = mask.bit_count()
+        if count >= self.sizes[variable]:
+            return TRUE
+        if count <= MANY_VALUES:
+            return self.disjoin([self.leaf(variable, value) for value in bits(mask)])
+        parts = blocks(mask)
+        if len(parts) == 1:
+            parts = [parts[0][: count // 2], parts[0][count // 2 :]]
+        masks = [(1 << len(part)) - 1 << part.start for part in parts]
+        return self.disjoin([self.literal(variable, each) for each in masks])
 
     def _add(self, is_or: bool, children: tuple[int, ...]) -> int:
         self.is_or.append(is_or)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import NamedTuple
 
 from kcompile.backends.builder import FALSE
 from kcompile.backends.component import Component
 from kcompile.backends.hidden import classify
 from kcompile.backends.one_hot import merge_one_hot
 from kcompile.backends.preprocess import unsatisfiable
+from kcompile.backends.resolution import resolve
 from kcompile.backends.strategies import Strategies
 from kcompile.backends.work import Built, Race, run_alone
 from kcompile.budget import Budget
@@ -29,7 +31,7 @@ def best_circuit(
     Once one has, `spare_work` goes into looking for a smaller circuit. The component stands for
     this `share` of the stage's progress.
     """
-    component = classify(component, budget)
+    component = resolve(classify(component, budget), budget)
     strategies = Strategies(component, budget)
     entrants = strategies.entrants()
     if merged := merge_one_hot(component, budget):
@@ -47,38 +49,46 @@ def best_circuit(
         raise unsatisfiable()
     rivals = race.others_finished(spare_work - (race.work - first.work), first.work)
     del race
-    best = _cheapest([first.built, *rivals], spare_work, budget)
-    if len(best.is_or) > _DEEP and _depth(best) > _DEEP:
-        shallow = run_alone(strategies.shallow(), 2 * first.work, budget)
+    candidates = [_Candidate.of(built) for built in (first.built, *rivals)]
+    depth = min(candidates, key=_Candidate.cost).depth
+    if depth > _DEEP:
+        shallow = run_alone(strategies.shallow(depth), 2 * first.work, budget)
         if shallow is not None:
-            best = min(best, shrink(*shallow, budget), key=_cost)
-    return best
+            candidates.append(_Candidate.of(shallow))
+    return _cheapest(candidates, spare_work, budget)
 
 
-def _cheapest(candidates: list[Built], spare_work: int, budget: Budget) -> Circuit:
-    """Shrink the smallest, and as many of the others as have a chance and can be afforded."""
-    if len(candidates) == 1:
-        return shrink(*candidates[0], budget)
-    raw = [(builder.circuit(root), (builder, root)) for builder, root in candidates]
-    by_cost = sorted({_cost(circuit): (circuit.edges, built) for circuit, built in raw}.items())
-    (least, (_, built)), *others = by_cost
-    shrunk = [shrink(*built, budget)]
-    for cost, (edges, built) in others:
-        spare_work -= _SHRINK_WORK_PER_EDGE * edges
-        if spare_work < 0 or cost > 1.5 * least:
+class _Candidate(NamedTuple):
+    built: Built
+    edges: int
+    depth: int
+
+    @classmethod
+    def of(cls, built: Built) -> _Candidate:
+        builder, root = built
+        depths = [0] * (builder.leaves + len(builder.children))
+        edges = 0
+        for gate in builder.reachable(root):
+            children = builder.children[gate - builder.leaves]
+            depths[gate] = 1 + max(map(depths.__getitem__, children))
+            edges += len(children)
+        return cls(built, edges, depths[root] if edges else 0)
+
+    def cost(self) -> float:
+        return self.edges * (1 + self.depth / _DEPTH_THAT_DOUBLES)
+
+
+def _cheapest(candidates: list[_Candidate], spare_work: int, budget: Budget) -> Circuit:
+    """Shrink the cheapest, and as many of the others as have a chance and can be afforded."""
+    distinct = {candidate.cost(): candidate for candidate in candidates}
+    best, *others = sorted(distinct.values(), key=_Candidate.cost)
+    shrunk = [shrink(best.built, budget)]
+    for other in others:
+        spare_work -= _SHRINK_WORK_PER_EDGE * other.edges
+        if spare_work < 0 or other.cost() > 1.5 * best.cost():
             break
-        shrunk.append(shrink(*built, budget))
-    return min(shrunk, key=_cost)
-
-
-def _cost(circuit: Circuit) -> float:
-    return circuit.edges * (1 + _depth(circuit) / _DEPTH_THAT_DOUBLES)
-
-
-def _depth(circuit: Circuit) -> int:
-    depths = [0] * circuit.leaves
-    children, starts = circuit.children.tolist(), circuit.starts.tolist()
-    for gate in range(len(starts) - 1):
-        below = children[starts[gate] : starts[gate + 1]]
-        depths.append(1 + max(map(depths.__getitem__, below), default=0))
-    return depths[-1]
+        shrunk.append(shrink(other.built, budget))
+    if len(shrunk) > 1:
+        shrunk.sort(key=lambda built: _Candidate.of(built).cost())
+    builder, root = shrunk[0]
+    return builder.circuit(root)

@@ -117,7 +117,7 @@ def _from_zero(
     downward = (most - linear.high, most - linear.low)
 
     def cap_of(bounds: tuple[int, int]) -> int:
-        return bounds[1] + 1 if bounds[1] < most - least else bounds[0]
+        return max(0, bounds[1] + 1 if bounds[1] < most - least else bounds[0])
 
     is_upward = cap_of(upward) <= cap_of(downward)
     bounds = upward if is_upward else downward

@@ -23,7 +23,8 @@ from kcompile.backends.work import WORK_PER_YIELD, Attempt
 from kcompile.budget import Budget
 
 _STATES_WORTH_LOOKAHEAD = 24
-_BITS_PER_WORK = 2048
+# Long states count for their memory, too.
+_BITS_PER_WORK = 512
 _NOTHING_ASKED = frozenset([0])
 
 
@@ -103,7 +104,7 @@ def _part(
             yield row, len(row) * (1 + len(state))
         else:
             row = [table[state >> start & mask] for table, start, mask in shares]
-            yield row, len(row) * (1 + state.bit_length() // _BITS_PER_WORK)
+            yield row, len(row) + state.bit_length() // _BITS_PER_WORK
 
 
 def _branch(
@@ -121,10 +122,11 @@ def _branch(
 
     def successors(state: int) -> list[tuple[int, int]]:
         rest = state >> width
-        step.work += 2 + rest.bit_length() // _BITS_PER_WORK
+        moves = step[state & run]
+        step.work += 2 + len(moves) * rest.bit_length() // _BITS_PER_WORK
         return [
             (mask, following)
-            for mask, added in step[state & run]
+            for mask, added in moves
             if (domains & ~(following := rest | added)) + values & spares == spares
         ]
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
-from kcompile.backends.builder import bits
+from kcompile.backends.builder import MANY_VALUES, bits, blocks
 from kcompile.backends.component import Component
 from kcompile.backends.readers import Reader, reader_of
 from kcompile.backends.sums import IS_EITHER, IS_FALSE, IS_TRUE
@@ -42,7 +42,7 @@ class Machine:
         if result is not None:
             self.variables = sorted([*reader.variables, result], key=position.__getitem__)
             self.result_step = self.variables.index(result)
-        self.width = min(32, (2 * reader.most_states).bit_length())
+        self.width = min(32, reader.most_states.bit_length() + (result is not None))
         self.shifts: list[int] = []
         self._numbers: dict[int, dict[tuple[bool | None, Any], int]] = {}
         self._states: dict[int, list[tuple[bool | None, Any]]] = {}
@@ -185,7 +185,7 @@ class Step(dict[int, Moves]):
         masks = {0: possible & ~asking} if possible & ~asking else {}
         for value, pattern in added.items():
             masks[pattern] = masks.get(pattern, 0) | 1 << value
-        self.work += 3 + len(added) + len(self._fields) // 4
+        self.work += 3 + len(added) + len(self._fields) // 2
         moves = self[run] = [(mask, pattern) for pattern, mask in masks.items()]
         return moves
 
@@ -197,13 +197,22 @@ class Step(dict[int, Moves]):
         """Add each target's bits to the values in its mask, and give all those values."""
         offsets, position = self._layout.offsets, self._layout.position
         asking = 0
+        by_block: dict[range, int] = {}
         for mask, (variable, shift, pattern) in asks:
             mask &= among
             if mask:
                 asking |= mask
                 pattern <<= offsets[position[variable]] + shift - self._base
-                values = bits(mask)
-                for value in values:
-                    added[value] = added.get(value, 0) | pattern
-                self.work += 1 + len(values) // 4
+                if mask.bit_count() > MANY_VALUES:
+                    for block in blocks(mask):
+                        by_block[block] = by_block.get(block, 0) | pattern
+                        self.work += 1
+                else:
+                    for value in bits(mask):
+                        added[value] = added.get(value, 0) | pattern
+                self.work += 1
+        for block, pattern in by_block.items():
+            for value in block:
+                added[value] = added.get(value, 0) | pattern
+            self.work += len(block) // 4
         return asking

@@ -39,10 +39,11 @@ def places(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-def heaviest_first(linear: Linear) -> list[int]:
-    """Large weights settle a sum soonest."""
-    terms = sorted(linear.terms, key=lambda term: min(term[1]) - max(term[1]))
-    return [variable for variable, _ in terms] + scope(linear)[len(terms) :]
+def heaviest_first(linear: Linear, component: Component) -> list[int]:
+    """Large weights settle a sum soonest. A projected variable last lets more states merge."""
+    spread = {variable: max(table) - min(table) for variable, table in linear.terms}
+    variables = range(len(component.sizes))
+    return sorted(variables, key=lambda each: (each >= component.kept, -spread.get(each, 0)))
 
 
 def neighbours_of(count: int, scopes: Scopes) -> list[set[int]]:

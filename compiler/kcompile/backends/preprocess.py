@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Hashable
+from functools import lru_cache
 
 from kcompile.backends.component import Component, renamed, scope
 from kcompile.backends.sums import IS_EITHER, IS_TRUE, Sum, span_of, weights_of
@@ -25,11 +27,37 @@ def as_component(cnf: Cnf) -> Component:
 
 def preprocess(component: Component, budget: Budget) -> Component:
     """Afterwards every clause has two or more literals, and each of them can go either way."""
+    component = component._replace(constraints=_with_sums_joined(component.constraints, budget))
     domains = _Propagator(component, budget).run()
     remains = [_what_remains(each, domains) for each in checked(component.constraints, budget)]
     sizes = component.sizes + (2,) * (len(domains) - len(component.sizes))
     constraints = tuple(filter(None, remains))
     return component._replace(sizes=sizes, domains=tuple(domains), constraints=constraints)
+
+
+def _with_sums_joined(
+    constraints: tuple[Constraint, ...], budget: Budget
+) -> tuple[Constraint, ...]:
+    """Bounds on one sum, such as a lower and an upper from two rules, become one constraint."""
+    joined: list[Constraint] = []
+    earlier: dict[Hashable, tuple[int, int, int]] = {}
+    for constraint in checked(constraints, budget):
+        if not isinstance(constraint, Linear) or constraint.result is not None:
+            joined.append(constraint)
+            continue
+        offset = sum([table[0] for _, table in constraint.terms])
+        terms = tuple(sorted([(each, _from_first(table)) for each, table in constraint.terms]))
+        low, high = constraint.low - offset, constraint.high - offset
+        at, other_low, other_high = earlier.get(terms, (len(joined), low, high))
+        low, high = max(low, other_low), min(high, other_high)
+        earlier[terms] = at, low, high
+        joined[at : at + 1] = [Linear(terms, low, high, None, constraint.rule)]
+    return tuple(joined)
+
+
+@lru_cache(maxsize=4096)
+def _from_first(table: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple([weight - table[0] for weight in table])
 
 
 class _Propagator:

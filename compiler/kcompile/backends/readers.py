@@ -41,7 +41,7 @@ class SumReader:
         spans = [span_of(weights_of(table), domains[variable]) for variable, table in terms[::-1]]
         self._least_from = [0, *accumulate(least for least, _ in spans)][::-1]
         self._most_from = [0, *accumulate(most for _, most in spans)][::-1]
-        self.most_states = sum(each.values[-1] - each.values[0] for each in self._weights) + 1
+        self.most_states = max(linear.high - self._least_from[0], 0) + 1
 
     def read(self, step: int, state: int) -> tuple[int, list[tuple[int, int]]]:
         weights = self._weights[step]

@@ -54,7 +54,7 @@ class Shapes:
         """None if it takes `most_work` beyond the linear. It is this `share` of all the rules."""
         budget, component = self._budget, shape.component
         begun = budget.fraction
-        if component not in self._circuits and self._failures.get(component, 0) < most_work:
+        if component not in self._circuits and not self._fails(component, most_work):
             literals: Counter[int] = Counter()
             for at in shape.constraints[0]:
                 literals[constraints[at].rule] += len(scope(constraints[at]))
@@ -70,3 +70,6 @@ class Shapes:
             return None
         budget.fraction = min(1.0, begun + share)
         return Copies(self._circuits[component], shape.variables)
+
+    def _fails(self, component: Component, most_work: float) -> bool:
+        return component in self._failures and most_work <= self._failures[component]

@@ -43,10 +43,13 @@ class Strategies:
         delay = _HEAD_START_PER_LITERAL * self._literals
         return [first, *(other._replace(delay=delay) for other in others)]
 
-    def shallow(self) -> Attempt:
-        """An attempt that trades edges for depth."""
-        ties = range(self._count)
-        return self._eliminate(lambda: orders.min_fill(self._scopes, ties, self._budget, True))
+    def shallow(self, depth: int) -> Attempt:
+        """An attempt that trades edges for a depth well below this one."""
+        # A constraint's variables lie one below another in any order, each adding two levels.
+        if any(4 * len(scope(each)) > depth for each in self._component.constraints):
+            return None
+        order = partial(orders.min_fill, self._scopes, range(self._count), self._budget, True)
+        return (yield from self._eliminate(order))
 
     def _suitable(self) -> list[Entrant]:
         component, declared = self._component, range(self._count)
@@ -61,11 +64,16 @@ class Strategies:
         if not constraints:
             return [self._along(lambda: declared, 1.0)]
         only = constraints[0]
-        if len(constraints) == 1 and self._literals == self._count and not component.existential:
+        covers_kept = sum(variable < component.kept for variable in scope(only)) == component.kept
+        if len(constraints) == 1 and covers_kept and not component.existential:
             linear = as_linear(only, component.sizes) if isinstance(only, Clause) else only
             if isinstance(linear, Linear):
-                chained = self._along(partial(orders.heaviest_first, linear), 1.0)
-                return [Entrant(partial(count, component, linear)), chained._replace(patience=4)]
+                chained = self._along(partial(orders.heaviest_first, linear, component), 1.0)
+                counted = Entrant(partial(count, component, linear))
+                # A chain merges the sums that a projected term, such as a quotient, makes alike.
+                if len(linear.terms) > component.kept:
+                    return [chained, counted._replace(pace=0.1)]
+                return [counted, chained._replace(patience=4)]
         entrants = [
             self._along(lambda: self._min_fill, 1.0),
             self._along(lambda: self._frontier(greedy=True), 0.3),

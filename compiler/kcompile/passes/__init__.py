@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kcompile.backends.builder import CircuitBuilder
+from kcompile.backends.work import Built
 from kcompile.budget import Budget
 from kcompile.passes.factor import factor
 from kcompile.passes.flatten import flatten
@@ -12,14 +13,15 @@ from kcompile_runtime.ir.circuit import Circuit
 PASSES = (factor, share, flatten)
 
 
-def shrink(builder: CircuitBuilder, root: int, budget: Budget) -> Circuit:
-    """The circuit below a builder's root, after the passes."""
+def shrink(built: Built, budget: Budget) -> Built:
     for apply in PASSES:
-        builder, root = apply(builder, root, budget)
-    return builder.circuit(root)
+        built = apply(*built, budget)
+    return built
 
 
 def simplify(circuit: Circuit, budget: Budget) -> Circuit:
     """The same function with fewer edges."""
     builder = CircuitBuilder(circuit.sizes)
-    return shrink(builder, builder.include(circuit, range(len(circuit.sizes))), budget)
+    root = builder.include(circuit, range(len(circuit.sizes)))
+    builder, root = shrink((builder, root), budget)
+    return builder.circuit(root)

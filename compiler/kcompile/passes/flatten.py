@@ -36,7 +36,9 @@ def flat_gates(builder: CircuitBuilder, root: int, budget: Budget) -> tuple[Gate
 
 
 def flatten(builder: CircuitBuilder, root: int, budget: Budget) -> Built:
-    gates, _ = flat_gates(builder, root, budget)
+    gates, parents = flat_gates(builder, root, budget)
+    if len(gates) == 1 + sum(node >= builder.leaves for node in parents):
+        return builder, root
     result = CircuitBuilder(builder.sizes)
     nodes: dict[int, int] = {}
     for gate in checked(gates, budget):

@@ -24,6 +24,8 @@ def share(builder: CircuitBuilder, root: int, budget: Budget) -> Built:
         for gate, children in operands.items():
             gates[gate] = list(children)
             is_or[gate] = kind
+    if all(len(gates[gate]) == len(children) for gate, children in flat.items()):
+        return builder, root
 
     result = CircuitBuilder(builder.sizes)
     nodes: dict[int, int] = {}

@@ -6,6 +6,7 @@ import networkx as nx
 import numpy as np
 from hypothesis import strategies as st
 
+from kcompile.backends.builder import bits
 from kcompile.cnf.model import Clause, Cnf, Linear, Path
 
 
@@ -23,7 +24,7 @@ def is_path(edges, used, marked):
 def holds(constraint, rows):
     """For each row of values, whether the constraint holds."""
     if isinstance(constraint, Clause):
-        truths = [mask >> rows[:, variable] & 1 == 1 for variable, mask in constraint.literals]
+        truths = [np.isin(rows[:, variable], bits(mask)) for variable, mask in constraint.literals]
         return np.any([np.zeros(len(rows), bool), *truths], axis=0)
     if isinstance(constraint, Linear):
         total = np.zeros(len(rows), int)

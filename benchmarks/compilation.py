@@ -1,0 +1,182 @@
+"""Time the compiler beside PySDD and d4: python -m benchmarks.compilation DATA_FOLDER.
+
+Each run is a process of its own, and is timed in CPU seconds after its imports. kcompile starts
+from the rule file. The peers start from the DIMACS file that kcompile writes for it, and their
+model counts must equal kcompile's.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import multiprocessing
+import os
+import resource
+import signal
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from threading import stack_size
+from typing import Any, NamedTuple
+
+from benchmarks import compilation_workloads as workloads
+from benchmarks.compilation_workloads import Workload
+from kcompile.budget import Budget
+from kcompile.formats import write_foreign
+from kcompile.formats.lines import Lines
+from kcompile.formats.nnf import read_nnf
+from kcompile.formats.sdd import read_sdd
+from kcompile.frontend.program import read_program
+from kcompile.pipeline import compile_program
+
+PEER_SECONDS = 10
+_PEER_STACK_BYTES = 2**29
+
+
+class Run(NamedTuple):
+    seconds: float
+    edges: int
+    models: int
+
+
+class OwnRun(NamedTuple):
+    run: Run
+    circuits: int
+    megabytes: float
+
+
+def run_kcompile(workload: Workload, folder: Path, for_peers: bool) -> OwnRun:
+    path = workload.write(folder)
+    # The parser is built on first use, which is part of starting up.
+    read_program(workloads.RULES / "subset.kr")
+    start = time.process_time()
+    compiled = compile_program(
+        read_program(path, workload.constants), Budget(math.inf), split=workload.split
+    )
+    seconds = time.process_time() - start
+    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    if for_peers:
+        write_foreign(compiled, folder / "peers.cnf", Budget(math.inf))
+    models = compiled.circuits[0].model_count() if compiled.exact else 0
+    return OwnRun(Run(seconds, compiled.edges, models), len(compiled.circuits), megabytes)
+
+
+def run_pysdd(cnf: Path) -> Run:
+    from pysdd.sdd import SddManager
+
+    # PySDD recurses deeply.
+    stack_size(_PEER_STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        (_, root), seconds = thread.submit(_limited, SddManager.from_cnf_file, bytes(cnf)).result()
+        thread.submit(root.save, bytes(cnf.with_suffix(".sdd"))).result()
+    return _read_back(read_sdd, cnf.with_suffix(".sdd").read_text(), cnf, seconds)
+
+
+def run_d4(cnf: Path) -> Run:
+    import py_d4
+
+    result, seconds = _limited(lambda: py_d4.Solver(str(cnf)).compile())
+    return _read_back(read_nnf, result.getNNFString(), cnf, seconds)
+
+
+PEERS = {"PySDD": run_pysdd, "d4": run_d4}
+
+
+def _limited(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """The result and its CPU time. The process ends if that reaches the limit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    start = time.process_time()
+    signal.setitimer(signal.ITIMER_PROF, PEER_SECONDS)
+    result = function(*arguments)
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    return result, time.process_time() - start
+
+
+def _read_back(reader: Callable[..., Any], text: str, cnf: Path, seconds: float) -> Run:
+    header = next(line for line in cnf.read_text().splitlines() if line.startswith("p "))
+    circuit = reader(Lines(text, "the peer's result", Budget(math.inf)), int(header.split()[2]))
+    return Run(seconds, circuit.edges, circuit.model_count())
+
+
+def in_a_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def run_peer(peer: str, cnf: Path) -> Run | None:
+    """None if it ran out of time."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    try:
+        return in_a_process(PEERS[peer], cnf)
+    except BrokenProcessPool:
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        if sum(after[:2]) - sum(before[:2]) < 0.95 * PEER_SECONDS:
+            raise SystemExit(f"error: {peer} crashed before its time was up") from None
+        return None
+
+
+def measure(
+    workload: Workload, peers: list[str], saved: dict[str, Any]
+) -> tuple[OwnRun, list[Run | None]]:
+    """A peer runs only if `saved` lacks its result, which is then added."""
+    keys = {peer: f"{peer}: {workload.name}" for peer in peers}
+    missing = [peer for peer in peers if keys[peer] not in saved]
+    with tempfile.TemporaryDirectory() as folder:
+        own = in_a_process(run_kcompile, workload, Path(folder), bool(missing))
+        for peer in missing:
+            saved[keys[peer]] = run_peer(peer, Path(folder) / "peers.cnf")
+    runs = [saved[keys[peer]] and Run(*saved[keys[peer]]) for peer in peers]
+    if {workload.models, *(run.models for run in runs if run)} - {None, own.run.models}:
+        raise SystemExit(f"error: the model counts of {workload.name} differ")
+    return own, runs
+
+
+def _cell(run: Run | None) -> str:
+    return f"{run.seconds:.2f} / {run.edges:,}" if run else "–"
+
+
+def _count(models: int) -> str:
+    return f"{models:,}" if models < 10**12 else f"10^{math.log10(models):.3f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with road_r/ and hmc/")
+    groups = ("tuned", "held-out", "large")
+    parser.add_argument("--groups", nargs="+", choices=groups, default=groups)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--saved", type=Path, help="a JSON file that keeps the peers' results")
+    options = parser.parse_args()
+    saved = (
+        json.loads(options.saved.read_text()) if options.saved and options.saved.exists() else {}
+    )
+    for group in options.groups:
+        if group == "large":
+            print("\n| workload | models | s / edges | circuits | peak MB |\n" + "| --- " * 5 + "|")
+            for workload in workloads.large(options.data):
+                (run, circuits, megabytes), _ = measure(workload, [], saved)
+                models = _count(run.models) if circuits == 1 else ""
+                row = f"{workload.name} | {models} | {_cell(run)} | {circuits} | {megabytes:.0f}"
+                print(f"| {row} |", flush=True)
+            continue
+        columns = [f"{group} workload", "models", "kcompile", *options.peers]
+        print(f"\n| {' | '.join(columns)} |\n" + "| --- " * len(columns) + "|")
+        ratios = []
+        for workload in workloads.tuned(options.data) if group == "tuned" else workloads.held_out():
+            own, runs = measure(workload, options.peers, saved)
+            cells = [workload.name, _count(own.run.models), *map(_cell, [own.run, *runs])]
+            print(f"| {' | '.join(cells)} |", flush=True)
+            ratios.append([(it.seconds if it else PEER_SECONDS) / own.run.seconds for it in runs])
+            if options.saved:
+                options.saved.write_text(json.dumps(saved))
+        means = [f"{statistics.geometric_mean(each):.1f}" for each in zip(*ratios, strict=True)]
+        print(f"| {' | '.join(['time over kcompile, geometric mean', '', '1', *means])} |")
+
+
+if __name__ == "__main__":
+    main()
