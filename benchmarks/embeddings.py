@@ -9,12 +9,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from timeit import Timer
 
 import torch
 from torch import Tensor
 
 import kcompile
+from benchmarks.timing import duration, race, with_gradient
 from examples.synthetic_formulas.data import random_formulas
 from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
 from kcompile_runtime.embeddings.graphs import NodeType, graph_of
@@ -89,12 +89,11 @@ class DenseLensr(LensrEmbedder):
                 for row in torch.cat(sides)
             ]
             loss = triplet_loss(*self.distance(z[0], torch.stack(points)).chunk(2))
-            if self.regularizer:
-                penalty = (dense.or_children @ z - 1).square().sum()
-                for children in dense.and_children:
-                    penalty = penalty + 2 * (z[children] @ z[children].T).triu(1).square().sum()
-                loss = loss + self.regularizer * penalty
-            losses.append(loss)
+            penalty = (dense.or_children @ z - 1).square().sum()
+            for children in dense.and_children:
+                v = z[children]
+                penalty = penalty + 2 * (v @ v.T).triu(1).square().sum()
+            losses.append(loss + self.regularizer * penalty)
         return torch.stack(losses).mean()
 
 
@@ -104,13 +103,10 @@ def seconds(job: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def time_epoch(variables: int, regularizer: float) -> None:
+def time_epoch(variables: int) -> None:
     rule_sets = [it.compiled for it in random_formulas(512, variables).rules]
     names = atoms_of(rule_sets[0]).names
-    sparse, dense = (
-        kind(names, torch.zeros(0, 0), regularizer=regularizer)
-        for kind in (LensrEmbedder, DenseLensr)
-    )
+    sparse, dense = (kind(names, torch.zeros(0, 0)) for kind in (LensrEmbedder, DenseLensr))
     sparse.initialize([])
     dense.load_state_dict(sparse.state_dict())
     members = [(it, draw_pairs(it, 8)) for it in rule_sets[:32]]
@@ -124,7 +120,7 @@ def time_epoch(variables: int, regularizer: float) -> None:
         epoch = partial(run_epoch, embedder, make_batches(embedder, rule_sets, 1), optimizer)
         timings.append(min(seconds(epoch) for _ in range(repeats)))
     print(
-        f"epoch, {len(rule_sets)} formulas of {variables} variables, regulariser {regularizer}: "
+        f"epoch, {len(rule_sets)} formulas of {variables} variables: "
         f"{timings[0]:.3f} s, dense {timings[1]:.2f} s, {timings[1] / timings[0]:.0f} times",
         flush=True,
     )
@@ -148,18 +144,18 @@ def time_loss(labels: int) -> None:
     for encoder, options in (("order", {}), ("lensr", {"regularizer": 0})):
         embedder = kcompile.train_embedder(rules, encoder=encoder, epochs=1, **options)
         losses[encoder] = kcompile.EmbeddingLoss(rules, embedder)
-    logits = torch.randn(128, labels, requires_grad=True)
-    for name, loss in losses.items():
-        best = min(Timer(lambda loss=loss: loss(logits).backward()).repeat(20, 1))
-        print(f"forward and backward, 128 rows of {labels} labels, {name}: {1e3 * best:.2f} ms")
+    logits = torch.randn(128, labels)
+    timings = race({name: with_gradient(loss, logits) for name, loss in losses.items()})
+    shown = ", ".join(f"{name} {duration(it)}" for name, it in timings.items())
+    print(f"forward and backward, 128 rows of {labels} labels: {shown}", flush=True)
 
 
 def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     time_training()
-    for variables, regularizer in ((6, 0.0), (6, 0.1), (20, 0.0), (20, 0.1)):
-        time_epoch(variables, regularizer)
+    for variables in (6, 20):
+        time_epoch(variables)
     for labels in (40, 500):
         time_loss(labels)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kcompile_runtime.embeddings.atoms import Atoms
-from kcompile_runtime.embeddings.triplets import Pairs
+from kcompile_runtime.embeddings.triplets import Pairs, auc, draw_pairs, nothing_to_separate
 from kcompile_runtime.embeddings.vocabulary import Vocabulary
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.files import FilePath
@@ -19,6 +19,8 @@ from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.losses.base import as_rules
 from kcompile_runtime.rules import Rules
 from kcompile_runtime.tensors import Given, Tensors
+
+_CHECKED_PAIRS = 512
 
 RuleSets = Rules | FilePath | Sequence[Rules | FilePath]
 Groups = Sequence[tuple[Atoms, Pairs]]
@@ -78,6 +80,18 @@ class Embedder(nn.Module, ABC, Generic[Prepared]):
         rules = as_rules(rules)
         atoms = Atoms(rules.compiled).to(self.vocabulary.table.device)
         return self.encode(atoms.probabilities(rules, x, given, inputs), atoms, self.vectors(atoms))
+
+    @torch.no_grad()
+    def separation(self, rules: Rules | FilePath) -> float:
+        """The AUC on fresh valid assignments and near misses: 1 is perfect, and 0.5 is chance."""
+        compiled = as_rules(rules).compiled
+        pairs = draw_pairs(compiled, _CHECKED_PAIRS, far=0)
+        if pairs is None:
+            raise nothing_to_separate()
+        center = self.encode_rules(self.prepare([compiled]))
+        atoms = Atoms(compiled).to(center.device)
+        sides = (self.encode(side.to(center), atoms, self.vectors(atoms)) for side in pairs)
+        return auc(*(self.distance(center, side) for side in sides))
 
     def save(self, path: FilePath) -> None:
         from kcompile_runtime.embeddings.storage import save_embedder

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,14 @@ from kcompile_runtime.embeddings.embedder import Embedder
 from kcompile_runtime.embeddings.order import OrderEmbedder
 from kcompile_runtime.errors import InputError, check_choice, did_you_mean
 
+MAX_DIMENSION = 8192
 _LENSR_OPTIONS = ("form", "typed", "regularizer")
+
+
+def check_count(option: str, value: Any, least: int = 1, most: int = 10**6) -> int:
+    if not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InputError(f"{option} must be a whole number from {least} to {most:,}, not {value!r}")
+    return int(value)
 
 
 def make_embedder(
@@ -19,8 +27,8 @@ def make_embedder(
 ) -> Embedder[Any]:
     """An untrained embedder. `names` and `mixing` are those of its `Vocabulary`."""
     check_choice("encoder", encoder, ("order", "lensr"))
-    if dimension is not None and (not isinstance(dimension, int) or dimension < 1):
-        raise InputError(f"dimension must be a whole number of at least 1, not {dimension!r}")
+    if dimension is not None:
+        dimension = check_count("dimension", dimension, 1, MAX_DIMENSION)
     for option in options:
         if option not in _LENSR_OPTIONS:
             raise InputError(

@@ -64,9 +64,10 @@ class OrderEmbedder(Embedder[_Prepared]):
         tops = self.encode_rules(prepared).split([len(pairs.valid) for _, pairs in groups])
         shortfalls = []
         for top, (atoms, pairs) in zip(tops, groups, strict=True):
-            vectors, invalid = self.vectors(atoms), pairs.invalid.float()
+            vectors = self.vectors(atoms)
+            valid, invalid = (side.to(vectors.dtype) for side in pairs)
             with torch.no_grad():
-                chosen = _coordinates(invalid, pairs.valid.float(), vectors, top)
+                chosen = _coordinates(invalid, valid, vectors, top)
             weights = torch.nn.functional.embedding(chosen, vectors.T.contiguous())
             shortfalls.append(1 - (invalid * weights).sum(-1) + top.gather(1, chosen))
         return torch.cat(shortfalls).relu().mean()

@@ -14,12 +14,19 @@ from tqdm import tqdm
 
 from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
 from kcompile_runtime.embeddings.embedder import Embedder, Epoch, RuleSets, as_rule_sets
-from kcompile_runtime.embeddings.encoders import make_embedder
-from kcompile_runtime.embeddings.triplets import Pairs, auc, draw_pairs, triplet_loss
+from kcompile_runtime.embeddings.encoders import check_count, make_embedder
+from kcompile_runtime.embeddings.triplets import (
+    Pairs,
+    auc,
+    draw_pairs,
+    nothing_to_separate,
+    triplet_loss,
+)
 from kcompile_runtime.embeddings.vocabulary import arrange
-from kcompile_runtime.errors import InputError, UnsupportedError
+from kcompile_runtime.errors import InputError, LimitError
 from kcompile_runtime.ir.compiled import Compiled
 
+MAX_ATOMS = 10_000
 _RULE_SETS_PER_STEP = 32
 _FEWEST_STEPS_PER_EPOCH = 16
 _FEWEST_PAIRS = 64
@@ -44,20 +51,26 @@ def train_embedder(
 
     Validation uses fresh assignments of the `validation` rule sets, or else of `rules`. Training
     stops after `patience` epochs without a gain. `features` has vectors by column name; the other
-    atoms' vectors are learned. `progress=None` shows a bar only on a terminal. The encoder
+    columns' vectors are learned. `progress=None` shows a bar only on a terminal. The encoder
     "lensr" also takes `form`, `typed` and `regularizer`.
     """
-    for name, value in (("epochs", epochs), ("patience", patience)):
-        if (value, name) != (None, "epochs") and (not isinstance(value, int) or value < 1):
-            raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+    check_count("patience", patience)
+    check_count("seed", seed, 0, 2**63 - 1)
+    if epochs is not None:
+        check_count("epochs", epochs)
     if learning_rate is not None and not 0 < learning_rate < math.inf:
         raise InputError(f"learning_rate must be above 0, not {learning_rate!r}")
     training = [it.compiled for it in as_rule_sets(rules)]
     held_out = training if validation is None else [it.compiled for it in as_rule_sets(validation)]
     declared = dict.fromkeys(name for it in training for name in atoms_of(it).names)
+    if len(declared) > MAX_ATOMS:
+        raise LimitError(
+            f"these rules have {len(declared):,} columns, and an embedder's limit is {MAX_ATOMS:,}",
+            hint="use SemanticLoss or FuzzyLoss",
+        )
     names, mixing = arrange(list(declared), features)
-    with torch.random.fork_rng([]), torch.enable_grad():
-        torch.default_generator.manual_seed(seed)
+    with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+        torch.default_generator.manual_seed(int(seed))
         embedder = make_embedder(encoder, names, mixing, dimension=dimension, **lensr_options)
         pairs = 2 * _FEWEST_STEPS_PER_EPOCH * embedder.pairs_per_step
         batches = make_batches(embedder, training, pairs)
@@ -100,10 +113,7 @@ def make_batches(
     shuffled.sort(key=lambda it: atoms_of(it).names)
     members = [(it, drawn) for it in shuffled if (drawn := draw_pairs(it, count))]
     if not members:
-        raise UnsupportedError(
-            "found no assignment that breaks the hard rules, so there is nothing to separate",
-            hint="for soft rules, or rules that are very rarely broken, use SemanticLoss",
-        )
+        raise nothing_to_separate()
     parts = torch.arange(len(members)).tensor_split(math.ceil(len(members) / _RULE_SETS_PER_STEP))
     return [TripletBatch(embedder, [members[at] for at in part.tolist()]) for part in parts]
 

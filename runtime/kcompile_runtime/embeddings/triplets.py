@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kcompile_runtime.embeddings.atoms import Atoms, atoms_of, models_of
+from kcompile_runtime.errors import UnsupportedError
 from kcompile_runtime.ir.compiled import Compiled
 
 _CELLS_AT_ONCE = 2**21
@@ -45,6 +46,13 @@ def draw_pairs(compiled: Compiled, count: int, far: float = 0.25) -> Pairs | Non
         return None
     chosen = torch.arange(count) % total
     return Pairs(*(torch.cat(side)[chosen] for side in zip(*found, strict=True)))
+
+
+def nothing_to_separate() -> UnsupportedError:
+    return UnsupportedError(
+        "found no assignment that breaks the hard rules, so there is nothing to separate",
+        hint="for soft rules, or rules that are very rarely broken, use SemanticLoss",
+    )
 
 
 def _change(rows: Tensor, atoms: Atoms, everywhere: Tensor) -> Tensor:

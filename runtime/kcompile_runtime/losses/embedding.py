@@ -47,11 +47,9 @@ class EmbeddingLoss(RuleLoss):
                     f"rule set {position} does not declare the outputs and givens of rule set 0",
                     hint="the rows of a batch share their columns, so declare all of them in each",
                 )
-        left_out = [(it.program, rule) for it in rule_sets for rule in it.program.rules]
-        numeric = [rule for program, rule in left_out if program.is_numeric(rule)]
-        soft = [
-            rule for it, rule in left_out if rule.weight is not None and not it.is_numeric(rule)
-        ]
+        programs = [it.program for it in rule_sets]
+        numeric = [rule for it in programs for rule in it.rules if it.is_numeric(rule)]
+        soft = [rule for it in programs for rule in it.rules if rule.weight and rule not in numeric]
         self.announce_left_out(numeric, "NumericLoss", partial)
         self.announce_left_out(soft, "FuzzyLoss", partial)
         frozen = deepcopy(embedder) if isinstance(embedder, Embedder) else load_embedder(embedder)

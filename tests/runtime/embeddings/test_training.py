@@ -47,6 +47,7 @@ def test_training_separates_every_assignment(encoder):
     x, given, valid = everything()
     distances = kcompile.EmbeddingLoss(rules_for(), trained(encoder), "none", "probs")(x, given)
     assert distances[valid].max() < distances[~valid].min()
+    assert trained(encoder).separation(rules_for()) == 1
     assert encoder == "lensr" or distances[valid].max() < 1e-5
 
 
@@ -104,6 +105,7 @@ def test_rule_sets_may_differ_in_variables_and_features_reach_unseen_ones(encode
         ({"epoch": 3}, "unknown option 'epoch'"),
         ({"encoder": "lensr", "form": "dnf"}, "form must be"),
         ({"encoder": "lensr", "regularizer": -1}, "regularizer must"),
+        ({"seed": -1}, "seed must"),
         ({"epochs": 0}, "epochs must"),
         ({"dimension": 0}, "dimension must"),
         ({"learning_rate": 0}, "learning_rate must"),
@@ -125,6 +127,8 @@ def test_rules_that_cannot_be_embedded_are_refused():
         quick(rules_for("rule weight 1: a"))
     with pytest.raises(kcompile.UnsupportedError, match="one exact circuit"):
         quick(kcompile.compile_text(DECLARED + RULES, circuit=False))
+    with pytest.raises(kcompile.LimitError, match="10,001 columns"):
+        quick(kcompile.compile_text("output x[10001]: bool"))
 
 
 @pytest.mark.parametrize("encoder", ENCODERS)
