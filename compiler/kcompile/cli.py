@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from kcompile import __version__
-from kcompile.terminal import printable
-from kcompile_runtime.errors import KCompileError, did_you_mean
+from kcompile_runtime.errors import KCompileError, did_you_mean, printable
 
 COMMANDS = {
     "compile": "compile rules into a circuit (the default command)",

@@ -9,8 +9,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple
 
-from kcompile.terminal import printable
-from kcompile_runtime.errors import Span, listing
+from kcompile_runtime.errors import Span, listing, printable
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Kind, Role, Variable

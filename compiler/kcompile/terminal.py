@@ -1,10 +1,12 @@
-"""What the command shows on a terminal: a progress bar, and users' text."""
+"""The command's progress bar."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from kcompile_runtime.errors import printable as printable
 
 _DELAY_SECONDS = 0.5
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
@@ -26,8 +28,3 @@ def progress_bar(quiet: bool) -> Iterator[Callable[[str, float], None] | None]:
             bar.update(0)
 
         yield show
-
-
-def printable(text: str) -> str:
-    """The text with no control character that a terminal would act on."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)

@@ -31,6 +31,8 @@ from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.ir.symbols import Domain, Fact, Kind, Variable
 from kcompile_runtime.ir.terms import Op, Term
 
+_LONGEST_LISTED = 256
+
 
 class Names(Protocol):
     """What building a binder needs from the checker."""
@@ -255,6 +257,13 @@ def _same_tuple(left: Group, right: Meaning, span: Span) -> Term:
 
 
 def _in_range(value: Value, ends: Slice, span: Span) -> Term:
+    # As one test of a choice, its fuzzy truth is the probability of the range.
+    low, high = ends.low, ends.high
+    is_choice = value.term.op is Op.VARIABLE and value.type is Sort.INTEGER
+    if is_choice and low and high and low.op is high.op is Op.NUMBER:
+        members = range(low.value, high.value + 1)
+        if 0 < members.stop - members.start <= _LONGEST_LISTED:
+            return _in_set([number(member, span) for member in members], value, span)
     return connect(Op.AND, _matches(value, ends), span)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,14 @@ class Dimacs(NamedTuple):
 def numbered_variable(count: int) -> Variable:
     """`output x[1..count]: bool`, which stands for the variables of another tool's file."""
     return Variable("x", Role.OUTPUT, Kind.BOOL, (Domain(f"1..{count}", range(1, count + 1)),))
+
+
+def is_dimacs(path: Path) -> bool:
+    return path.suffix.lower() in (".cnf", ".dimacs")
+
+
+def has_header(text: str) -> bool:
+    return any(_HEADER.fullmatch(line.strip()) for line in text.split("\n"))
 
 
 def dimacs_program(dimacs: Dimacs) -> Program:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kcompile.frontend.containers import untupled
+from kcompile.frontend.defines import check_depth
 from kcompile.frontend.facts import is_heading
 from kcompile.frontend.indices import is_sized
 from kcompile.frontend.limits import MAX_COMPUTED_TUPLES, MAX_DOMAIN_SIZE, MAX_VALUE_DIGITS
@@ -103,6 +104,8 @@ def computed_rows(instances: Generator, symbols: Symbols) -> list[list[str]]:
     """The labels of each value or tuple that a generator over constants gives."""
     values = [scalar(item) for item in untupled([instances.body])]
     terms = [require_static(value, "a set's value") for value in values]
+    for term in (*instances.binders, *terms):
+        check_depth(term, instances.span)
     if instances.conditions or not is_sized([*instances.binders, *terms], symbols.program):
         raise SourceError("this must be computed from constants and sized domains", instances.span)
     scope, _ = bind(instances.binders, Scope(symbols.program, limit=MAX_COMPUTED_TUPLES))

@@ -19,7 +19,8 @@ from kcompile.frontend.containers import (
     walk_over,
     where,
 )
-from kcompile.frontend.defines import Define
+from kcompile.frontend.defines import Define, too_deep
+from kcompile.frontend.extremes import compare_sides
 from kcompile.frontend.functions import FUNCTIONS
 from kcompile.frontend.meanings import (
     Array,
@@ -36,7 +37,6 @@ from kcompile.frontend.meanings import (
     number,
     parse_number,
     resolved,
-    scalar,
     static_integer,
     suggest,
 )
@@ -44,11 +44,12 @@ from kcompile.frontend.operators import connect, truth
 from kcompile.frontend.syntax import Node, Source, spelling
 from kcompile_runtime.errors import SourceError
 from kcompile_runtime.ir.symbols import Fact
-from kcompile_runtime.ir.terms import Op, Term
+from kcompile_runtime.ir.terms import MAX_DEPTH, Op, Term
 
 if TYPE_CHECKING:
     from kcompile.frontend.symbols import Symbols
 
+_PLAIN_SIGNS = {"≤": "<=", "≥": ">=", "≠": "!="}
 _CHAINS = {"disjunction": Op.OR, "exclusion": Op.XOR, "conjunction": Op.AND}
 
 
@@ -118,9 +119,9 @@ def _comparison(node: Node, context: Context) -> Value:
         span = context.source.span(symbol)
         if isinstance(symbol, Token) and symbol.type == "COMPARE":
             is_arrow = span.source_line.startswith("<-", span.column - 1)
-            if is_arrow and scalar(left).type is Sort.BOOL:
+            if is_arrow and getattr(resolved(left), "type", None) is Sort.BOOL:
                 raise SourceError("there is no '<-'", span, "write 'b -> a' for 'a if b'")
-            tests.append(operators.compare(left, symbol, right, span))
+            tests.append(compare_sides(left, _PLAIN_SIGNS.get(symbol, symbol), right, span))
         else:
             test = contains(right, left, span, context.symbols)
             tests.append(test if isinstance(symbol, Token) else Term(Op.NOT, (test,), None, span))
@@ -235,6 +236,8 @@ def _instances(binders: list[Node], body: Node, context: Context) -> Generator:
                 cause = f"{describe(source)} has {len(items)} columns, not {len(group)}"
                 raise SourceError(cause, span)
             terms += walk.binders
+            if len(terms) > MAX_DEPTH:
+                raise too_deep(span)
             local = {**local, **dict(zip(group, items, strict=True))}
         if condition:
             test = formula(check(condition[-1], context._replace(local=local)))

@@ -9,6 +9,7 @@ from functools import partial
 from kcompile.frontend.containers import Names, contains, quantify, select, walk_over
 from kcompile.frontend.meanings import (
     Array,
+    Extreme,
     Generator,
     Group,
     Meaning,
@@ -17,7 +18,6 @@ from kcompile.frontend.meanings import (
     Value,
     Whole,
     code_in,
-    constant,
     formula,
     mismatch,
     named_domain,
@@ -179,26 +179,26 @@ def _length(arguments: Arguments, span: Span, names: Names) -> Value:
     return number(whole.of.size, span)
 
 
-def _extreme(symbol: str, arguments: Arguments, span: Span, names: Names) -> Value:
-    values = [numeric(it) for it in _exactly(2, "min(a, b) or max(a, b)", arguments, span)]
+def _extreme(is_largest: bool, arguments: Arguments, span: Span, names: Names) -> Meaning:
+    items = tuple(_items(arguments, names))
+    values = [numeric(item.body) for item in items]
+    if not items:
+        raise SourceError("min and max need an argument", span)
+    if any(item.binders for item in items) or not all(value.term.static for value in values):
+        return Extreme(items, is_largest, span)
     if all(value.term.op is Op.NUMBER for value in values):
-        pick = min if symbol == "<" else max
-        return number(pick(constant(value, "it") for value in values), span)
-    if not all(value.term.static for value in values):
-        raise SourceError(
-            "abs, min and max cannot depend on a variable: rules must be linear",
-            span,
-            "write 'abs(x) <= c' as '-c <= x <= c', and 'abs(x) != c' as 'x not in {-c, c}'",
-        )
-    first, second = values
-    takes_second = Value(compare(second, symbol, first, span), Sort.BOOL, span)
-    step = multiply(add([second, negate(first, span)], span), "*", takes_second, span)
-    return add([first, step], span)
+        return number((max if is_largest else min)(value.term.value for value in values), span)
+    best = values[0]
+    for value in values[1:]:
+        wins = Value(compare(value, ">" if is_largest else "<", best, span), Sort.BOOL, span)
+        gain = add([value, negate(best, span)], span)
+        best = add([best, multiply(gain, "*", wins, span)], span)
+    return best
 
 
-def _absolute(arguments: Arguments, span: Span, names: Names) -> Value:
+def _absolute(arguments: Arguments, span: Span, names: Names) -> Meaning:
     value = _exactly(1, "abs(x)", arguments, span)[0]
-    return _extreme(">", [value, negate(value, span)], span, names)
+    return _extreme(True, [value, negate(value, span)], span, names)
 
 
 def _exactly(count: int, usage: str, arguments: Arguments, span: Span) -> Arguments:
@@ -220,7 +220,7 @@ FUNCTIONS: dict[str, Callable[[Arguments, Span, Names], Meaning]] = {
     "decreasing": partial(_monotone, Op.DECREASING),
     "range": _range,
     "len": _length,
-    "min": partial(_extreme, "<"),
-    "max": partial(_extreme, ">"),
+    "min": partial(_extreme, False),
+    "max": partial(_extreme, True),
     "abs": _absolute,
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from kcompile.frontend.dimacs import is_dimacs
 from kcompile.frontend.limits import MAX_INCLUDE_DEPTH, MAX_RULE_FILE_BYTES
 from kcompile.frontend.log import ReadLog
 from kcompile.frontend.ontology import SUFFIXES as ONTOLOGY_SUFFIXES
@@ -57,7 +58,7 @@ def all_statements(source: Source, log: ReadLog, path: Path | None) -> list[Stat
                 yield statement
                 continue
             read_options(options, source, [])
-            if included.suffix.lower() in (".cnf", ".dimacs"):
+            if is_dimacs(included):
                 hint = f"name a bool array for its variables: include {token} over label"
                 raise SourceError("a DIMACS file needs 'over'", span, hint)
             real = included.resolve()

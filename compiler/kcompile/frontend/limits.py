@@ -2,6 +2,7 @@
 
 MAX_RULE_FILE_BYTES = 32 * 2**20
 MAX_DATA_FILE_BYTES = 128 * 2**20
+MAX_ROWS = 5_000_000
 MAX_INCLUDE_DEPTH = 32
 MAX_OPEN_FORMS = 5_000
 """Brackets and operators that the parser has begun and not yet finished."""

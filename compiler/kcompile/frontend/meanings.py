@@ -87,6 +87,15 @@ class Generator:
 
 
 @dataclass(slots=True)
+class Extreme:
+    """The largest or the smallest item. It is not linear, but comparing it is a formula."""
+
+    items: tuple[Generator, ...]
+    is_largest: bool
+    span: Span
+
+
+@dataclass(slots=True)
 class Whole:
     """A domain or a fact, by its name."""
 
@@ -94,7 +103,7 @@ class Whole:
     span: Span
 
 
-Meaning = Value | Word | Array | Slice | Group | Generator | Whole
+Meaning = Value | Word | Array | Slice | Group | Generator | Extreme | Whole
 
 
 def number(value: int | Fraction, span: Span) -> Value:
@@ -149,6 +158,8 @@ def describe(meaning: Meaning) -> str:
             return f"the array '{meaning.variable.name}'"
         case Whole():
             return f"the {type(meaning.of).__name__.lower()} '{meaning.of.name}'"
+        case Extreme():
+            return "abs, min or max, which is not linear"
         case Group():
             return "a tuple" if meaning.is_tuple else "a set"
     return "a range" if isinstance(meaning, Slice) else "a generator"
@@ -158,6 +169,8 @@ def mismatch(expected: str, meaning: Meaning, hint: str | None = None) -> Source
     if isinstance(meaning, Array):
         name = meaning.variable.name
         hint = f"pick one element, as in 'forall i in ...: {name}[i]', or count({name})"
+    elif isinstance(meaning, Extreme):
+        hint = "make it one whole side of a comparison, as in 'abs(x - y) <= 2'"
     elif isinstance(meaning, Generator):
         hint = "pass it to count, sum, all or any"
     return SourceError(f"expected {expected}, not {describe(meaning)}", meaning.span, hint)

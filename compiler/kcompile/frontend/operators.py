@@ -30,13 +30,10 @@ _PRODUCTS = {"*": Op.MULTIPLY, "/": Op.DIVIDE, "//": Op.FLOOR_DIVIDE, "%": Op.MO
 _COMPARISONS = {
     "==": (Op.EQUAL, False),
     "!=": (Op.NOT_EQUAL, False),
-    "≠": (Op.NOT_EQUAL, False),
     "<": (Op.LESS, False),
     "<=": (Op.LESS_EQUAL, False),
-    "≤": (Op.LESS_EQUAL, False),
     ">": (Op.LESS, True),
     ">=": (Op.LESS_EQUAL, True),
-    "≥": (Op.LESS_EQUAL, True),
 }
 
 

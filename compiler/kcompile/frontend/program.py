@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 
 from kcompile.frontend.checker import check_program
-from kcompile.frontend.dimacs import dimacs_program, parse_dimacs
+from kcompile.frontend.dimacs import dimacs_program, has_header, is_dimacs, parse_dimacs
 from kcompile.frontend.includes import all_statements, is_ontology, open_source
 from kcompile.frontend.limits import MAX_RULE_FILE_BYTES
 from kcompile.frontend.log import ReadLog
@@ -48,7 +48,10 @@ def read_program(
             return read_ontology(path, part_of=part_of, keep=keep)
         if is_dimacs(path):
             return dimacs_program(parse_dimacs(read_text(path), str(path), log))
-        return _check_source(open_source(path), constants, log, path)
+        source = open_source(path)
+        if path.suffix.lower() == ".txt" and has_header(source.text) and not constants:
+            return dimacs_program(parse_dimacs(source.text, str(path), log))
+        return _check_source(source, constants, log, path)
 
 
 def parse_program(
@@ -75,10 +78,6 @@ def check_options(path: Path, constants: Constants, part_of: bool, keep: Labels)
         raise InputError("part_of and keep apply only to an ontology", hint=hint)
     if constants and (is_ontology(path) or is_dimacs(path) or path.suffix in (".sdd", ".nnf")):
         raise InputError(f"constants apply only to a rule file, and {path} is not one")
-
-
-def is_dimacs(path: Path) -> bool:
-    return path.suffix.lower() in (".cnf", ".dimacs")
 
 
 def _check_source(source: Source, constants: Constants, log: ReadLog, path: Path | None) -> Program:

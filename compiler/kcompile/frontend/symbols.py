@@ -127,7 +127,7 @@ class Symbols:
                 return Value(term, domain, span)
         if text in ("True", "False"):
             return truth(Op.TRUTH, (), span, text == "True")
-        hint = name_hint(text, span)
+        hint = name_hint(span)
         if classes:
             try:
                 return replace(word, text=classes.names.find(text))

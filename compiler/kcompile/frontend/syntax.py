@@ -85,7 +85,8 @@ def parse(source: Source, check: Callable[[], None]) -> list[Statement]:
         for count, token in enumerate(parser.iter_parse()):
             tokens.append(token)
             if token.type == "NAME" and not token.isidentifier():
-                at = next(at for at in range(len(token)) if not token[: at + 1].isidentifier())
+                lead = token[0].isidentifier()
+                at = next(k for k, it in enumerate(token) if not (lead and f"_{it}".isidentifier()))
                 span = source.span(token)
                 raise explain_character(span._replace(column=span.column + at))
             if len(stack) > MAX_OPEN_FORMS:

@@ -89,10 +89,10 @@ def comment_hint(span: Span) -> str | None:
     return "a comment starts with '#'" if is_comment else None
 
 
-def name_hint(text: str, span: Span) -> str | None:
+def name_hint(span: Span) -> str | None:
     """Why a name may be unknown, judged by the text around it."""
     start = span.column - 1
-    for match in _HYPHENATED.finditer(span.source_line, max(start - 80, 0), start + len(text) + 80):
+    for match in _HYPHENATED.finditer(span.source_line, max(start - 80, 0), start + 80):
         if match.start() <= start < match.end():
             return f'if {match[0]} is one name, write it in quotes: "{match[0]}"'
     return comment_hint(span)

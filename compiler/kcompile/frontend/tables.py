@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from kcompile.frontend.limits import MAX_DATA_FILE_BYTES
+from kcompile.frontend.limits import MAX_DATA_FILE_BYTES, MAX_ROWS
 from kcompile_runtime.errors import LimitError, SourceError, Span
 from kcompile_runtime.files import FilePath
 
@@ -71,13 +71,20 @@ def clean_text(text: str) -> str:
 
 def read_lines(path: FilePath) -> list[tuple[int, str]]:
     """The number and the value of each line that is not blank."""
-    lines = enumerate(read_text(path).split("\n"), 1)
+    lines = enumerate(_read_rows(path).split("\n"), 1)
     return [(number, value) for number, line in lines if (value := _unquoted(line.strip()))]
 
 
 def read_table(path: FilePath, width: int | None = None) -> Table:
     """A table of `width` columns, or of as many as its rows have."""
-    return parse_table(read_text(path), str(path), width)
+    return parse_table(_read_rows(path), str(path), width)
+
+
+def _read_rows(path: FilePath) -> str:
+    text = read_text(path)
+    if text.count("\n") > MAX_ROWS:
+        raise LimitError(f"the file is past the limit of {MAX_ROWS:,} rows", Span(str(path)))
+    return text
 
 
 def parse_table(text: str, file: str, width: int | None = None) -> Table:

@@ -25,8 +25,9 @@ def test_any_layout(clauses, data, ending):
     assert clauses_of(f"c made by hand\np  cnf 5 {len(clauses)}\n{body}{ending}") == clauses
 
 
-def test_repeated_literals_and_unused_variables(tmp_path):
-    path = tmp_path / "x.cnf"
+@pytest.mark.parametrize("name", ["x.cnf", "x.txt"])
+def test_repeated_literals_and_unused_variables(tmp_path, name):
+    path = tmp_path / name
     path.write_bytes(b"\xef\xbb\xbfp cnf 5 3\r\n1 1 -2 0\r\n3 -3 0\r\n2 4")
     compiled = compile_program(read_program(path))
     rows = product((0, 1), repeat=5)

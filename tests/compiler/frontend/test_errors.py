@@ -48,6 +48,8 @@ MISTAKES = [
     ("rule: §x(0)", "not a function", "square brackets"),
     ("rule: §n", "expected a formula, not an integer", "compare"),
     ("rule: n §* m == 1", "linear", ""),
+    ("rule: §abs(n - m) + 1 == 2", "not linear", "side of a comparison"),
+    ("define g = (x[i] for i in 0..2)\nrule: min(g) §== max(g)", "one generator", ""),
     ("rule: 4 §// n == 1", "linear", ""),
     ("rule: forall i in 0..1: n == 4 §// i", "division by zero", ""),
     ("rule: §exactly_on(x)", "unknown function", "did you mean 'exactly_one'?"),

@@ -19,6 +19,7 @@ PAST_A_LIMIT = {
     "implications": "rule: " + "a -> " * 1000 + "a",
     "equivalences": "rule: " + "a <-> " * 1000 + "a",
     "products": "rule: " + "1 * " * 1000 + "a == 1",
+    "binders": "rule: forall " + "_ in 0..0, " * 1000 + "i in 0..0: a",
     "deep defines": chain("d0 = a", "d{} = not d{}", 1000, "d1000"),
     "deep calls": chain("d0(p) = p", "d{}(p) = d{}(not p)", 1000, "d1000(a)"),
     "deep constants": "".join(f"const C{k} = C{k + 1}\n" for k in range(1000)) + "const C1000 = 1",
@@ -37,6 +38,7 @@ PAST_A_LIMIT = {
     "value": "domain D = {10**30}",
     "axis": "output y[10**9]: bool",
     "array": "output y[10**6, 10**6]: bool",
+    "unused array": "output y[3000, 3000]: bool",
     "axes": "output y[" + "1, " * 100 + "]: bool",
     "computed fact": "fact f(10**6, 10**6) = {(i, j) for i, j in 1..10**5}",
 }
@@ -65,6 +67,12 @@ def test_file_size(tmp_path):
         stream.truncate(limits.MAX_RULE_FILE_BYTES + 1)
     with pytest.raises(LimitError, match="larger than the limit"):
         read_program(tmp_path / "huge.kr")
+
+
+def test_rows(tmp_path):
+    (tmp_path / "long.csv").write_text("a\n" * (limits.MAX_ROWS + 1))
+    with pytest.raises(LimitError, match="rows"):
+        parse_program('fact f(A) from "long.csv"', folder=tmp_path)
 
 
 def test_include_depth(tmp_path):
