@@ -34,7 +34,7 @@ def compile_cnf(
     check_choice("backend", backend, BACKENDS)
     if split and backend == "sdd":
         raise InputError("the sdd back end cannot split the rules", hint="use auto or ddnnf")
-    budget.stage, budget.fraction, budget.costly = "compiling", 0.0, ()
+    budget.stage, budget.fraction, budget.costly = "compiling", 0.0, []
     with room_to_build():
         if backend == "sdd":
             return (_by_pysdd(cnf, budget),)

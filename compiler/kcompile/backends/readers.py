@@ -61,7 +61,9 @@ def links_of(path: Path, domains: Sequence[int]) -> list[tuple[int, tuple[int, .
     """Each variable that can be true, with the nodes it touches: an edge's two, or a mark's one."""
     edges = zip(path.used, path.edges, strict=True)
     marks = [(variable, (node,)) for node, variable in enumerate(path.marked)]
-    return [(variable, ends) for variable, ends in (*marks, *edges) if domains[variable] & IS_TRUE]
+    links = [(variable, ends) for variable, ends in (*marks, *edges) if domains[variable] & IS_TRUE]
+    # A reader needs something to read.
+    return links or [*marks[:1]]
 
 
 class PathReader:

@@ -24,6 +24,7 @@ Layers = list[list[Copies]]
 
 WORK_PER_PART = 1_000_000
 _WIDEST_TABLE_BITS = 12
+_NARROWING_BITS = 3
 # Tables over choices are sparse, so no variable counts for more.
 _MOST_BITS_PER_VARIABLE = 4
 _MOST_PARTS = 6
@@ -43,7 +44,7 @@ class Splitter:
 
     def split(self, indices: Sequence[int]) -> Layers:
         """Cover one component, which is known to be too hard."""
-        return self._divide(self._atoms(indices))
+        return self._divide(self._atoms(indices), _WIDEST_TABLE_BITS)
 
     def _atoms(self, indices: Sequence[int]) -> list[Atom]:
         """All that mention one hidden variable or one indicator stay together.
@@ -104,36 +105,39 @@ class Splitter:
     def _constraints(self, indices: Iterable[int]) -> list[Constraint]:
         return [self._whole.constraints[at] for at in indices]
 
-    def _cover(self, atoms: list[Atom], most_work: float) -> Layers:
+    def _cover(self, atoms: list[Atom], most_work: float, widest: int) -> Layers:
         indices = sorted(set().union(*atoms))
         constraints = self._constraints(indices)
         shapes = self._shapes.of(constraints)
         literals = sum(shape.literals for shape in shapes)
         covers: list[Layers] = []
+        self._budget.fraction = 0.0
         for shape in shapes:
-            self._budget.fraction = 0.0
             copies = self._shapes.compile(shape, constraints, most_work, shape.literals / literals)
             if copies is not None:
                 covers.append([[copies]])
                 continue
             for group in shape.constraints:
                 members = {indices[at] for at in group}
-                covers.append(self._divide([atom for atom in atoms if atom <= members]))
+                covers.append(self._divide([atom for atom in atoms if atom <= members], widest))
         return side_by_side(covers)
 
-    def _divide(self, atoms: list[Atom]) -> Layers:
+    def _divide(self, atoms: list[Atom], widest: int) -> Layers:
         if len(atoms) == 1:
-            return self._cover(atoms, math.inf)
-        parts = self._narrow_parts(atoms)
+            return self._cover(atoms, math.inf, widest)
+        parts = [atoms]
+        while len(parts) == 1 and widest >= 0:
+            parts = self._narrow_parts(atoms, widest)
+            widest -= _NARROWING_BITS
         if len(parts) == 1:
             parts = [[atom] for atom in atoms]
         if len(parts) > _MOST_PARTS:
             # Width says little about these. Halves may compile as they are.
             middle = len(parts) // 2
             parts = [list(chain(*parts[:middle])), list(chain(*parts[middle:]))]
-        return [layer for part in parts for layer in self._cover(part, WORK_PER_PART)]
+        return [layer for part in parts for layer in self._cover(part, WORK_PER_PART, widest)]
 
-    def _narrow_parts(self, atoms: list[Atom]) -> list[list[Atom]]:
+    def _narrow_parts(self, atoms: list[Atom], widest: int) -> list[list[Atom]]:
         """Put each atom in the first part where it makes no table of the elimination too wide."""
         names: dict[int, int] = {}
         by_scope: dict[frozenset[int], list[Atom]] = {}
@@ -146,16 +150,12 @@ class Splitter:
         sizes = [self._whole.domains[variable].bit_count() for variable in names]
         bits = [min(math.log2(size), _MOST_BITS_PER_VARIABLE) for size in sizes]
         parts: list[_Part] = []
-        for widest in (_WIDEST_TABLE_BITS, _WIDEST_TABLE_BITS // 2, 0):
-            parts = []
-            for members, alike in checked(by_scope.items(), self._budget):
-                part = next((part for part in parts if part.admit(members)), None)
-                if part is None:
-                    parts.append(part := _Part(places, bits, widest))
-                    part.admit(members)
-                part.atoms += alike
-            if len(parts) > 1:
-                break
+        for members, alike in checked(by_scope.items(), self._budget):
+            part = next((part for part in parts if part.admit(members)), None)
+            if part is None:
+                parts.append(part := _Part(places, bits, widest))
+                part.admit(members)
+            part.atoms += alike
         return [part.atoms for part in parts]
 
 

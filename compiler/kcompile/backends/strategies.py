@@ -17,7 +17,7 @@ from kcompile.budget import Budget
 from kcompile.cnf.model import Clause, Linear, Path
 
 # The first entrant has time to finish anything that it can do in linear time.
-_HEAD_START_PER_LITERAL = 25
+_HEAD_START_PER_LITERAL = 35
 _SETUP_PER_LITERAL = 5
 # Search keeps a mask over all values and constraints for each of them.
 _MOST_SEARCH_BITS = 40_000

@@ -22,7 +22,7 @@ def factor(builder: CircuitBuilder, root: int, budget: Budget) -> Built:
     for gate in checked(gates, budget):
         children = gates[gate]
         if is_or[gate - leaves]:
-            terms = [private.pop(child, None) or [nodes.get(child, child)] for child in children]
+            terms = [private.pop(child, []) or [nodes.get(child, child)] for child in children]
             nodes[gate] = _sum(result, terms, _DEEPEST_NESTING)
         elif parents[gate] == 1:
             private[gate] = list(map(nodes.get, children, children))

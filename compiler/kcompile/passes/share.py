@@ -21,8 +21,8 @@ def share(builder: CircuitBuilder, root: int, budget: Budget) -> Built:
     for kind in (False, True):
         operands = {gate: set(flat[gate]) for gate in flat if is_or[gate] == kind}
         _Sharer(operands, max(gates, default=0) + 1, kind).run(budget)
-        for gate, children in operands.items():
-            gates[gate] = list(children)
+        for gate, members in operands.items():
+            gates[gate] = list(members)
             is_or[gate] = kind
     if all(len(gates[gate]) == len(children) for gate, children in flat.items()):
         return builder, root

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from kcompile.backends import portfolio, shapes
 from kcompile.backends.portfolio import compile_cnf
 from kcompile.budget import Budget
-from kcompile.cnf.model import Cnf, Path
+from kcompile.cnf.model import Clause, Cnf, Path
 from kcompile.frontend.program import parse_program
 from kcompile.pipeline import compile_program
 from kcompile_runtime.errors import InputError, LimitError, UnsatisfiableError
@@ -90,6 +90,12 @@ def test_paths_are_those_that_networkx_lists(graph):
     (circuit,) = compile_cnf(Cnf((2,) * count, count, 0, (path,)), "auto", Budget())
     pairs = [(one, other) for one in graph for other in graph if one < other]
     assert circuit.model_count() == sum(len(list(nx.all_simple_paths(graph, *it))) for it in pairs)
+
+
+def test_a_path_with_everything_ruled_out():
+    nothing = tuple(Clause(((variable, 0b01),), 0) for variable in range(3))
+    for result in (None, 3):
+        check(Cnf((2,) * 4, 4, 0, (*nothing, Path(((0, 1),), (0,), (1, 2), result, 0))), "auto")
 
 
 def test_components_of_one_shape_compile_once(monkeypatch):
