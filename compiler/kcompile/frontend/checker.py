@@ -6,24 +6,21 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import partial
 
 from kcompile.frontend.declarations import Declarations
 from kcompile.frontend.defines import Define, check_depth
-from kcompile.frontend.dimacs import clause_rules, parse_dimacs
 from kcompile.frontend.expressions import Context, check
-from kcompile.frontend.includes import is_ontology, over, read_options
+from kcompile.frontend.foreign import include_rules
+from kcompile.frontend.includes import over
 from kcompile.frontend.indices import check_indices
 from kcompile.frontend.log import ReadLog
-from kcompile.frontend.meanings import Array, constant, formula, mismatch, resolved
-from kcompile.frontend.ontology import read_ontology
-from kcompile.frontend.symbols import Declared, Symbols
+from kcompile.frontend.meanings import constant, formula, resolved
+from kcompile.frontend.symbols import Symbols
 from kcompile.frontend.syntax import Statement, spelling
-from kcompile.frontend.tables import read_text
 from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.ir.program import Program, Rule
-from kcompile_runtime.ir.symbols import Domain, Kind, Role, Variable
-from kcompile_runtime.ir.terms import Op, Term, walk
+from kcompile_runtime.ir.symbols import Role
+from kcompile_runtime.ir.terms import Op, walk
 
 _LONGEST_NAME = 60
 
@@ -39,12 +36,12 @@ def check_program(
         if statement.tree.data not in ("rule", "include"):
             declarations.add(statement)
         elif statement.tree.data == "include" and not over(statement):
-            included[id(statement)] = _include(statement, symbols, log)
+            included[id(statement)] = include_rules(statement, symbols, log)
     declarations.close(
         [spelling(it.tree.children[1]) for it in statements if it.tree.data == "domain"]
     )
     for statement in filter(over, includes):
-        included[id(statement)] = _include(statement, symbols, log)
+        included[id(statement)] = include_rules(statement, symbols, log)
     _work_out(symbols)
 
     rules: list[Rule] = []
@@ -113,64 +110,3 @@ def _renamed(rules: Iterable[Rule], named: Mapping[str, Span]) -> Iterator[Rule]
             name = f"{rule.name} ({repeats[rule.name] + 1})"
         taken.add(name)
         yield rule if name == rule.name else replace(rule, name=name)
-
-
-def _include(statement: Statement, symbols: Symbols, log: ReadLog) -> Iterable[Rule]:
-    _, token, *options = statement.tree.children
-    source = statement.source
-    path, span = source.existing_path(token, log), source.span(token)
-    array = _array_over(statement, symbols)
-    if array and not is_ontology(path):
-        read_options(options, source, ["over"])
-        return list(clause_rules(parse_dimacs(read_text(path), str(path), log), array))
-    part_of = read_options(options, source, ["over", "part_of"]).get("part_of", False)
-    if array is None:
-        ontology = read_ontology(path, part_of=part_of)
-    else:
-        labels, *more = array.axes
-        if more or not isinstance(labels, Domain) or not labels.named:
-            cause = f"'{array.name}' must be indexed by one domain, of the ontology's names"
-            raise SourceError(cause, span)
-        keep = [str(label) for label in labels.values or ()]
-        ontology = _moved(read_ontology(path, part_of=part_of, keep=keep), array)
-    declarations: Iterable[Mapping[str, Declared]]
-    declarations = (ontology.domains, ontology.facts, ontology.variables)
-    for name, declared in (item for table in declarations for item in table.items()):
-        # The user's own domain of labels may have the name that the ontology gives its copy.
-        if array and name == array.axes[0].name:
-            continue
-        if name in symbols.names:
-            hint = "rename the other one; to use two ontologies, merge them into one file"
-            raise SourceError(f"the ontology declares '{name}', which is taken", span, hint)
-        symbols.declare(name, span, partial(_same, declared))
-    return ontology.rules
-
-
-def _same(declared: Declared) -> Declared:
-    return declared
-
-
-def _array_over(statement: Statement, symbols: Symbols) -> Variable | None:
-    token = over(statement)
-    if token is None:
-        return None
-    array = resolved(check(token, Context(symbols, statement.source, {})))
-    if not isinstance(array, Array):
-        raise mismatch("a bool array", array)
-    if array.variable.kind is not Kind.BOOL or not array.variable.sized:
-        raise SourceError(f"'{array.variable.name}' must be a sized bool array", array.span)
-    return array.variable
-
-
-def _moved(ontology: Program, array: Variable) -> Program:
-    """The ontology with its rules on the array, which has the same labels as its output."""
-    (output,) = ontology.with_role(Role.OUTPUT)
-    copies: dict[Term, Term] = {}
-    for term in walk(rule.body for rule in ontology.rules):
-        args, value = tuple(copies[arg] for arg in term.args), term.value
-        if term.op is Op.VARIABLE and value == output.name:
-            args, value = (Term(Op.POSITION, args[0].args, array.axes[0].name),), array.name
-        copies[term] = Term(term.op, args, value, term.span)
-    variables = {name: it for name, it in ontology.variables.items() if it is not output}
-    rules = tuple(replace(rule, body=copies[rule.body]) for rule in ontology.rules)
-    return replace(ontology, variables=variables, rules=rules)

@@ -66,11 +66,11 @@ class Declarations:
     def add(self, statement: Statement) -> None:
         tree, source = statement.tree, statement.source
         if tree.data == "variables":
-            keyword, *declarators, type_node = tree.children
-            for declarator in declarators:
-                token, *axes = declarator.children
-                make = partial(self._variable, token, Role(keyword), axes, type_node, source)
-                self.symbols.declare(spelling(token), source.span(token), make)
+            role = Role(tree.children[0])
+            for *declarators, type_node in (group.children for group in tree.children[1:]):
+                for token, *axes in (declarator.children for declarator in declarators):
+                    make = partial(self._variable, token, role, axes, type_node, source)
+                    self.symbols.declare(spelling(token), source.span(token), make)
             return
         token = tree.children[1]
         name = spelling(token)
@@ -187,6 +187,9 @@ class Declarations:
         return variable
 
     def _type(self, node: Node, source: Source) -> tuple[Kind, Domain | None]:
+        if getattr(node, "data", None) == "index" and node.children[0] in tuple(_TYPES):
+            hint = "write the size after the name, as in 'output x[3]: bool'"
+            raise SourceError("a type takes no size", source.span(node), hint)
         meaning = self._check(node, source)
         if isinstance(meaning, Word) and meaning.text in _TYPES:
             return _TYPES[meaning.text], None

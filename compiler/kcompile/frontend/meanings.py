@@ -249,9 +249,9 @@ def shared_domain(meanings: Iterable[Meaning]) -> Domain | None:
 
 def code_in(meaning: Meaning, domain: Domain) -> Term:
     """The meaning's code in a named domain, which is negative where the domain lacks it."""
-    if isinstance(meaning, Word) and meaning.domain is None:
+    if isinstance(meaning, Word):
         position = domain.position_by_value.get(meaning.text)
-        if position is not None:
+        if position is not None and not (meaning.domain and _overlap(meaning.domain, domain)):
             return Term(Op.NUMBER, (), position, meaning.span)
         if not meaning.declared:
             raise not_a_value(meaning.text, domain, meaning.span)
@@ -261,9 +261,13 @@ def code_in(meaning: Meaning, domain: Domain) -> Term:
         raise mismatch(f"a value of {domain.name}", value, _values_hint(domain))
     if source is domain:
         return value.term
-    if source.position_by_value.keys().isdisjoint(domain.position_by_value.keys()):
+    if not _overlap(source, domain):
         raise mismatch(f"a value of {domain.name}", value, "the two domains share no value")
     return Term(Op.RECODE, (value.term,), (source.name, domain.name), value.span)
+
+
+def _overlap(one: Domain, other: Domain) -> bool:
+    return not one.position_by_value.keys().isdisjoint(other.position_by_value.keys())
 
 
 def not_a_value(text: str, domain: Domain, span: Span) -> SourceError:

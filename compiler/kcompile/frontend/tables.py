@@ -128,15 +128,12 @@ def _separator(text: str, width: int | None) -> tuple[str, str]:
         return max(((rows, cells) for cells, rows in widths.items() if cells > 1), default=(0, 0))
 
     if width == 1:
-        # A spreadsheet pads a lone column; any other separator is part of the value.
-        return text, next((it for it in _SEPARATORS if it in sample and _pads(sample, it)), "\t")
+        # A separator that some lines lack is part of a value.
+        lines = list(filter(None, sample.split("\n")[:_SAMPLE_ROWS]))
+        return text, next((it for it in _SEPARATORS if all(it in line for line in lines)), "\t")
     # Names hold commas far more often than tabs, so a tab wins a tie.
     candidates = sorted((it for it in _SEPARATORS if it in sample), key=lambda it: it != "\t")
     return text, max(candidates or [" " if width else ","], key=fit)
-
-
-def _pads(sample: str, separator: str) -> bool:
-    return all(line.rstrip().endswith(separator) for line in sample.split("\n")[:-1] if line)
 
 
 def _rows(text: str, separator: str, file: str) -> Iterator[tuple[int, list[str]]]:

@@ -28,6 +28,7 @@ MISTAKES = [
     ("output y§\nrule: y", "expected ':'", "needs a type"),
     ("output y: §boool", "unknown type", "did you mean 'bool'?"),
     ("output y: §float", "unknown type", "did you mean 'real'?"),
+    ("output y: §bool[3]", "takes no size", "x[3]: bool"),
     ("output §in: bool", "expected a name, not 'in'", "reserved"),
     ("domain D = {B-§PER, O}", "unknown name", '"B-PER"'),
     ("rule: t == §X", "'X' is not a value of Tag", "O, B, I"),

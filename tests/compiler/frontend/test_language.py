@@ -102,8 +102,7 @@ def test_integers(rule, predicate):
         domain Small = -2..2
         domain Squares = {{9, 1, 4,}}
         fact root(Small, Squares) = {{(-1, 1), (1 + 1, 4)}}
-        output x: Small
-        output y: Squares
+        output x: Small, y: Squares
         rule: {rule}
     """
     assert_means(text, [range(-2, 3), (9, 1, 4)], predicate)
@@ -225,6 +224,11 @@ def test_names(name):
 
 def test_composed_and_decomposed_accents_are_one_name():
     assert models(parse_program("output caf\u00e9: bool\nrule: cafe\u0301")) == {(1,)}
+
+
+def test_a_value_and_an_unrelated_variable_share_a_name():
+    text = "output color: {red, green}, red: {pale, deep} rule: color == red and red == deep"
+    assert models(parse_program(text)) == {(0, 1)}
 
 
 def test_labels_that_look_like_numbers():

@@ -75,6 +75,14 @@ def test_integer_cells(read):
         read('fact edge(0..9, 0..9) from "data"', "10,11\n0,1")
 
 
+def test_one_column(read):
+    statement = 'fact tree(Name) from "data" without header'
+    assert tuples(read(statement, "elm\noak, old").facts["tree"]) == ["elm", "oak, old"]
+    assert tuples(read(statement, "elm;\noak;\n").facts["tree"]) == ["elm", "oak"]
+    with pytest.raises(SourceError, match="this row has 2"):
+        read(statement, "elm,1\noak,2\n")
+
+
 def test_domains_from_the_data(read):
     statements = """
         fact triple(Entity, Relation, Entity) from "data"
