@@ -12,7 +12,7 @@ from kcompile.commands.options import (
     open_budget,
     source_keywords,
 )
-from kcompile_runtime.errors import KCompileError
+from kcompile_runtime.errors import KCompileError, printable
 
 _MOST_LISTED = 20
 
@@ -44,7 +44,6 @@ def _run(arguments: Namespace) -> int:
     from kcompile.cnf.conflict import conflict_error
     from kcompile.frontend.log import ReadLog
     from kcompile.frontend.program import read_program
-    from kcompile.terminal import printable
 
     with open_budget(arguments) as budget:
         log = ReadLog(budget.check)

@@ -14,7 +14,7 @@ from kcompile.frontend import ground_sums as sums
 from kcompile.frontend.ground_formulas import Formula, Formulas, IsPath
 from kcompile.frontend.ground_frames import Frame, Frames
 from kcompile.frontend.ground_sums import Sum
-from kcompile_runtime.errors import SourceError, UnsupportedError
+from kcompile_runtime.errors import LimitError, SourceError, UnsupportedError
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.static import evaluate, recoding
 from kcompile_runtime.ir.symbols import Kind, Role
@@ -30,6 +30,7 @@ class Grounder:
     """Numbers a program's variables as `Cnf` orders them, and grounds its logical rules."""
 
     def __init__(self, program: Program, budget: Budget) -> None:
+        _check_size(program, budget)
         self.program = program
         self.frames = Frames(program, budget)
         self.indicator_rules = [
@@ -221,3 +222,16 @@ class Grounder:
             elements = [element] * frame.size
         self.mentioned.update(elements)
         return elements
+
+
+def _check_size(program: Program, budget: Budget) -> None:
+    """A circuit has a leaf for each value of each variable, even one that no rule mentions."""
+    discrete = [variable for role in Role for variable in program.discrete(role)]
+    values = sum(variable.elements * variable.choices for variable in discrete)
+    if values > budget.ground_size:
+        raise LimitError(
+            f"the variables have {values:,} values in all, "
+            f"and the limit for a circuit is {budget.ground_size:,}",
+            hint="declare one pixel or token and make the others a batch axis, "
+            "or pass --no-circuit and train with FuzzyLoss",
+        )

@@ -134,11 +134,13 @@ def within(
 def _normalise(tables: tuple[Table, ...]) -> tuple[dict[Table, Number], Number, dict[Table, Table]]:
     """Each table as `offset + unit * steps`, with whole steps from 0 and the greatest unit."""
     offsets = {table: min(table) for table in tables}
-    gaps = {entry - offsets[table] for table in tables for entry in table}
+    gaps = {entry - least for table, least in offsets.items() for entry in table}
     denominator = math.lcm(*(gap.denominator for gap in gaps))
     numerator = math.gcd(*(gap.numerator for gap in gaps)) or 1
     unit = numerator if denominator == 1 else Fraction(numerator, denominator)
-    steps = {table: tuple([(it - offsets[table]) // unit for it in table]) for table in tables}
+    steps = {
+        table: tuple([(it - least) // unit for it in table]) for table, least in offsets.items()
+    }
     return offsets, unit, steps
 
 
