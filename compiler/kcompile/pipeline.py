@@ -12,11 +12,10 @@ from kcompile.cnf.flatten import to_clauses
 from kcompile.frontend.log import ReadLog
 from kcompile.frontend.program import Constants, Labels, check_options, read_program
 from kcompile.summary import why_no_circuit
-from kcompile_runtime.errors import InputError, LimitError, UnsatisfiableError, check_choice
+from kcompile_runtime.errors import InputError, UnsatisfiableError, check_choice
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program
-from kcompile_runtime.ir.symbols import Role
 
 
 def compile_file(
@@ -58,7 +57,6 @@ def compile_program(
         return Compiled(program)
     budget = budget or Budget()
     budget.rules = program.rules
-    _check_size(program, budget)
     encoding = encode(program, budget)
     clauses = to_clauses(encoding, budget)
     indicators = len(encoding.indicator_rules)
@@ -69,19 +67,6 @@ def compile_program(
     if len(circuits) > 1:
         require_satisfiable(program, clauses, budget)
     return Compiled(program, circuits, encoding.indicator_rules, clauses)
-
-
-def _check_size(program: Program, budget: Budget) -> None:
-    """A circuit has a leaf for each value of each variable, even one that no rule mentions."""
-    discrete = [variable for role in Role for variable in program.discrete(role)]
-    values = sum(variable.elements * variable.choices for variable in discrete)
-    if values > budget.ground_size:
-        raise LimitError(
-            f"the variables have {values:,} values in all, "
-            f"and the limit for a circuit is {budget.ground_size:,}",
-            hint="declare one pixel or token and make the others a batch axis, "
-            "or pass --no-circuit and train with FuzzyLoss",
-        )
 
 
 def _check_strategy(backend: str, split: bool, circuit: bool) -> None:
