@@ -95,7 +95,9 @@ class Outline:
         if not children:
             box.lines = ["false" if box.style is Style.ONE else "true"]
         # A gate too wide to show keeps a few children, so that there is room to look inside them.
-        kept = new if len(new) <= room else new[: _FEWEST_CHILDREN - 1]
+        if len(self._circuit.is_or) > most:
+            room = min(room, max(_FEWEST_CHILDREN, most // 10))
+        kept = new if len(new) <= room else new[: room - 1]
         self._by_gate |= {child: Box(Style.FOLDED) for child in kept}
         self.boxes += [self._by_gate[child] for child in kept]
         box.children = [self._by_gate[child] for child in gates if child in self._by_gate]

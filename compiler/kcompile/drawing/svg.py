@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from kcompile.drawing.boxes import Box, Names, Outline, Style
 from kcompile.drawing.layout import Point, lay_out
 from kcompile.summary import summarize, summary_lines
+from kcompile_runtime.errors import printable
 from kcompile_runtime.ir.compiled import Compiled
 
 _FONT_SIZE, _LETTER_WIDTH, _LINE_HEIGHT = 12, 7.3, 16
@@ -91,7 +92,7 @@ def _fitted(line: str, longest: int) -> str:
     """Cut in the middle, as an index ends a name. XML cannot hold control characters."""
     if len(line) > longest:
         line = f"{line[: longest // 2 - 1]}…{line[-(longest // 2) :]}"
-    return "".join(letter if letter.isprintable() else " " for letter in line)
+    return printable(line)
 
 
 def _width(line: str) -> float:
