@@ -61,7 +61,11 @@ def run_kcompile(workload: Workload, folder: Path, for_peers: bool) -> OwnRun:
     seconds = time.process_time() - start
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     if for_peers:
-        write_foreign(compiled, folder / "peers.cnf", Budget(math.inf))
+        cnf = folder / "peers.cnf"
+        write_foreign(compiled, cnf, Budget(math.inf))
+        # A comment would make d4 project the auxiliaries out, which is a harder job.
+        lines = cnf.read_text(encoding="utf-8").splitlines(keepends=True)
+        cnf.write_text("".join(line for line in lines if not line.startswith("c")))
     models = compiled.circuits[0].model_count() if compiled.exact else 0
     return OwnRun(Run(seconds, compiled.edges, models), len(compiled.circuits), megabytes)
 

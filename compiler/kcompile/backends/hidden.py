@@ -18,6 +18,7 @@ from kcompile.backends.work import run_alone
 from kcompile.budget import Budget
 from kcompile.cnf.model import Clause, Constraint, Linear
 
+_MOST_JOINT_TERMS = 12
 _MOST_JOINT_VALUES = 4096
 _WORK_PER_TEST = 20_000
 _MOST_CLAUSES_PER_TEST = 4_000
@@ -97,15 +98,9 @@ def classify(component: Component, budget: Budget) -> Component:
         found = [variable]
         own = [constraints[at] for at in containing[variable] if len(unknown_in[at]) == 1]
         if not definitions.determine(own, variable):
-            joint = ((constraints[at], sorted(unknown_in[at])) for at in containing[variable])
-            found = next(
-                (
-                    each[1]
-                    for each in joint
-                    if len(each[1]) <= 12 and definitions.determines_all(*each)
-                ),
-                [],
-            )
+            few = [at for at in containing[variable] if len(unknown_in[at]) <= _MOST_JOINT_TERMS]
+            joint = ((constraints[at], sorted(unknown_in[at])) for at in few)
+            found = next((each[1] for each in joint if definitions.determines_all(*each)), [])
             tests[variable] += bool(own)
         unknown.difference_update(found)
         for at in sorted({at for each in found for at in containing[each]}):

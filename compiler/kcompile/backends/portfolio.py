@@ -11,7 +11,7 @@ from kcompile.backends.component import Component, renamed, scope
 from kcompile.backends.preprocess import as_component, preprocess, unsatisfiable
 from kcompile.backends.shapes import Shapes
 from kcompile.budget import Budget
-from kcompile.cnf.model import Clause, Cnf
+from kcompile.cnf.model import Clause, Cnf, Path
 from kcompile.memory import room_to_build
 from kcompile.passes import simplify
 from kcompile_runtime.errors import InputError, check_choice
@@ -42,17 +42,21 @@ def compile_cnf(
         shapes = Shapes(whole, budget)
         found = shapes.of(whole.constraints)
         literals = sum(shape.literals for shape in found)
-        most_work = math.inf if backend == "ddnnf" else WORK_BEFORE_PYSDD
-        most_work = WORK_BEFORE_SPLITTING if split else most_work
-        easy, hard = _unconstrained(whole), []
+        easy = _unconstrained(whole)
+        hard: list[list[int]] = []
         for shape in found:
+            if split:
+                # Once one circuit is out of reach, keeping a component whole is worth less.
+                most_work: float = splitting.WORK_PER_PART if hard else WORK_BEFORE_SPLITTING
+            elif backend == "auto" and _suits_pysdd(shape.component):
+                most_work = WORK_BEFORE_PYSDD
+            else:
+                most_work = math.inf
             copies = shapes.compile(shape, whole.constraints, most_work, shape.literals / literals)
             if copies is not None:
                 easy.append(copies)
             elif split:
                 hard += shape.constraints
-                # One circuit is out of reach now, so the others are not worth as much.
-                most_work = min(most_work, splitting.WORK_PER_PART)
             else:
                 alone = _as_cnf(shape.component, budget.costly[0])
                 easy.append(Copies(_by_pysdd(alone, budget), shape.variables))
@@ -80,6 +84,12 @@ def _unconstrained(whole: Component) -> list[Copies]:
             builder = CircuitBuilder([size])
             parts.append(Copies(builder.circuit(builder.literal(0, domain)), variables))
     return parts
+
+
+def _suits_pysdd(component: Component) -> bool:
+    """PySDD only conjoins. Each sum and path would come to it from the methods that just failed."""
+    constraints = component.constraints
+    return len(constraints) > 1 and not any(isinstance(each, Path) for each in constraints)
 
 
 def _as_cnf(component: Component, rule: int) -> Cnf:

@@ -1,6 +1,7 @@
 import math
 import os
 import pathlib
+import random
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import networkx as nx
 import pytest
 from hypothesis import given, settings
 
-from kcompile.backends import portfolio, shapes
+from kcompile.backends import portfolio, sdd, shapes
 from kcompile.backends.portfolio import compile_cnf
 from kcompile.budget import Budget
 from kcompile.cnf.model import Clause, Cnf, Path
@@ -41,12 +42,14 @@ def test_random_cnfs_equal_enumeration(rng):
     check(truth.random_cnf(rng), "auto")
 
 
-@settings(max_examples=5)
-@given(truth.generators())
-def test_pysdd_takes_over_when_the_work_is_spent(rng):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(portfolio, "WORK_BEFORE_PYSDD", -math.inf)
-        check(truth.random_cnf(rng, paths=False), "auto")
+def test_pysdd_takes_over_when_the_work_is_spent(monkeypatch):
+    calls = []
+    compile_sdd = sdd.compile_sdd
+    monkeypatch.setattr(portfolio, "WORK_BEFORE_PYSDD", -math.inf)
+    monkeypatch.setattr(sdd, "compile_sdd", lambda *it: calls.append(1) or compile_sdd(*it))
+    for seed in range(8):
+        check(truth.random_cnf(random.Random(seed), paths=False), "auto")
+    assert calls
 
 
 @pytest.mark.parametrize(
