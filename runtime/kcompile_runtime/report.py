@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from kcompile_runtime.errors import InputError, Span, check_choice, did_you_mean, listing
+from kcompile_runtime.errors import InputError, Span, check_choice, did_you_mean, listing, printable
 from kcompile_runtime.formulas.judge import Judge
 from kcompile_runtime.formulas.reading import SCORE_RANGES
 from kcompile_runtime.ir.program import Rule
@@ -155,11 +155,6 @@ def report(rules: Rules, x: Tensors, given: Given = None, inputs: str = "logits"
     judge.add_givens(rules, batch, given)
     broken = judge.broken(rules, batch, given)
     return Report(rules.program.rules, broken.reshape(*batch.shape, broken.shape[1]), judge.groups)
-
-
-def printable(text: str) -> str:
-    """The text with no control character that a terminal would act on."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def _judge(rules: Rules, hard_only: bool) -> Judge:

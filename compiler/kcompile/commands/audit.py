@@ -15,7 +15,7 @@ from kcompile.commands.options import (
     open_budget,
     source_keywords,
 )
-from kcompile_runtime.errors import Span, UnsupportedError, listing
+from kcompile_runtime.errors import Span, UnsupportedError, listing, printable
 
 if TYPE_CHECKING:
     from kcompile.frontend.labels import LabelTable
@@ -139,8 +139,6 @@ def _rows_at_fault(report: Report, labels: LabelTable) -> list[dict[str, Any]]:
 
 
 def _row_lines(rows: list[dict[str, Any]], labels: LabelTable, most: int) -> list[str]:
-    from kcompile_runtime.report import printable
-
     lines = [""] if rows else []
     for row in rows[:most]:
         label = f" ({row['label'][:40]})" if row["label"] else ""

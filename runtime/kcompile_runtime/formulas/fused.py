@@ -98,12 +98,8 @@ class _Fused(torch.autograd.Function):
                 torch.autograd.grad(ctx.again(*blocks), learned, upstream, create_graph=True)
             )
             return None, None, None, None, *(next(found) if needed else None for needed in wanted)
-        memory, ties, arguments, rows = (
-            memory.numpy(),
-            ties.numpy(),
-            plan.arguments(),
-            len(upstream),
-        )
+        memory, ties = memory.numpy(), ties.numpy()
+        arguments, rows = plan.arguments(), len(upstream)
         up = np.zeros((len(memory) * width, upstream[0].numel()), plan.dtype)
         up[:rows] = upstream.numpy().reshape(rows, -1)
         up = np.ascontiguousarray(up.reshape(len(memory), width, -1).transpose(0, 2, 1))
@@ -120,13 +116,7 @@ class _Fused(torch.autograd.Function):
             for start, gradient in zip(plan.starts, gradients, strict=True):
                 if gradient is not None:
                     kernel.unload(flows, gradient[tile * width : (tile + 1) * width], start, width)
-        return (
-            None,
-            None,
-            None,
-            None,
-            *(it if it is None else torch.from_numpy(it) for it in gradients),
-        )
+        return (None,) * 4 + tuple(it if it is None else torch.from_numpy(it) for it in gradients)
 
 
 def _aligned(allocate: Callable[..., Any], size: int, dtype: Any) -> Any:

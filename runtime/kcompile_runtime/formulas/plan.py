@@ -19,6 +19,8 @@ from kcompile_runtime.errors import LimitError
 from kcompile_runtime.ir.symbols import Ints
 
 MAX_SLOTS = 2**31 - 1
+LONGEST_SUM = 2**13
+"""Longer sums are made in steps: a running total in float32 would drift, and then stall."""
 _LARGEST_EXPRESSION = 64
 _LARGEST_MERGED = 2**14
 
@@ -183,6 +185,8 @@ class Builder:
 
     def reduce(self, op: Do, value: Value, axes: Shape, depth: int) -> Slots:
         """Reduce over leading `axes` of these lengths, which have `depth` axes behind them."""
+        if op is Do.ADD and math.prod(axes) > LONGEST_SUM:
+            return self._sum_in_steps(value, axes, depth)
         shape = broadcast(value.shape, axes + (1,) * depth)
         kept = shape[len(axes) :]
         return self.scatter(op, value, shape, Slots(0, grid(kept)), kept, len(axes))
@@ -203,6 +207,18 @@ class Builder:
         outputs = range(start, self._slots)
         self._stages.append(Stage(op, shape, leaves, code, target, outputs, axes, level))
         return Slots(start, grid(result), level, any(leaf.learned for leaf in leaves))
+
+    def _sum_in_steps(self, value: Value, axes: Shape, depth: int) -> Slots:
+        length, behind = axes[0], depth + len(axes) - 1
+        if length <= LONGEST_SUM:
+            return self.reduce(
+                Do.ADD, self.reduce(Do.ADD, value, (length,), behind), axes[1:], depth
+            )
+        shape, buckets = broadcast(value.shape, (length,) + (1,) * behind), math.isqrt(length)
+        bucket = on_axis(np.arange(length) % buckets, behind)
+        target = Slots(0, [bucket * math.prod(shape[1:]), *grid(shape[1:])])
+        sums = self.scatter(Do.ADD, value, shape, target, (buckets, *shape[1:]))
+        return self.reduce(Do.ADD, sums, (buckets, *axes[1:]), depth)
 
     def finish(self, roots: Sequence[Value]) -> Plan:
         """The plan, with small stages of the same form merged."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kcompile_runtime.errors import LimitError, SourceError
-from kcompile_runtime.formulas.plan import Builder, Do, Shape, Slots, Value, on_axis
+from kcompile_runtime.formulas.plan import LONGEST_SUM, Builder, Do, Shape, Slots, Value, on_axis
 from kcompile_runtime.ir.static import MAX_INSTANCES, Scope, bind, bound_codes, evaluate
 from kcompile_runtime.ir.symbols import Ints
 from kcompile_runtime.ir.terms import Op, Term, walk
@@ -57,13 +57,19 @@ class Range:
 
     def reduce(self, builder: Builder, op: Do, value: Value, empty: int = 0) -> Slots:
         """The sum, least or greatest of the instances' values; `empty` where there are none."""
+        counts = self.counts()
         if self.parents is None:
             value = _masked(builder, value, self.mask, int(op is Do.MIN))
             result = builder.reduce(op, value, self.axes, len(self.outer))
+        elif op is Do.ADD and counts.max() > LONGEST_SUM:
+            buckets = min(math.isqrt(counts.max()), math.ceil(counts.mean()))
+            target = Slots(0, [np.arange(len(self.parents)) % buckets * counts.size + self.parents])
+            sums = builder.scatter(op, value, self.scope.shape, target, (buckets, *self.outer))
+            result = builder.reduce(op, sums, (buckets,), len(self.outer))
         else:
             target = Slots(0, [self.parents])
             result = builder.scatter(op, value, self.scope.shape, target, self.outer)
-        filled = self.counts() > 0
+        filled = counts > 0
         if filled.all():
             return result
         index = np.where(filled, result.index(), builder.constant(empty).offset)

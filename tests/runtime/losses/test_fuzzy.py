@@ -121,6 +121,16 @@ def test_large_grids_with_masks(rule, each_path):
     torch.testing.assert_close(*(torch.autograd.grad(it, f) for it in results))
 
 
+@pytest.mark.parametrize(
+    ("binders", "size"),
+    [("x in P", 500_000), ("x in P, y in P", 700), ("x in P, y in P where y < x", 700)],
+)
+def test_long_sums_do_not_drift(binders, size, each_path):
+    loss = fuzzy(f"domain P\noutput v[P]: bool\nrule: forall {binders}: v[x]", inputs="probs")
+    value = loss({"v": torch.full((2, size), 0.9)})
+    torch.testing.assert_close(value, torch.tensor(0.1), rtol=5e-5, atol=0)
+
+
 @pytest.mark.parametrize("size", [20.0, 100.0, 1000.0])
 def test_the_log_penalty_keeps_a_gradient_on_confident_mistakes(size):
     loss = fuzzy("output a, b: bool\nrule: a -> b", implication="material", penalty="log")
