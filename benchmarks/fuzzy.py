@@ -10,14 +10,13 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
-import resource
+import re
 from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import ltn
-import psutil
 import torch
 from torch import Tensor
 
@@ -71,7 +70,7 @@ def clauses(data: Path) -> None:
 
 
 def social_losses(rule: str, people: int) -> dict[str, Loss]:
-    friends = torch.rand(people, people) < 0.05
+    friends = torch.empty(people, people, dtype=torch.bool).bernoulli_(0.05)
     text = f"domain P\noutput smokes[P]: bool\ngiven friends[P, P]: bool\nrule: {RULES[rule]}"
     ours = kcompile.FuzzyLoss(kcompile.compile_text(text), exists="pmean")
     x, y = (ltn.Variable(name, torch.arange(people)) for name in "xy")
@@ -101,15 +100,20 @@ def quantifiers(_: Path) -> None:
             compare(rule, people, *social_losses(rule, people).values(), torch.randn(people))
 
 
+def megabytes(field: str) -> float:
+    """Linux only. getrusage would report the parent's peak, which a child inherits."""
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
 def added_megabytes(side: str) -> float:
     """How far three steps raise a fresh process's peak, once a small case has loaded the code."""
     torch.set_num_threads(1)
     with_gradient(social_losses("smokers", 20)[side], torch.randn(20))()
     step = with_gradient(social_losses("smokers", 2000)[side], torch.randn(2000))
-    before = psutil.Process().memory_info().rss
+    before = megabytes("VmRSS")
     for _ in range(3):
         step()
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 2**20
+    return megabytes("VmHWM") - before
 
 
 def memory(_: Path) -> None:

@@ -55,9 +55,9 @@ class FusedPlan:
 
     def width(self, rows: int) -> int:
         """The rows in a tile. Tiles are equal, and fit the cache where they can."""
-        widest = min(max(_CACHED_NUMBERS // self.slots, _NARROWEST_TILE), kernel.LANES)
+        widest = max(_CACHED_NUMBERS // (self.slots + self.registers), _NARROWEST_TILE)
         width = math.ceil(rows / math.ceil(rows / widest))
-        return width if width == rows else min(math.ceil(width / 32) * 32, kernel.LANES)
+        return width if width == rows else math.ceil(width / 32) * 32
 
     def arguments(self) -> tuple[Any, ...]:
         return (*self.tables, np.empty(self.registers, np.int64))
@@ -70,7 +70,8 @@ class _Fused(torch.autograd.Function):
     ) -> Tensor:
         width, arguments = plan.width(rows), plan.arguments()
         tiles, kept = math.ceil(rows / width), any(ctx.needs_input_grad)
-        size = math.ceil(plan.slots * width / _LINE) * _LINE + plan.registers * kernel.LANES
+        size = math.ceil(plan.slots * width / _LINE) * _LINE
+        size += plan.registers * max(kernel.LANES, width)
         memory = _aligned(np.empty, (tiles if kept else 1) * size, plan.dtype).reshape(-1, size)
         ties = np.zeros(memory.shape, plan.dtype) if plan.has_extremes else memory
         scales = plan.ones if weights is None else weights.numpy(force=True).astype(plan.dtype)

@@ -15,8 +15,8 @@ from numba.extending import register_jitable
 from kcompile_runtime.formulas.plan import Do
 from kcompile_runtime.kernels.jit import jit
 
-LANES = 256
-"""The length of a register."""
+LANES = 512
+"""The length of a register, unless a tile has more rows."""
 
 # How an operand's slot moves from one instance to the next.
 STILL, UNIT, LISTED = range(3)
@@ -226,8 +226,8 @@ def sweep(
     `places` is scratch for where each register's lanes are. Both directions are one function
     because that halves the time to compile them.
     """
-    chunk = LANES // width if width < _ALONE else 1
-    registers, spare = len(memory) - len(places) * LANES, len(memory) - LANES
+    chunk, length = LANES // width if width < _ALONE else 1, max(LANES, width)
+    registers, spare = len(memory) - len(places) * length, len(memory) - length
     for s in range(len(stages)):
         stage = stages[len(stages) - 1 - s if backward else s]
         leaves, steps, summed = stage[LEAVES], stage[INSTRUCTIONS], stage[REDUCTION] == _ADD
@@ -236,14 +236,14 @@ def sweep(
         if backward and not own[leaves, LEARNED]:
             continue
         for k in range(leaves, leaves + steps):
-            places[k] = registers + k * LANES
+            places[k] = registers + k * length
         for outer in range(stage[OUTER]):
             target, move = own[leaves, AT] + 2 * outer, own[leaves, MOVE]
             for first in range(0, stage[INNER], chunk):
                 count = min(chunk, stage[INNER] - first)
                 lanes = count * width
                 for k in range(leaves):
-                    at, to = own[k, AT] + 2 * outer, registers + k * LANES
+                    at, to = own[k, AT] + 2 * outer, registers + k * length
                     places[k] = _gather(memory, index, at, own[k, MOVE], first, count, width, to)
                 for k in range(steps - (backward and summed)):
                     a, b = memory[places[program[k, 1]] :], memory[places[program[k, 2]] :]
@@ -260,15 +260,11 @@ def sweep(
 
                 seed = flows[_gather(flows, index, target, move, first, count, width, spare) :]
                 if not summed:
-                    best = memory[
-                        _gather(memory, index, target, move, first, count, width, spare) :
-                    ]
+                    found = _gather(memory, index, target, move, first, count, width, spare)
+                    best, shares = memory[found:], flows[spare:]
                     tied = ties[_gather(ties, index, target, move, first, count, width, spare) :]
-                    shares = flows[spare:]
                     for j in range(lanes):
-                        shares[j] = (
-                            seed[j] / tied[j] * (numbers[1] if values[j] == best[j] else numbers[0])
-                        )
+                        shares[j] = seed[j] / tied[j] if values[j] == best[j] else numbers[0]
                     seed = shares
                 for k in range(leaves + steps - 1):
                     if places[k] >= registers:

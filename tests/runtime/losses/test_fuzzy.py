@@ -184,6 +184,14 @@ def test_it_is_an_ordinary_module(each_path):
     assert loss(torch.zeros(0, 3)) == 0
 
 
+def test_many_tiles_of_rows():
+    x = torch.randn(20_001, 3, dtype=torch.float64, requires_grad=True)
+    a, b, c = x.sigmoid().unbind(1)
+    results = fuzzy(SIMPLE).truth(x), torch.stack([1 - a + a * b * c, (b / a).clamp_max(1)], 1)
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(it.sum(), x) for it in results))
+
+
 def test_it_follows_the_device():
     loss = fuzzy(SIMPLE, penalty="log").to("meta")
     assert loss(torch.zeros(4, 3, device="meta")).device.type == "meta"
