@@ -106,7 +106,9 @@ def seconds(job: Callable[[], object]) -> float:
 def time_epoch(variables: int) -> None:
     rule_sets = [it.compiled for it in random_formulas(512, variables).rules]
     names = atoms_of(rule_sets[0]).names
-    sparse, dense = (kind(names, torch.zeros(0, 0)) for kind in (LensrEmbedder, DenseLensr))
+    sparse, dense = (
+        kind(names, torch.zeros(0, 0), regularizer=0.1) for kind in (LensrEmbedder, DenseLensr)
+    )
     sparse.initialize([])
     dense.load_state_dict(sparse.state_dict())
     members = [(it, draw_pairs(it, 8)) for it in rule_sets[:32]]
@@ -141,8 +143,8 @@ def time_training() -> None:
 def time_loss(labels: int) -> None:
     rules = kcompile.compile_text(TREE.format(labels))
     losses = {"semantic": kcompile.SemanticLoss(rules)}
-    for encoder, options in (("order", {}), ("lensr", {"regularizer": 0})):
-        embedder = kcompile.train_embedder(rules, encoder=encoder, epochs=1, **options)
+    for encoder in ("order", "lensr"):
+        embedder = kcompile.train_embedder(rules, encoder=encoder, epochs=1)
         losses[encoder] = kcompile.EmbeddingLoss(rules, embedder)
     logits = torch.randn(128, labels)
     timings = race({name: with_gradient(loss, logits) for name, loss in losses.items()})

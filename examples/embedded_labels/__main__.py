@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, one_hot
 
 import kcompile
 from examples.common import Results, example_parser, fit, mlp, percent, split_rows
@@ -21,8 +22,8 @@ from examples.common.data import Rows
 from examples.common.hmc import average_precision, load_hmc
 from kcompile_runtime.embeddings.triplets import auc
 
-WEIGHTS = (0.003, 0.03, 0.3)
-_TOLERATED_DROP = 0.5
+WEIGHTS = (0.3, 1.0, 3.0)
+_TOLERATED_DROP = 1.0
 
 
 def load(folder: Path, out: Path) -> tuple[kcompile.Rules, list[Rows]]:
@@ -44,7 +45,7 @@ def load(folder: Path, out: Path) -> tuple[kcompile.Rules, list[Rows]]:
 def near_misses(rules: kcompile.Rules, valid: Tensor) -> Tensor:
     """Those of some single flips of each row that break the rules."""
     rows = valid.repeat(8, 1)
-    flips = nn.functional.one_hot(torch.randint(rows.shape[1], (len(rows),)), rows.shape[1])
+    flips = one_hot(torch.randint(rows.shape[1], (len(rows),)), rows.shape[1])
     flipped = (rows - flips).abs()
     return flipped[~rules.satisfied(flipped)]
 
@@ -56,15 +57,17 @@ def separation(rules: kcompile.Rules, embedder: kcompile.Embedder[Any], valid: T
 
 
 def train(rows: Rows, logic: nn.Module | None, weight: float, epochs: int, seed: int) -> nn.Module:
+    """A quarter of the rows keep their labels. The logic loss sees the features of all of them."""
     torch.manual_seed(seed)
-    model = mlp(rows[0].shape[1], 256, rows[1].shape[1], dropout=0.5)
+    model = mlp(rows[0].shape[1], 256, rows[1].shape[1], dropout=0.2)
 
     def loss(features: Tensor, labels: Tensor) -> Tensor:
-        logits = model(features)
-        task = nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
-        return task / len(labels) + (weight * logic(logits) if logic else 0)
+        task = binary_cross_entropy_with_logits(model(features), labels, reduction="sum")
+        unlabelled = rows[0][torch.randint(len(rows[0]), (128,))]
+        return task / len(labels) + (weight * logic(model(unlabelled)) if logic else 0)
 
-    fit(model, loss, rows, epochs=epochs, learning_rate=5e-3, one_cycle=True)
+    labelled = split_rows(rows, 0.25)[0]
+    fit(model, loss, labelled, epochs=epochs, batch_size=64, learning_rate=5e-3, one_cycle=True)
     return model
 
 
@@ -79,7 +82,7 @@ def metrics(model: nn.Module, rows: Rows, rules: kcompile.Rules) -> dict[str, fl
 
 def main(argv: Sequence[str] | None = None) -> Results:
     parser = example_parser(
-        "embedded_labels", __doc__, epochs=30, data="requirements_dimacs.txt, or ARFF files"
+        "embedded_labels", __doc__, epochs=50, data="requirements_dimacs.txt, or ARFF files"
     )
     parser.add_argument("--encoder", choices=["order", "lensr"], default="order")
     parser.add_argument("--embedder-epochs", type=int, help="default: the encoder's own")

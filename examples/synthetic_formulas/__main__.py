@@ -33,6 +33,7 @@ METHODS: dict[str, dict[str, Any]] = {
         for typed in (False, True)
         for weight in weights
     },
+    "lensr ddnnf typed lightly regularised": {"encoder": "lensr", "regularizer": 0.001},
 }
 
 

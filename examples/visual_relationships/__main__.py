@@ -15,7 +15,7 @@ import kcompile
 from examples.common import Results, example_parser, fit, mlp, percent
 from examples.visual_relationships.data import LAYOUTS, Relations, Vrd, load_vrd
 
-WEIGHTS = (0.03, 0.3)
+WEIGHTS = (0.1, 1.0)
 
 
 class Network(nn.Module):
@@ -102,7 +102,6 @@ def main(argv: Sequence[str] | None = None) -> Results:
     names = [f"{role}={thing}" for role in ("subject", "object") for thing in data.things]
     lensr = {
         "encoder": "lensr",
-        "regularizer": 0,
         "features": dict(zip(names, by_role, strict=True)),
     }
     chosen: dict[str, float] = {"no logic": 0}

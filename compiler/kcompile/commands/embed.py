@@ -20,7 +20,7 @@ _SETTINGS = (
     ("patience", int, "N", "stop after N epochs without a gain (default: 5)"),
     ("learning-rate", float, "RATE", "default: the encoder's own"),
     ("seed", int, "N", "default: 0"),
-    ("regularizer", float, "WEIGHT", "lensr only (default: 0.1 for ddnnf, else 0)"),
+    ("regularizer", float, "WEIGHT", "lensr only (default: 0)"),
 )
 
 

@@ -68,7 +68,7 @@ class Atoms(nn.Module):
         elements = [it.elements for it in variables]
         widths = np.repeat([it.width for it in variables], elements)
         is_bool = np.repeat([it.kind is Kind.BOOL for it in variables], elements)
-        self.scalars = len(widths)
+        self.scalars, self.has_choices = len(widths), not is_bool.all()
         owners = np.repeat(np.arange(self.scalars), widths)
         self._givens = [(it.elements, it.width, it.kind) for it in variables[len(outputs) :]]
         self.register_buffer("owners", torch.from_numpy(owners), persistent=False)
@@ -94,6 +94,14 @@ class Atoms(nn.Module):
                 values = torch.arange(width, device=parts[at].device)
                 parts[at] = (parts[at].unsqueeze(-1) == values).flatten(1).to(parts[at].dtype)
         return torch.cat(parts, 1).reshape(*scores.shape, len(self.names))
+
+    def normalize(self, true: Tensor, false: Tensor) -> Tensor:
+        """Probabilities from the weight of each atom being true. Only bools read `false`."""
+        totals = true + false
+        if self.has_choices:
+            by_scalar = torch.zeros_like(true).index_add(-1, self.owners, true)
+            totals = torch.where(self.is_bool, totals, by_scalar.index_select(-1, self.owners))
+        return true / totals
 
 
 class Models:

@@ -50,12 +50,10 @@ class LensrEmbedder(Embedder[_Prepared]):
         dimension: int | None = None,
         form: str = "ddnnf",
         typed: bool = True,
-        regularizer: float | None = None,
+        regularizer: float = 0.0,
     ) -> None:
         super().__init__(Vocabulary(names, mixing, _WIDTH), dimension or 100)
         check_choice("form", form, FORMS)
-        if regularizer is None:
-            regularizer = 0.1 if form == "ddnnf" else 0.0
         if not 0 <= regularizer < float("inf"):
             raise InputError(f"regularizer must be a weight of 0 or more, not {regularizer!r}")
         self.form, self.typed, self.regularizer = form, bool(typed), float(regularizer)
@@ -71,7 +69,7 @@ class LensrEmbedder(Embedder[_Prepared]):
         dtype = probabilities.dtype
         signed = torch.where(atoms.is_bool, 2 * probabilities - 1, probabilities)
         leaves = signed.unsqueeze(-1) * vectors.to(dtype)
-        if atoms.scalars < len(atoms.names):
+        if atoms.has_choices:
             sums = leaves.new_zeros((*leaves.shape[:-2], atoms.scalars, _WIDTH))
             leaves = sums.index_add(-2, atoms.owners, leaves)
         features = self.type_features.to(dtype)

@@ -14,12 +14,14 @@ from kcompile_runtime.ir.compiled import Compiled
 
 _Prepared = list[tuple[Models, Tensor]]
 _PULL = 0.3
-_ATOMS_FOR_FULL_PULL = 64
+_ATOMS_FOR_FULL_PULL = 400
 _SEPARATED = 1e-3
+_SHARPNESS = 4
+_UNSHARPENED = 0.125
 
 
 class OrderEmbedder(Embedder[_Prepared]):
-    """q(prediction) is the sum of the atoms' learned vectors, weighted by their probabilities.
+    """q(prediction) is the atoms' learned vectors, weighted by their sharpened probabilities.
 
     q(rules) is the coordinatewise maximum of q over the rules' models, and the distance is
     ‖relu(q(prediction) - q(rules))‖. Whatever the weights, every model is at distance 0. Training
@@ -40,7 +42,10 @@ class OrderEmbedder(Embedder[_Prepared]):
         return distance
 
     def encode(self, probabilities: Tensor, atoms: Atoms, vectors: Tensor) -> Tensor:
-        return probabilities @ vectors.to(probabilities.dtype)
+        # An average of models is at distance 0 even if its likeliest values break a rule, so the
+        # prediction is sharpened first. The part left as it was keeps a gradient when confident.
+        sharp = atoms.normalize(probabilities**_SHARPNESS, (1 - probabilities) ** _SHARPNESS)
+        return sharp.lerp(probabilities, _UNSHARPENED) @ vectors.to(probabilities.dtype)
 
     def prepare(self, rule_sets: Sequence[Compiled]) -> _Prepared:
         find = self.vocabulary.find

@@ -60,7 +60,7 @@ def _change(rows: Tensor, atoms: Atoms, everywhere: Tensor) -> Tensor:
     owners, is_bool = atoms.owners, atoms.is_bool
     values = torch.rand(rows.shape) < 0.5
     values = torch.where(everywhere, values, ~rows)
-    if not is_bool.all():
+    if atoms.has_choices:
         draws = torch.rand(rows.shape, dtype=torch.float64) - (rows & ~everywhere).double()
         highest = draws.scatter_reduce(
             1, owners.expand_as(draws), draws, "amax", include_self=False

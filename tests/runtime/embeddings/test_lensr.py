@@ -97,7 +97,7 @@ def test_the_layers_and_regularisers_equal_their_equations(form, typed):
 
 def test_the_objective_and_its_gradient_equal_the_equations():
     compiled = rule_sets()[0].compiled
-    embedder, graph = untrained(rule_sets()[0]), graph_of(compiled, "ddnnf")
+    embedder, graph = untrained(rule_sets()[0], regularizer=0.1), graph_of(compiled, "ddnnf")
     pairs = draw_pairs(compiled, 6)
     groups = [(atoms_of(compiled), Pairs(pairs.valid[None], pairs.invalid[None]))]
     found = embedder.objective(embedder.prepare([compiled]), groups)

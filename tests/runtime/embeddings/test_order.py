@@ -46,3 +46,15 @@ def test_auc_counts_ordered_pairs_and_half_the_ties():
     valid, invalid = torch.randint(5, (3, 20)).float(), torch.randint(1, 7, (3, 9)).float()
     differences = invalid[:, None] - valid[:, :, None]
     assert auc(valid, invalid) == pytest.approx((differences.sign().mean().item() + 1) / 2)
+
+
+def test_a_prediction_is_its_sharpened_probabilities_times_the_vectors():
+    rules = kcompile.compile_text("output a: bool\noutput n: 0..2\noutput b: bool")
+    embedder, x = untrained(rules, "order"), torch.randn(3, 5).double()
+
+    def probabilities(logits):
+        a, n, b = logits.split([1, 3, 1], 1)
+        return torch.cat([a.sigmoid(), n.softmax(1), b.sigmoid()], 1)
+
+    expected = (7 * probabilities(4 * x) + probabilities(x)) / 8 @ embedder.vocabulary()
+    assert_close(embedder.embed(rules, x), expected)
