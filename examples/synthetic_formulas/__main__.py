@@ -18,10 +18,13 @@ from examples.common import Results, example_parser, figure
 from examples.synthetic_formulas.data import FILES, Formulas, random_formulas, read_formulas
 
 _ROUNDING = 1e-3
+_UNTRAINED = {"epochs": 1, "learning_rate": 1e-12}
 DEFAULT = "order (default)"
 METHODS: dict[str, dict[str, Any]] = {
     DEFAULT: {},
+    "order, untrained": _UNTRAINED,
     "order, 32 coordinates": {"dimension": 32},
+    "order, 32 coordinates, untrained": {"dimension": 32, **_UNTRAINED},
     **{
         f"lensr {form}{' typed' * typed}{' regularised' * bool(weight)}": {
             "encoder": "lensr",
@@ -83,7 +86,7 @@ def blind_guess(train: Formulas) -> Tensor:
 
 
 def draw(embedders: dict[str, kcompile.Embedder[Any]], test: Formulas, path: Path) -> None:
-    """The most balanced test formula: its assignments' distances, and a plane of each space."""
+    """The most balanced test formula: its assignments in a plane of each space."""
     shown = int((test.truth.double().mean(1) - 0.5).abs().argmin())
     truth = test.truth[shown]
     with figure(path, panels=len(embedders)) as panels:
@@ -94,18 +97,15 @@ def draw(embedders: dict[str, kcompile.Embedder[Any]], test: Formulas, path: Pat
                 plane = torch.stack([half.amax(1) for half in offsets.chunk(2, 1)], 1)
                 axes.axhline(0, color="0.8", zorder=0)
                 axes.axvline(0, color="0.8", zorder=0)
-                labels = [
-                    f"largest offset in the {it} half of the coordinates"
-                    for it in ("first", "second")
-                ]
+                labels = [f"largest excess, {it} half of the axes" for it in ("first", "second")]
             else:
                 plane = offsets @ torch.linalg.svd(offsets, full_matrices=False).Vh[:2].T
-                labels = [
-                    f"{it} principal direction from the formula" for it in ("first", "second")
-                ]
+                labels = [f"{it} principal direction" for it in ("first", "second")]
             axes.scatter(0, 0, marker="*", s=400, color="gold", edgecolor="black", label="formula")
-            axes.scatter(*plane[truth].T, s=16, color="C0", label="satisfying")
-            axes.scatter(*plane[~truth].T, marker="x", color="C3", label="violating")
+            axes.scatter(*plane[truth].T, s=16, color="C0", label=f"{truth.sum()} satisfying")
+            axes.scatter(
+                *plane[~truth].T, marker="x", color="C3", label=f"{(~truth).sum()} violating"
+            )
             axes.set(title=method, xlabel=labels[0], ylabel=labels[1])
         panels[0].legend()
 
@@ -135,9 +135,8 @@ def main(argv: Sequence[str] | None = None) -> Results:
                 embedder = kcompile.train_embedder(
                     train.rules,
                     validation=valid.rules,
-                    epochs=arguments.epochs,
                     seed=seed,
-                    **METHODS[method],
+                    **{"epochs": arguments.epochs, **METHODS[method]},
                 )
                 found = distances(embedder, valid)
                 threshold = best_threshold(found, valid.truth)

@@ -51,7 +51,7 @@ def metrics(scores: Tensor, rows: Relations, rules: kcompile.Rules) -> dict[str,
 def train(
     data: Vrd, logic: nn.Module | None, weight: float, epochs: int, seed: int
 ) -> tuple[Network, float]:
-    """The network, and its top-5 recall on validation data."""
+    """The network, and its top-1 plus top-5 recall on validation data."""
     torch.manual_seed(seed)
     model = Network(data)
 
@@ -69,7 +69,7 @@ def train(
         batch_size=256,
         learning_rate=5e-3,
         one_cycle=True,
-        score=lambda: recall(model(data.valid), data.valid, 5),
+        score=lambda: sum(recall(model(data.valid), data.valid, top) for top in (1, 5)),
     )
     return model, max(history)
 

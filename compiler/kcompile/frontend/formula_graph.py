@@ -85,7 +85,7 @@ class _Graph:
         if isinstance(formula, tuple):
             return self._test(*formula)
         if isinstance(formula, Junction):
-            children = [self.add(it) for it in (*formula.literals, *formula.nodes)]
+            children = [*map(self.add, formula.literals), *map(self.add, formula.nodes)]
             return self.gate(NodeType.OR if formula.is_or else NodeType.AND, children)
         if isinstance(formula, Iff):
             sides = [self.add(formula.left), self.add(formula.right)]

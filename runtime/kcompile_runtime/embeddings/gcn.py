@@ -97,14 +97,13 @@ class TypedConvolution(nn.Module):
         )
 
     def weights(self, dtype: torch.dtype) -> tuple[Tensor, ...]:
-        """W for each node type."""
+        """W for each node type, in their order."""
         return self.weight.to(dtype).expand(len(NodeType), -1, -1).unbind()
 
     def forward(self, z: Tensor, batch: GraphBatch) -> Tensor:
         by_type = zip(z.split(batch.counts), self.weights(z.dtype), strict=True)
-        spread: Tensor = _Spread.apply(
-            torch.cat([part @ weight for part, weight in by_type]), batch
-        )
+        messages = torch.cat([part @ weight for part, weight in by_type])
+        spread: Tensor = _Spread.apply(messages, batch)  # type: ignore[no-untyped-call]
         return spread
 
 
@@ -119,11 +118,11 @@ def convolve_assignment(
     degree = leaves.shape[-2] + 2
     across = 1 / math.sqrt(3 * degree)
     for layer in layers:
-        weights = layer.weights(leaves.dtype)
-        hubs = conjunction @ weights[NodeType.AND] + whole @ weights[NodeType.GLOBAL]
-        whole = across * leaves.sum(-2) @ weights[NodeType.LEAF] + hubs / degree
+        of_global, of_leaf, of_and, *_ = layer.weights(leaves.dtype)
+        hubs = conjunction @ of_and + whole @ of_global
+        whole = across * leaves.sum(-2) @ of_leaf + hubs / degree
         if layer is not layers[-1]:
-            own = leaves @ (weights[NodeType.LEAF] / 3)
+            own = leaves @ (of_leaf / 3)
             leaves = own.add_(across * hubs.unsqueeze(-2)).relu_()
             conjunction = whole = whole.relu()
     return whole

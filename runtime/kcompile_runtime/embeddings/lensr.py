@@ -72,10 +72,8 @@ class LensrEmbedder(Embedder[_Prepared]):
         if atoms.has_choices:
             sums = leaves.new_zeros((*leaves.shape[:-2], atoms.scalars, _WIDTH))
             leaves = sums.index_add(-2, atoms.owners, leaves)
-        features = self.type_features.to(dtype)
-        return convolve_assignment(
-            list(self.layers), leaves, features[NodeType.AND], features[NodeType.GLOBAL]
-        )
+        of_global, _, of_and, *_ = self.type_features.to(dtype)
+        return convolve_assignment(list(self.layers), leaves, of_and, of_global)
 
     def prepare(self, rule_sets: Sequence[Compiled]) -> _Prepared:
         """The graphs, and each node's row among the types' features and then the names' vectors."""

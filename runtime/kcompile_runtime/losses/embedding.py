@@ -60,7 +60,9 @@ class EmbeddingLoss(RuleLoss):
 
     def forward(self, x: Tensors, given: Given = None, which: Tensor | None = None) -> Tensor:
         probabilities = self.atoms.probabilities(self.rules, x, given, self.inputs)
-        with torch.autocast(probabilities.device.type, enabled=False):
+        # Half precision would round valid assignments away from distance 0.
+        device = "cpu" if probabilities.is_meta else probabilities.device.type
+        with torch.autocast(device, enabled=False):
             embedded = self.embedder.encode(probabilities, self.atoms, self.vectors)
             centers = self._centers(which, embedded.shape[:-1]).to(embedded.dtype)
             return self.reduce(self.embedder.distance(centers, embedded))
