@@ -6,8 +6,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from kcompile_runtime.errors import printable as printable
-
 _DELAY_SECONDS = 0.5
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
 
