@@ -6,6 +6,7 @@ import subprocess
 import sys
 import termios
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
@@ -159,7 +160,9 @@ def test_a_terminal_shows_progress_and_ctrl_c_stops_it(folder):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
     command = [sys.executable, "-m", "kcompile", "latin.kr", "-o", "c.pt"]
-    with subprocess.Popen(command, stderr=terminal) as process:
+    # A shell's background job inherits an ignored SIGINT.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=terminal, preexec_fn=heed_ctrl_c) as process:
         os.close(terminal)
         shown = b""
         while b"%|" not in shown:
