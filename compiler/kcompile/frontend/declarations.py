@@ -188,8 +188,8 @@ class Declarations:
 
     def _type(self, node: Node, source: Source) -> tuple[Kind, Domain | None]:
         if getattr(node, "data", None) == "index" and node.children[0] in tuple(_TYPES):
-            hint = "write the size after the name, as in 'output x[3]: bool'"
-            raise SourceError("a type takes no size", source.span(node), hint)
+            advice = "write the size after the name, as in 'output x[3]: bool'"
+            raise SourceError("a type takes no size", source.span(node), advice)
         meaning = self._check(node, source)
         if isinstance(meaning, Word) and meaning.text in _TYPES:
             return _TYPES[meaning.text], None
