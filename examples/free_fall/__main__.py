@@ -17,7 +17,7 @@ PIXELS, METRES = 24, 4.0
 
 
 def film_throws(count: int) -> tuple[Tensor, Tensor]:
-    """Noisy frames `[throws, FRAMES, PIXELS, PIXELS]` with a lamp in view, and the true heights."""
+    """Noisy frames `[throws, FRAMES, PIXELS, PIXELS]` with a patch of glare, and the heights."""
 
     def uniform(low: float, high: float) -> Tensor:
         return torch.empty(count, 1).uniform_(low, high)
@@ -30,8 +30,8 @@ def film_throws(count: int) -> tuple[Tensor, Tensor]:
     time = (torch.arange(FRAMES) - (FRAMES - 1) / 2) * SECONDS_APART
     height = uniform(1.5, 3.3) + uniform(-2, 2) * time - 9.8 * time.square() / 2
     ball = spot(uniform(1, 3) + uniform(-2, 2) * time, height, 0.25)
-    lamp = 0.4 * spot(uniform(0, METRES), uniform(0, METRES), 0.6)
-    return ball + lamp + 0.05 * torch.randn_like(ball), height
+    glare = 0.4 * spot(*(METRES * torch.rand(2, count, FRAMES)), 0.6)
+    return ball + glare + 0.05 * torch.randn_like(ball), height
 
 
 class Height(nn.Module):

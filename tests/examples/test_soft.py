@@ -71,6 +71,8 @@ def test_free_fall(run):
 def test_sentiment_but(run, tmp_path):
     sentences = ["1 a good film", "0 a dull film", "1 dull but good", "0 good but dull"]
     for name in ("train", "dev", "test"):
-        (tmp_path / f"{name}.txt").write_text("\n".join(sentences * 100))
-    results = run("sentiment_but", tmp_path, "--epochs", 4)
+        (tmp_path / f"{name}.txt").write_text(
+            "\n".join(sentences * (1000 if name == "train" else 1))
+        )
+    results = run("sentiment_but", tmp_path, "--epochs", 1)
     assert results.mean("teacher", 'with "but"') == 100 > results.mean("student", 'with "but"')

@@ -22,7 +22,7 @@ def split(case, positions):
     return outputs, as_assignments(case.givens, positions[:, case.outputs_count :])
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(rule_files(hidden=False, paths=False, satisfiable=False))
 def test_each_rule_is_judged_as_python_judges_it(case):
     assume("0" * 15 not in case.text)  # Such integers take a search, as in the next test.

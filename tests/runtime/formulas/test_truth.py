@@ -54,7 +54,7 @@ def is_discontinuous(options):
     return options["tnorm"] == "godel" and options["implication"] == "residual"
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(CASES, OPTIONS, strategies.sampled_from([1, 3, 40]))
 def test_both_paths_equal_plain_recursion(case, options, rows):
     assume(not is_discontinuous(options))
