@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate
 
-from kcompile.backends.builder import TRUE, CircuitBuilder, bits
+from kcompile.backends.builder import CircuitBuilder, bits
+from kcompile.backends.one_hot import one_hot_gates
 from kcompile.budget import Budget
 from kcompile.cnf.flatten import gates_of
 from kcompile_runtime.ir.circuit import Circuit
@@ -24,7 +24,7 @@ def boolean_circuit(circuit: Circuit, one_hot: Sequence[bool], budget: Budget) -
     column = 0
     for size, hot in zip(sizes, one_hot, strict=True):
         if hot:
-            values = _one_hot_values(builder, range(column, column + size))
+            values = one_hot_gates(builder, range(column, column + size))
             scopes += [1 << len(any_value)] * size
             any_value.append(builder.disjoin(values))
         else:
@@ -51,15 +51,3 @@ def boolean_circuit(circuit: Circuit, one_hot: Sequence[bool], budget: Budget) -
             nodes.append(builder.conjoin([nodes[part] for part in parts]))
         scopes.append(scope)
     return builder.circuit(padded(-1, (1 << len(any_value)) - 1))
-
-
-def _one_hot_values(builder: CircuitBuilder, columns: range) -> list[int]:
-    """For each column, that it alone is true. Shared runs of false ones keep this linear."""
-
-    def extend(run: int, column: int) -> int:
-        return builder.conjoin([run, builder.leaf(column, 0)])
-
-    before = list(accumulate(columns[:-1], extend, initial=TRUE))
-    after = list(accumulate(columns[:0:-1], extend, initial=TRUE))[::-1]
-    parts = zip(before, (builder.leaf(column, 1) for column in columns), after, strict=True)
-    return list(map(builder.conjoin, parts))
