@@ -7,6 +7,7 @@ are many rows or many instances. Operands that already lie in order are used in 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -33,9 +34,10 @@ _BLOCK = 16
 _ALONE = 32
 
 Array = Any
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 # Nothing here allocates, and counting references to slices would cost more than the loops.
-_helper = register_jitable(error_model="numpy", forceinline=True, _nrt=False)
-_reassociating = register_jitable(fastmath={"reassoc", "nsz"}, _nrt=False)
+_helper: Decorator = register_jitable(error_model="numpy", forceinline=True, _nrt=False)
+_reassociating: Decorator = register_jitable(fastmath={"reassoc", "nsz"}, _nrt=False)
 
 
 def _entry(function: Any) -> Any:
@@ -147,16 +149,16 @@ def _sum(values: Array, total: Any) -> Any:
 
 
 @_helper
-def _slot(index: Array, at: int, move: int, instance: int) -> int:
+def _slot(index: Array, at: int, move: int, instance: int) -> Any:
     if move == LISTED:
-        return index[at] + index[index[at + 1] + instance]  # type: ignore[no-any-return]
-    return index[at] + move * instance  # type: ignore[no-any-return]
+        return index[at] + index[index[at + 1] + instance]
+    return index[at] + move * instance
 
 
 @_helper
 def _gather(
     memory: Array, index: Array, at: int, move: int, first: int, count: int, width: int, to: int
-) -> int:
+) -> Any:
     """Where the operand's lanes are: in place, or else copied to the register at `to`."""
     if move == UNIT or count == 1:
         return _slot(index, at, move, first) * width
