@@ -50,8 +50,13 @@ class Box(NamedTuple):
     def at(self, rows: Tensor) -> Box:
         return Box(self.low.index_select(0, rows), self.high.index_select(0, rows))
 
-    def meet(self, other: Box) -> Box:
-        return Box(torch.maximum(self.low, other.low), torch.minimum(self.high, other.high))
+    def meet(self, other: Box, leak: float = 0.0) -> Box:
+        """The intersection. The faces that do not bound it get `leak` times its gradient."""
+        low, high = torch.maximum(self.low, other.low), torch.minimum(self.high, other.high)
+        if not leak:
+            return Box(low, high)
+        below, above = self.low + other.low - low, self.high + other.high - high
+        return Box(low + leak * (below - below.detach()), high + leak * (above - above.detach()))
 
     def shortest_side(self) -> Tensor:
         return (self.high - self.low).amin(-1)
@@ -147,9 +152,9 @@ class BoxEmbedding(nn.Module):
     def forward(self) -> Tensor:
         return sum(self.losses().values(), self.low[:0].sum())
 
-    def _losses(self, boxes: Box) -> dict[str, Tensor]:
+    def _losses(self, boxes: Box, leak: float = 0.0) -> dict[str, Tensor]:
         losses = {}
-        for form, (inner, outer, vacant) in self._claims(boxes):
+        for form, (inner, outer, vacant) in self._claims(boxes, leak):
             loss = -inner.log_share_in(outer)
             if vacant is not None:
                 overlap = functional.relu(inner.shortest_side() + _GAP) / _TEMPERATURE
@@ -170,11 +175,11 @@ class BoxEmbedding(nn.Module):
     def is_model(self) -> bool:
         return not any(self.violations().values())
 
-    def _claims(self, boxes: Box) -> Iterator[tuple[str, _Claim]]:
+    def _claims(self, boxes: Box, leak: float = 0.0) -> Iterator[tuple[str, _Claim]]:
         for form in self.forms:
-            yield form, self._claim(form, boxes, getattr(self, f"_{form}"))
+            yield form, self._claim(form, boxes, getattr(self, f"_{form}"), leak)
 
-    def _claim(self, form: str, boxes: Box, columns: Tensor) -> _Claim:
+    def _claim(self, form: str, boxes: Box, columns: Tensor, leak: float = 0.0) -> _Claim:
         first, second, last = columns[0], columns[1], columns[-1]
         universe = Box(boxes.low[0], boxes.high[0])
         if form in ("subclass", "instance"):
@@ -189,11 +194,11 @@ class BoxEmbedding(nn.Module):
             inner = self._image(second, inner) if form == "chain" else inner
             return _Claim(_side_by_side(inner), _side_by_side(self._image(last, start)))
         if form == "exists_left":
-            inner = self._preimage(first, boxes.at(second)).meet(universe)
+            inner = self._preimage(first, boxes.at(second)).meet(universe, leak)
         elif form == "range":
-            inner = self._image(first, universe).meet(universe)
+            inner = self._image(first, universe).meet(universe, leak)
         else:
-            inner = boxes.at(first).meet(boxes.at(second))
+            inner = boxes.at(first).meet(boxes.at(second), leak)
         return _Claim(inner, boxes.at(last), self.empty[last] | (form == "disjoint"))
 
     def _maps(self, roles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -210,11 +215,15 @@ class BoxEmbedding(nn.Module):
         scale, low, high = self._maps(roles)
         return Box((box.low - high) / scale, (box.high - low) / scale)
 
-    def fit(self, steps: int = 300, learning_rate: float = 0.1, contrast: float = 0.1) -> float:
+    def fit(
+        self, steps: int = 300, learning_rate: float = 0.1, contrast: float = 0.1, leak: float = 0.0
+    ) -> float:
         """Train with Adam, and return the loss. Training ends early once the boxes are a model.
 
         Equal boxes satisfy every inclusion and tell nothing. So for most of the steps, random pairs
-        of classes are pushed out of each other with the weight `contrast`.
+        of classes are pushed out of each other with the weight `contrast`. A face of an
+        intersection that hides behind another has no gradient, which can trap training; for the
+        first third of the steps it gets a fading share, which starts at `leak`.
         """
         optimizer = torch.optim.Adam(self.parameters(), learning_rate, (0.9, 0.99), fused=True)
         with torch.enable_grad():
@@ -223,7 +232,8 @@ class BoxEmbedding(nn.Module):
                 if not contrasting and (steps - step) % 20 == 1 and self._settle():
                     break
                 boxes = self.corners()
-                loss = sum(self._losses(boxes).values(), self.low[:0].sum())
+                fading = leak * max(0.0, 1 - 3 * step / steps)
+                loss = sum(self._losses(boxes, fading).values(), self.low[:0].sum())
                 if contrasting:
                     loss = loss + contrast * self._contrast(boxes)
                 optimizer.param_groups[0]["lr"] = learning_rate * (1 - step / steps)
@@ -312,7 +322,10 @@ class BoxEmbedding(nn.Module):
             axes = require("matplotlib.pyplot", "plot").subplots()[1]
         rows = self._find([*self.classes, *self.individuals] if names is None else names)
         rows = rows[~self.empty[rows]]
-        lows, highs = (corner.tolist() for corner in self.corners().at(rows))
+        boxes = self.corners()
+        lows, highs = (corner.tolist() for corner in boxes.at(rows))
+        width, height = (boxes.high[0] - boxes.low[0]).tolist()
+        labelled: list[tuple[float, float]] = []
         for at, row in enumerate(rows.tolist()):
             (left, bottom), (right, top), name = lows[at], highs[at], self.concepts[row]
             color = "black" if is_nominal(name) else f"C{at % 10}"
@@ -322,7 +335,12 @@ class BoxEmbedding(nn.Module):
             else:
                 xs, ys = [left, right, right, left], [bottom, bottom, top, top]
                 axes.fill(xs, ys, facecolor=(color, 0.08), edgecolor=color)
-            place = {"xytext": (3, -3), "textcoords": "offset points", "va": "top"}
+            # Nested boxes often share a corner, so their names go one below the other.
+            near = sum(
+                abs(x - left) < width / 9 and abs(y - top) < height / 25 for x, y in labelled
+            )
+            labelled.append((left, top))
+            place = {"xytext": (3, -3 - 11 * near), "textcoords": "offset points", "va": "top"}
             axes.annotate(short_name(name), (left, top), color=color, parse_math=False, **place)
         return axes
 

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from xml.parsers.expat import ErrorString
 
 from kcompile.frontend.tables import clean_text, read_bytes, read_text
-from kcompile_runtime.errors import LimitError, SourceError, Span
+from kcompile_runtime.errors import LimitError, SourceError, Span, printable
 from kcompile_runtime.extras import require
 from kcompile_runtime.files import FilePath
 
@@ -52,8 +52,7 @@ def read_triples(path: FilePath) -> Triples:
         if turtle and error.lineno:
             span = Span(file, error.lineno, error.offset or 0, text.split("\n")[error.lineno - 1])
         cause = re.sub(r"^Parser error (at|between) [^:]*: ", "", error.msg)
-        cause = "".join(it if it.isprintable() else ascii(it)[1:-1] for it in cause)
-        raise SourceError(f"not valid {syntax.name}: {cause}", span) from None
+        raise SourceError(f"not valid {syntax.name}: {printable(cause)}", span) from None
     return {subject: {key: list(it) for key, it in at.items()} for subject, at in triples.items()}
 
 
