@@ -135,8 +135,14 @@ for seed in range(40):
 
 def test_running_out_names_the_costly_rule():
     text = "output a, b: bool output x[40]: 1..40 rule easy: a -> b rule hard: all_different(x)"
+
+    def run_out_on_the_hard_rule(stage, _):
+        if stage == "compiling" and list(budget.costly) == [1]:
+            budget.seconds = 0
+
+    budget = Budget(on_progress=run_out_on_the_hard_rule)
     with pytest.raises(LimitError, match=r"while compiling; the costly rules are .*hard") as caught:
-        circuit_of(text, budget=Budget(seconds=1.5))
+        circuit_of(text, budget=budget)
     assert "easy" not in caught.value.cause
 
 
