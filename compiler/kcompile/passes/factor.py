@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from heapq import heapify, heappop, heappush
 
-from kcompile.backends.builder import CircuitBuilder
+from kcompile.backends.builder import TRUE, CircuitBuilder
 from kcompile.backends.work import Built, checked
 from kcompile.budget import Budget
 from kcompile.passes.flatten import flat_gates
@@ -38,7 +38,8 @@ def _sum(result: CircuitBuilder, terms: list[list[int]], nesting: int) -> int:
     holders: dict[int, list[int]] = {}
     for index, term in enumerate(terms):
         for node in term:
-            holders.setdefault(node, []).append(index)
+            if node != TRUE:  # What factoring folds to true can stand twice in a term.
+                holders.setdefault(node, []).append(index)
     heap = [(-len(held), -node) for node, held in holders.items() if len(held) > 1]
     heapify(heap)
     left = dict(enumerate(terms))
