@@ -1,21 +1,19 @@
-"""Coverage-guided fuzzing of the circuit file's loader. It needs atheris.
-
-    python -m tests.fuzz.artifacts CORPUS_FOLDER -max_total_time=600
+"""Fuzzes the circuit file's loader, and runs what it accepts in the kernel.
 
 An input is a list of edits to a good file: to its bytes, or to its content and arrays under a
-right checksum. Loading may raise only `KCompileError`, and what loads must run in the kernel.
+right checksum.
 """
 
 import json
-import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import atheris
 import numpy as np
 import torch
 
-with atheris.instrument_imports(include=["kcompile_runtime.ir", "kcompile_runtime.artifact"]):
+from tests.fuzz.harness import fuzz, instrumented
+
+with instrumented():
     import kcompile_runtime.artifact  # noqa: F401
 
 import kcompile
@@ -62,25 +60,14 @@ def write_edited(path, data):
     write_container(path, "circuit", 1, content, arrays)
 
 
-def load(path, data):
-    write_edited(path, atheris.FuzzedDataProvider(data))
-    try:
-        rules = kcompile.load(path)
-    except kcompile.KCompileError as error:
-        str(error)
-        return
+def load(folder, data):
+    write_edited(folder / "circuit.pt", atheris.FuzzedDataProvider(data))
+    rules = kcompile.load(folder / "circuit.pt")
     repr(rules)
     for evaluator in rules.evaluators:
         for task in (Task.LOG_PROB, Task.PREDICT):
             evaluator.run("numba", Job(task, "logits", torch.zeros(3, evaluator.columns)))
 
 
-def main():
-    Path(sys.argv[1]).mkdir(exist_ok=True)
-    with TemporaryDirectory() as folder:
-        atheris.Setup(sys.argv, lambda data: load(Path(folder) / "circuit.pt", data))
-        atheris.Fuzz()
-
-
 if __name__ == "__main__":
-    main()
+    fuzz(load)

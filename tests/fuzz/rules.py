@@ -1,19 +1,14 @@
-"""Fuzz the parser and the checker: `python -m tests.fuzz.fuzz_rules CORPUS [libFuzzer flags]`.
-
-Needs atheris. Any text must give a valid program or a KCompileError.
-"""
+"""Fuzzes the parser and the checker. Any text must give a valid program or a KCompileError."""
 
 import random
 import re
-import sys
-import tempfile
-from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["kcompile", "kcompile_runtime"]):
+from tests.fuzz.harness import fuzz, instrumented
+
+with instrumented():
     from kcompile.frontend.program import parse_program
-    from kcompile_runtime.errors import KCompileError
     from kcompile_runtime.ir.compiled import Compiled
     from kcompile_runtime.ir.verify import verify
 
@@ -63,29 +58,14 @@ def mutate(data, max_size, seed):
     return text.encode()[:max_size]
 
 
-def try_one(data, folder):
+def attempt(folder, data):
+    for name, content in FILES.items():
+        if not (folder / name).exists():
+            (folder / name).write_text(content)
     text = data.decode("utf-8", "ignore")
-    if LEAVES_THE_FOLDER.search(text):
-        return
-    try:
-        program = parse_program(text, folder=folder)
-    except KCompileError as error:
-        str(error)
-    else:
-        verify(Compiled(program))
-
-
-def main():
-    corpus = Path(sys.argv[1])
-    corpus.mkdir(parents=True, exist_ok=True)
-    for number, seed in enumerate(seeds()):
-        (corpus / f"seed-{number}").write_text(seed)
-    with tempfile.TemporaryDirectory() as folder:
-        for name, content in FILES.items():
-            Path(folder, name).write_text(content)
-        atheris.Setup(sys.argv, lambda data: try_one(data, folder), custom_mutator=mutate)
-        atheris.Fuzz()
+    if not LEAVES_THE_FOLDER.search(text):
+        verify(Compiled(parse_program(text, folder=folder)))
 
 
 if __name__ == "__main__":
-    main()
+    fuzz(attempt, [seed.encode() for seed in seeds()], custom_mutator=mutate)

@@ -1,18 +1,10 @@
-"""Fuzz the DIMACS, table and list readers: `python -m tests.fuzz.fuzz_readers CORPUS [flags]`.
+"""Fuzzes the DIMACS, table and list readers. The first byte chooses the reader."""
 
-Needs atheris. The first byte chooses the reader, and the rest is the file.
-"""
+from tests.fuzz.harness import fuzz, instrumented
 
-import sys
-import tempfile
-from pathlib import Path
-
-import atheris
-
-with atheris.instrument_imports(include=["kcompile", "kcompile_runtime"]):
+with instrumented():
     from kcompile.frontend.program import parse_program, read_program
     from kcompile.frontend.tables import read_table
-    from kcompile_runtime.errors import KCompileError
     from kcompile_runtime.ir.compiled import Compiled
     from kcompile_runtime.ir.verify import verify
 
@@ -37,24 +29,12 @@ def read(choice, path):
         raise AssertionError("the rows differ in width")
 
 
-def try_one(data, path):
+def attempt(folder, data):
     if data:
-        path.write_bytes(data[1:])
-        try:
-            read(data[0] % (len(USES) + 2), path)
-        except KCompileError as error:
-            str(error)
-
-
-def main():
-    corpus = Path(sys.argv[1])
-    corpus.mkdir(parents=True, exist_ok=True)
-    for choice, sample in enumerate([*(sample for _, sample in USES), DIMACS, TABLE]):
-        (corpus / f"seed-{choice}").write_bytes(bytes([choice]) + sample.encode())
-    with tempfile.TemporaryDirectory() as folder:
-        atheris.Setup(sys.argv, lambda data: try_one(data, Path(folder, "data.cnf")))
-        atheris.Fuzz()
+        (folder / "data.cnf").write_bytes(data[1:])
+        read(data[0] % (len(USES) + 2), folder / "data.cnf")
 
 
 if __name__ == "__main__":
-    main()
+    samples = [*(sample for _, sample in USES), DIMACS, TABLE]
+    fuzz(attempt, [bytes([choice]) + sample.encode() for choice, sample in enumerate(samples)])
