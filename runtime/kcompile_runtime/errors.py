@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from math import inf
+from numbers import Integral, Real
 from typing import NamedTuple
 
 _EXCERPT_WIDTH = 100
@@ -99,3 +101,25 @@ def check_choice(option: str, value: object, choices: Iterable[str]) -> None:
             f"{option} must be one of {listing(map(repr, allowed))}, not {value!r}",
             hint=did_you_mean(str(value), allowed),
         )
+
+
+def check_count(option: str, value: object, least: int = 1, most: float = inf) -> int:
+    """A keyword's value as an `int`, unless it is no whole number within these bounds."""
+    if not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InputError(f"{option} must be a whole number {_bounds(least, most)}, not {value!r}")
+    return int(value)
+
+
+def check_number(
+    option: str, value: object, least: int = 0, most: float = inf, *, above: bool = False
+) -> float:
+    """The same for a finite `float`. With `above`, it may not be `least` itself."""
+    number = float(value) if isinstance(value, Real) else inf
+    if number == inf or not least <= number <= most or (above and number == least):
+        bounds = f"above {least}" if above else _bounds(least, most)
+        raise InputError(f"{option} must be a finite number {bounds}, not {value!r}")
+    return number
+
+
+def _bounds(least: int, most: float) -> str:
+    return f"of at least {least}" if most == inf else f"from {least} to {most:,}"

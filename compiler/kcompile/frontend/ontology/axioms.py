@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
 from hashlib import blake2b
 from itertools import combinations
@@ -46,8 +46,10 @@ class Ontology:
     A key is a digest of the expression, so nothing depends on the file's order or blank nodes.
     """
 
-    def __init__(self, file: str) -> None:
+    def __init__(self, file: str, check: Callable[[], None]) -> None:
         self.file = file
+        self.check = check
+        """Raises when the time or memory for reading is spent."""
         self.classes: set[str] = set()
         self.expressions: dict[str, Expression] = {}
         self.axioms: list[Axiom] = []
@@ -62,6 +64,7 @@ class Ontology:
         self.left_out: Counter[str] = Counter()
 
     def build(self, shape: Shape, args: Sequence[str] = (), role: str = "") -> str:
+        self.check()
         key = ANONYMOUS + digest([shape, role, *args])
         self.expressions[key] = Expression(shape, tuple(args), role)
         return key

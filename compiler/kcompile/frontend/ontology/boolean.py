@@ -30,6 +30,7 @@ class Theory:
 
     def add(self, left: str, right: str, line: int = 0) -> None:
         ontology = self.ontology
+        ontology.check()
         lowers, uppers = ontology.parts(left, Shape.OR), ontology.parts(right, Shape.AND)
         if len(lowers) > 1 and len(uppers) > 1:
             lowers, uppers = (left,), (right,)
@@ -65,7 +66,7 @@ class Theory:
     def project(self, kept: list[str]) -> tuple[Theory, list[str]]:
         """What this entails about the kept classes, and the other concepts that it still needs."""
         numbers = {name: number for number, name in enumerate(kept, 1)}
-        clauses = eliminate(self._clauses(numbers), len(kept))
+        clauses = eliminate(self._clauses(numbers), len(kept), self.ontology.check)
         names, ontology, projected = ["", *numbers], self.ontology, Theory(self.ontology)
         extra = sorted({abs(it) for clause in clauses for it in clause if abs(it) > len(kept)})
         for number in extra:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 Clause = frozenset[int]
 
@@ -13,12 +13,12 @@ _SPARE_PAIRS = 100_000
 _ANY_SUBSUMER = 200
 
 
-def eliminate(clauses: Iterable[Clause], kept: int) -> list[Clause]:
+def eliminate(clauses: Iterable[Clause], kept: int, check: Callable[[], None]) -> list[Clause]:
     """Clauses with the same models over the variables 1 to `kept`, the others being free to choose.
 
     A variable whose removal would multiply the clauses stays.
     """
-    store = _Store()
+    store = _Store(check)
     for clause in clauses:
         store.add(clause)
     variables = {abs(literal) for literal in store.containing if abs(literal) > kept}
@@ -40,14 +40,15 @@ def eliminate(clauses: Iterable[Clause], kept: int) -> list[Clause]:
         for other in {abs(literal) for clause in old for literal in clause} & variables:
             heapq.heappush(queue, (store.growth(other), other))
     left = sorted(store.clauses, key=lambda it: (len(it), sorted(it)))
-    store = _Store()
+    store = _Store(check)
     for clause in left:
         store.add(clause)
     return [clause for clause in left if clause in store.clauses]
 
 
 class _Store:
-    def __init__(self) -> None:
+    def __init__(self, check: Callable[[], None]) -> None:
+        self.check = check
         self.clauses: set[Clause] = set()
         self.containing: defaultdict[int, set[Clause]] = defaultdict(set)
 
@@ -57,6 +58,7 @@ class _Store:
 
     def add(self, clause: Clause) -> None:
         """Keep the clause, unless it always holds or a quick look finds one that implies it."""
+        self.check()
         if any(-it in clause or frozenset({it}) in self.clauses for it in clause):
             return
         if len(clause) > 2:

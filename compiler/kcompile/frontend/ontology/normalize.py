@@ -18,6 +18,7 @@ def normalize(ontology: Ontology, axioms: Iterable[Axiom]) -> NormalForms:
     normalizer = _Normalizer(ontology)
     for axiom in axioms:
         for left, right in axiom.inclusions:
+            ontology.check()
             normalizer.include(left, right)
     for role, concept in ontology.ranges:
         normalizer.forms["range"].add((role, normalizer.upper(concept)))

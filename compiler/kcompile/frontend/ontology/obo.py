@@ -10,7 +10,6 @@ from kcompile.frontend.ontology.axioms import Ontology, Shape
 from kcompile.frontend.tables import read_text
 from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.extras import require
-from kcompile_runtime.files import FilePath
 from kcompile_runtime.ontology.forms import BOTTOM, TOP, is_class, nominal
 
 # The tags that bear on logic, and how many names each takes. The rest are never parsed.
@@ -43,10 +42,11 @@ class _Clause(NamedTuple):
 _Frames = dict[str, list[_Clause]]
 
 
-def read_obo(path: FilePath) -> Ontology:
-    ontology = Ontology(str(path))
+def read_obo(ontology: Ontology) -> None:
+    """Add the axioms of the ontology's file."""
     frames: dict[str, _Frames] = {"term": {}, "typedef": {}, "instance": {}}
-    for kind, line, clauses in _stanzas(path, ontology):
+    for kind, line, clauses in _stanzas(ontology):
+        ontology.check()
         if kind not in frames:
             ontology.left_out["unknown stanza"] += kind != "header"
             continue
@@ -65,10 +65,9 @@ def read_obo(path: FilePath) -> Ontology:
         reader.read_role(role, clauses)
     for individual, clauses in frames["instance"].items():
         reader.read_individual(nominal(individual), clauses)
-    return ontology
 
 
-def _stanzas(path: FilePath, ontology: Ontology) -> Iterator[tuple[str, int, list[_Clause]]]:
+def _stanzas(ontology: Ontology) -> Iterator[tuple[str, int, list[_Clause]]]:
     """Each stanza's kind, first line and logical clauses. A flag that is false is no clause."""
     parse_tag_line = require("obonet.read", "ontology").parse_tag_line
     kind, start = "header", 1
@@ -78,7 +77,7 @@ def _stanzas(path: FilePath, ontology: Ontology) -> Iterator[tuple[str, int, lis
         return SourceError(cause, Span(ontology.file, number, 1, text))
 
     continued = False
-    for number, raw in enumerate(read_text(path).split("\n"), 1):
+    for number, raw in enumerate(read_text(ontology.file).split("\n"), 1):
         text = raw.strip()
         skipped, continued = continued, text.endswith("\\") and not text.endswith("\\\\")
         tag, colon, _ = text.partition(":")
@@ -130,6 +129,7 @@ class _Reader:
                 if clause.tag == "alt_id" and clause.names[0] not in terms:
                     ontology.aliases[clause.names[0]] = term
         for term, clauses in terms.items():
+            ontology.check()
             if _has(clauses, "is_obsolete"):
                 successors = (it.names[0] for it in clauses if it.tag == "replaced_by")
                 ontology.retired[term] = next(successors, None)

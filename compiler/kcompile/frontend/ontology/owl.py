@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from kcompile.frontend.ontology.axioms import Ontology, Shape, digest
 from kcompile.frontend.ontology.triples import OWL, RDF, Triples, read_triples, text_of
 from kcompile_runtime.errors import LimitError, SourceError, Span
-from kcompile_runtime.files import FilePath
 from kcompile_runtime.ontology.forms import ANONYMOUS, BOTTOM, TOP, nominal
 
 MAX_NESTING = 64
@@ -37,10 +36,9 @@ _ROLE_PREDICATES = frozenset(
 )
 
 
-def read_owl(path: FilePath) -> Ontology:
-    reader = _Reader(read_triples(path), Ontology(str(path)))
-    reader.read()
-    return reader.ontology
+def read_owl(ontology: Ontology) -> None:
+    """Add the axioms of the ontology's file."""
+    _Reader(read_triples(ontology.file, ontology.check), ontology).read()
 
 
 def _is_blank(node: str) -> bool:
@@ -76,6 +74,7 @@ class _Reader:
 
     def _statements(self) -> Iterator[tuple[str, str, str]]:
         for subject, statements in self.triples.items():
+            self.ontology.check()
             built_in = subject.startswith(_VOCABULARY) and subject not in (TOP, BOTTOM)
             if not (built_in or self._is_data(subject) or self._is(subject, "Axiom")):
                 for predicate, values in statements.items():

@@ -7,7 +7,7 @@ passed down the hierarchy, so a plain taxonomy costs no more than reading it.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import networkx as nx
 import numpy as np
@@ -25,12 +25,14 @@ _Item = int | tuple[int, int]
 """What a concept is known to lie within: a concept, or ∃role.concept as (role, concept)."""
 
 
-def entailed_inclusions(forms: NormalForms) -> tuple[list[tuple[str, str]], Ints]:
+def entailed_inclusions(
+    forms: NormalForms, check: Callable[[], None]
+) -> tuple[list[tuple[str, str]], Ints]:
     """Inclusions among the classes, TOP and BOTTOM that, with the stated ones, imply all others.
 
     The second result is the form `empty`, with every concept that can have no member.
     """
-    completion = _Completion(forms)
+    completion = _Completion(forms, check)
     completion.run()
     names = [*forms.concepts, BOTTOM]
     inclusions = [(names[child], names[parent]) for child, parent in completion.new_edges()]
@@ -39,7 +41,8 @@ def entailed_inclusions(forms: NormalForms) -> tuple[list[tuple[str, str]], Ints
 
 
 class _Completion:
-    def __init__(self, forms: NormalForms) -> None:
+    def __init__(self, forms: NormalForms, check: Callable[[], None]) -> None:
+        self.check = check
         rows = {form: table.tolist() for form, table in forms.rows.items()}
         self.named = {_TOP, _BOTTOM, *(at for at, it in enumerate(forms.concepts) if is_class(it))}
         self.size = len(forms.concepts)
@@ -113,6 +116,7 @@ class _Completion:
         conclusions = 0
         while self.pending:
             for concept in list(self.pending):
+                self.check()
                 news = self.pending.pop(concept) - self.known[concept]
                 if news:
                     conclusions += len(news)
@@ -152,6 +156,7 @@ class _Completion:
     def _link(self, source: int, role: int, filler: int) -> None:
         stack = [(source, role, filler)]
         while stack:
+            self.check()
             source, role, filler = stack.pop()
             if (source, role) not in self.sources[filler]:
                 self.sources[filler].add((source, role))
@@ -180,6 +185,7 @@ class _Completion:
         graph = coo_array((np.ones(len(edges)), tuple(ends)), (self.size + 1,) * 2)
         equal = connected_components(graph, connection="strong")[1].tolist()
         for child in sorted(self.named - {_BOTTOM}):
+            self.check()
             parents = self._named_parents(child)
             for parent in sorted(parents - {child, _TOP}):
                 ends_of_edge = (equal[child], equal[parent])

@@ -35,7 +35,7 @@ def translate(ontology: Ontology, part_of: bool, keep: Sequence[str] | None) -> 
         )
     columns = sorted(ontology.classes) if keep is None else _kept(ontology, keep)
     forms = normalize(ontology, axioms)
-    entailed, empty = entailed_inclusions(forms)
+    entailed, empty = entailed_inclusions(forms, ontology.check)
     theory, left_out = Weakener(ontology).theory(axioms)
     plain = theory.is_a | set(entailed)
     if part_of:
@@ -136,6 +136,7 @@ class _Builder:
                 text = f"forall (a, b) in {name}: {text}"
                 rules.append(Rule(name, Term(Op.FORALL, (walk, body)), None, self.span, text))
         for number, pair in enumerate(sorted(others, key=lambda it: (self._show(it), it)), 1):
+            self.ontology.check()
             left, right = map(self._term, pair)
             body = Term(Op.IMPLIES, (left, right))
             if TOP in pair or BOTTOM in pair:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.parsers.expat import ErrorString
@@ -10,7 +11,6 @@ from xml.parsers.expat import ErrorString
 from kcompile.frontend.tables import clean_text, read_bytes, read_text
 from kcompile_runtime.errors import LimitError, SourceError, Span, printable
 from kcompile_runtime.extras import require
-from kcompile_runtime.files import FilePath
 
 RDF = "http://www.w3.org/1999/02/22-rdf-syntax-ns#"
 OWL = "http://www.w3.org/2002/07/owl#"
@@ -24,16 +24,16 @@ _OTHER_SYNTAX = re.compile(rb"^(\xef\xbb\xbf)?(Prefix|Ontology)\s*[(:]", re.MULT
 _CONVERT = "save it as RDF/XML or Turtle, for example with Protégé or 'robot convert'"
 
 
-def read_triples(path: FilePath) -> Triples:
+def read_triples(file: str, check: Callable[[], None]) -> Triples:
     oxigraph = require("pyoxigraph", "ontology")
-    file, content = str(path), read_bytes(path)
+    content = read_bytes(file)
     if _OTHER_SYNTAX.search(content[:200]):
         raise SourceError(
             "OWL's functional and Manchester syntaxes are not read", Span(file), _CONVERT
         )
     # Editors save every syntax under .owl.
-    turtle = Path(path).suffix.lower() in (".ttl", ".nt") or _TURTLE_START.match(content)
-    text = read_text(path) if turtle else _plain_xml(content, file)
+    turtle = Path(file).suffix.lower() in (".ttl", ".nt") or _TURTLE_START.match(content)
+    text = read_text(file) if turtle else _plain_xml(content, file)
     syntax = oxigraph.RdfFormat.TURTLE if turtle else oxigraph.RdfFormat.RDF_XML
 
     def name(term: object) -> str:
@@ -44,9 +44,9 @@ def read_triples(path: FilePath) -> Triples:
     triples: dict[str, dict[str, dict[str, None]]] = {}
     try:
         for subject, predicate, value, _ in oxigraph.parse(text, syntax, base_iri=_BASE):
-            triples.setdefault(name(subject), {}).setdefault(name(predicate), {})[name(value)] = (
-                None
-            )
+            check()
+            statements = triples.setdefault(name(subject), {})
+            statements.setdefault(name(predicate), {})[name(value)] = None
     except SyntaxError as error:
         span = Span(file)
         if turtle and error.lineno:

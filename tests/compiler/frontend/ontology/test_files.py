@@ -251,3 +251,15 @@ def test_a_missing_parser_names_the_extra(write, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyoxigraph", None)
     with pytest.raises(kcompile.UnsupportedError, match=r'pip install "\.\[ontology\]"'):
         read_ontology(write("o.ttl", HEADER))
+
+
+@pytest.mark.parametrize("name", ["o.obo", "o.ttl"])
+def test_every_stage_of_reading_can_be_stopped(write, name):
+    path, callers = write(name, OBO if name == "o.obo" else RICH), set()
+    keep = read_ontology(path).domains["Term"].values[:2]
+    read_ontology(
+        path, keep=keep, check=lambda: callers.add(sys._getframe(1).f_globals["__name__"])
+    )
+    stages = {"obo"} if name == "o.obo" else {"triples", "owl"}
+    stages |= {"normalize", "reason", "boolean", "eliminate"}
+    assert stages <= {caller.rpartition(".")[2] for caller in callers}
