@@ -16,6 +16,7 @@ import kcompile
 from examples.common import Results, example_parser, fit, mlp, percent
 from examples.common.comparison import Method, binary_loss, threshold
 from examples.common.hmc import HmcSet, load_hmc
+from examples.common.options import positive
 
 Probabilities = Callable[[Tensor], Tensor]
 
@@ -48,6 +49,12 @@ def base_logits(probabilities: Probabilities, targets: Tensor) -> Tensor:
 def main(argv: list[str] | None = None) -> Results:
     files = "train.arff, test.arff and perhaps valid.arff"
     parser = example_parser("hierarchy", __doc__, epochs=40, data=files)
+    parser.add_argument(
+        "--hidden", type=positive, nargs="+", default=[512, 256], help="layer widths"
+    )
+    parser.add_argument(
+        "--networks", type=positive, default=1, help="how many to train and average"
+    )
     parser.add_argument("--dropout", type=float, default=0.6, help="default: %(default)s")
     parser.add_argument("--input-dropout", type=float, default=0.2, help="default: %(default)s")
     parser.add_argument("--split", action="store_true", help="for a hierarchy too hard to compile")
@@ -82,10 +89,10 @@ def main(argv: list[str] | None = None) -> Results:
         "label frequencies", {"AU(PRC)": data.score(train[1].mean(0).expand_as(targets), targets)}
     )
 
-    def run(name: str, method: Method, probabilities: Probabilities) -> None:
-        layers = mlp(features.shape[1], 512, 256, len(data.labels), dropout=options.dropout)
+    def learn(name: str, method: Method, base: Tensor) -> tuple[Tensor, list[float]]:
+        """One new network's logits for the scored rows, and its training curve."""
+        layers = mlp(features.shape[1], *options.hidden, len(data.labels), dropout=options.dropout)
         network = nn.Sequential(nn.Hardtanh(-3, 3), nn.Dropout(options.input_dropout), layers)
-        base = base_logits(probabilities, train[1])
         curve = fit(
             network,
             lambda x, y: method.loss(base + network(x), y),
@@ -96,12 +103,19 @@ def main(argv: list[str] | None = None) -> Results:
             one_cycle=True,
             label=name,
         )
-        logits = base + network(features).detach()
+        return base + network(features).detach(), curve
+
+    def run(name: str, method: Method, probabilities: Probabilities) -> None:
+        base = base_logits(probabilities, train[1])
+        each, curves = zip(
+            *(learn(name, method, base) for _ in range(options.networks)), strict=True
+        )
+        logits = torch.stack(each).mean(0)
         metrics = {
             "AU(PRC)": data.score(probabilities(logits), targets),
             "valid %": percent(rules.satisfied(method.decode(logits))),
         }
-        results.add(name, metrics, curve)
+        results.add(name, metrics, curves[0])
 
     for name, (method, probabilities) in methods.items():
         for seed in range(options.seeds):
