@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,20 +18,36 @@ import kcompile
 from examples.common import Results, example_parser, fit, mlp, percent
 from examples.common.facts import compile_facts
 
-WEIGHTS = (1.0, 3.0, 10.0, 30.0)
+
+class Setting(NamedTuple):
+    weight: float = 0.0
+    dropout: float = 0.0
+
+
+# The validation papers choose one for each method. The loss would penalise dropout's noise too.
+SETTINGS = {
+    "network alone": [Setting(), Setting(dropout=0.5)],
+    "with LaplacianLoss": [Setting(weight) for weight in (3, 10, 30, 100)],
+}
 
 
 def train(
-    data: dict[str, Tensor], smooth: kcompile.LaplacianLoss, weight: float, seed: int, epochs: int
+    data: dict[str, Tensor],
+    smooth: kcompile.LaplacianLoss,
+    setting: Setting,
+    seed: int,
+    epochs: int,
 ) -> tuple[list[float], float]:
     """The validation accuracy after each epoch, and the test accuracy of the best epoch."""
     torch.manual_seed(seed)
     x, y = data["x"].float().to_sparse(), data["y"]
-    model = mlp(x.shape[1], 32, int(y.max()) + 1, dropout=0.5)
+    model = mlp(x.shape[1], 32, int(y.max()) + 1, dropout=setting.dropout)
 
     def loss(labelled: Tensor) -> Tensor:
         logits = model(x)
-        return cross_entropy(logits[labelled], y[labelled]) + weight * smooth(logits.softmax(1))
+        return cross_entropy(logits[labelled], y[labelled]) + setting.weight * smooth(
+            logits.softmax(1)
+        )
 
     def accuracy(part: str) -> float:
         return percent(model(x)[data[part]].argmax(1) == y[data[part]])
@@ -56,14 +73,14 @@ def main(argv: Sequence[str] | None = None) -> Results:
     rules = compile_facts(source, arguments.out, papers, citations=data["edges"].tolist())
     smooth = kcompile.LaplacianLoss(rules, "cites")
 
-    best = max(WEIGHTS, key=lambda it: max(train(data, smooth, it, 0, arguments.epochs)[0]))
-    print(f"the validation papers choose the weight {best:g}")
     results = Results(decimals=1)
     commonest = data["y"][data["valid"]].mode().values
     results.add("commonest class", {"accuracy": percent(data["y"][data["test"]] == commonest)})
-    for method, weight in (("network alone", 0.0), ("with LaplacianLoss", best)):
+    for method, settings in SETTINGS.items():
+        best = max(settings, key=lambda it: max(train(data, smooth, it, 0, arguments.epochs)[0]))
+        print(f"{method} uses {best}")
         for seed in range(arguments.seeds):
-            curve, accuracy = train(data, smooth, weight, seed, arguments.epochs)
+            curve, accuracy = train(data, smooth, best, seed, arguments.epochs)
             results.add(method, {"accuracy": accuracy}, curve)
     results.show(arguments.out / "accuracy.png", "accuracy", "validation accuracy")
     return results

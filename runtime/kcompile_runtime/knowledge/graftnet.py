@@ -208,8 +208,9 @@ class _Layer(nn.Module):
     def forward(
         self, asked: Tensor, state: Tensor, rank: Tensor, text: Tensor, links: _Links
     ) -> tuple[Tensor, Tensor, Tensor]:
-        query, sent = self.ask(asked), self.send(state)
-        places = (links.sentence, links.word)
+        # Unscaled, the softmax saturates early and some relations are never tried again.
+        query = self.ask(asked) / asked.shape[1] ** 0.5
+        sent, places = self.send(state), (links.sentence, links.word)
         # The first layers reach few nodes, and the edges of the others carry nothing.
         live = (rank > 0).index_select(0, links.edges[0]).nonzero()[:, 0]
         source, relation, receivers = links.edges.index_select(1, live)

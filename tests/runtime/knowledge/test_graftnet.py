@@ -82,7 +82,7 @@ def literal_logits(network, triples, mentions, question, subgraph):
     state = {v: (v in topics) * network.start(asked) for v in nodes}
     rank = {v: (v in topics) / len(topics) for v in nodes}
     for layer in network.layers:
-        query = layer.ask(asked)
+        query = layer.ask(asked) / 2
         on_edges = {edge: (query @ layer.relations[edge[1]]).exp() for edge in edges}
         on_words = {(row, at, v): (query @ text[row][at]).exp() for row, at, v in named}
         total = dict.fromkeys(nodes, 0)
