@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from html import escape
-from textwrap import shorten
 
 from kcompile_runtime.errors import printable
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Variable
+from kcompile_runtime.ontology.forms import own_facts
 
 _MOST_ROWS = 12
+_WIDEST_CELL = 80
 
 
 def as_text(compiled: Compiled, weights: Sequence[float]) -> str:
@@ -39,14 +40,14 @@ def _headline(compiled: Compiled) -> str:
 def _rows(compiled: Compiled, weights: Sequence[float]) -> list[tuple[str, str]]:
     program, remaining = compiled.program, iter(weights)
     variables = [(f"{it.role} {it.name}", _type(it)) for it in program.variables.values()]
-    facts = [(f"fact {it.name}", f"{it.size:,} tuples") for it in program.facts.values()]
+    facts = [(f"fact {it.name}", f"{it.size:,} tuples") for it in own_facts(program)]
     rules = [
         (f"rule {it.name}" + ("" if it.weight is None else f" weight {next(remaining):g}"), it.text)
         for it in program.rules
     ]
     rows = []
     for section, noun in ((variables, "variables"), (facts, "facts"), (rules, "rules")):
-        rows += [(_line(label), _line(text)) for label, text in section[:_MOST_ROWS]]
+        rows += [(one_line(label), one_line(text)) for label, text in section[:_MOST_ROWS]]
         if len(section) > _MOST_ROWS:
             rows.append(("…", f"and {len(section) - _MOST_ROWS:,} more {noun}"))
     return rows
@@ -58,5 +59,7 @@ def _type(variable: Variable) -> str:
     return f"[{axes}] of {values}" if axes else values
 
 
-def _line(text: str) -> str:
-    return shorten(printable(text[:400]), 80, placeholder=" …")
+def one_line(text: str, width: int = _WIDEST_CELL) -> str:
+    """Users' text without line breaks or control characters, cut to a width."""
+    text = printable(" ".join(text.split())[: width + 1])
+    return text if len(text) <= width else text[: width - 1] + "…"

@@ -116,7 +116,8 @@ def check_number(
     """The same for a finite `float`. With `above`, it may not be `least` itself."""
     number = float(value) if isinstance(value, Real) else inf
     if number == inf or not least <= number <= most or (above and number == least):
-        bounds = f"above {least}" if above else _bounds(least, most)
+        capped = f" and at most {most}" if most < inf else ""
+        bounds = f"above {least}{capped}" if above else _bounds(least, most)
         raise InputError(f"{option} must be a finite number {bounds}, not {value!r}")
     return number
 

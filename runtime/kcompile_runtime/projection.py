@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 import warnings
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -14,9 +13,10 @@ from scipy.sparse import block_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from kcompile_runtime.errors import InputError, LimitError, UnsupportedError, listing
+from kcompile_runtime.errors import LimitError, UnsupportedError, listing
 from kcompile_runtime.formulas.equations import Equations
-from kcompile_runtime.formulas.evaluator import preparation, widest
+from kcompile_runtime.formulas.evaluator import preparation, sizes_of, widest
+from kcompile_runtime.formulas.spaces import extreme
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind
 from kcompile_runtime.tensors import Given, Tensors, codes_of, require, result_dtype
@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 
 MAX_SYSTEM = 2**22
 """The most equations times unknowns in one linked system, which is inverted as a dense matrix."""
-_CONTRADICTION = 1e-5
+# The residuals that rounding explains, as shares of the size of an equation's terms: in the givens
+# of redundant equations, and in the solution of all that are linked to them.
+_GIVENS_ROUNDING, _SOLVING_ROUNDING = 1e-5, 1e-9
+_REDUNDANT = 1 - 1e-9
 _KEPT_SYSTEMS = 16
 _projectors: dict[int, _Projector] = {}
 
@@ -44,23 +47,31 @@ class _System:
         self.columns = torch.tensor(entries.col, dtype=torch.int64, device=device)
         self.coefficients = torch.tensor(entries.data, dtype=dtype, device=device)
         self.parts: list[tuple[Tensor, Tensor, Tensor]] = []
-        rank = 0.0
+        # An equation that no others imply has a leverage of 1, and is always met.
+        leverage, linked = torch.zeros(self.count, dtype=torch.float64), torch.arange(self.count)
         for rows, columns, dense in _independent_parts(matrix[:, : self.unknowns]):
             inverse = torch.linalg.pinv(dense)
-            rank += (inverse * dense.mT).sum().item()
+            leverage[rows] = (inverse.mT * dense).sum(2).ravel()
+            linked[rows] = rows[:: dense.shape[1]].repeat_interleave(dense.shape[1])
             self.parts.append((rows.to(device), columns.to(device), inverse.to(device, dtype)))
-        self.can_contradict = round(rank) < self.count
+        self.redundant, self.linked = (leverage < _REDUNDANT).to(device), linked.to(device)
+        self.can_contradict = bool(self.redundant.any())
 
     def project(self, values: Tensor, precise: bool) -> Tensor:
         """Move the unknowns among `[rows, columns]`. A second step removes the first's rounding."""
         moved = self._step(self._step(values)) if precise else self._step(values)
         if self.can_contradict:
-            before, after = self._terms(values.detach()), self._terms(moved.detach())
-            sizes = (before.abs() + after.abs()).sum(1, keepdim=True) / self.count
-            misses = self._totals(after).abs()
-            cause = "the equations contradict each other: each must have a residual of 0"
-            require(~(misses > _CONTRADICTION * sizes), misses, cause)
+            self._check(self._terms(values.detach()), self._terms(moved.detach()))
         return moved[:, : self.unknowns]
+
+    def _check(self, before: Tensor, after: Tensor) -> None:
+        """Refuse a residual that the rounding in its own linked system does not explain."""
+        slack = _GIVENS_ROUNDING * self._totals(after.abs()) * self.redundant
+        slack = slack + _SOLVING_ROUNDING * self._totals(before.abs() + after.abs())
+        slack = extreme(slack.T, self.linked, self.count, greatest=True)[self.linked].T
+        misses = self._totals(after).abs()
+        cause = "the equations contradict each other: each must have a residual of 0"
+        require(~(misses > slack) | ~self.redundant, misses, cause)
 
     def _step(self, values: Tensor) -> Tensor:
         residuals = self._totals(self._terms(values))
@@ -104,7 +115,8 @@ def project(rules: Rules, x: Tensors, given: Given = None) -> Tensors:
     batch = rules.layout.predictions(x)
     dtype = result_dtype(*batch.tensors.values())
     rules.layout.add_givens(batch, given, equations.givens)
-    sizes = tuple((name, operator.index(size)) for name, size in batch.sizes.items())
+    domains = sorted({*equations.unsized, *batch.sizes})
+    sizes = tuple(zip(domains, sizes_of(batch, domains), strict=True))
     key = _solve(projector, sizes, batch.device)
     system = projector.systems[key]
     rows, wide = math.prod(batch.shape), widest(batch.device)
@@ -134,13 +146,11 @@ def _find_equations(rules: Rules) -> None:
 
 @preparation
 def _solve(projector: _Projector, sizes: tuple[tuple[str, int], ...], device: torch.device) -> str:
-    equations, key = projector.equations, f"{sizes} {device}"
+    key = f"{sizes} {device}"
     if key not in projector.systems:
-        if unknown := equations.unsized - dict(sizes).keys():
-            raise InputError(f"no tensor tells the size of the domain {listing(sorted(unknown))}")
         if len(projector.systems) >= _KEPT_SYSTEMS:
             projector.systems = {}
-        projector.systems[key] = _System(equations, dict(sizes), device)
+        projector.systems[key] = _System(projector.equations, dict(sizes), device)
     return key
 
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import html
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
+from kcompile_runtime.display import one_line
 from kcompile_runtime.errors import InputError, Span, check_choice, did_you_mean, listing, printable
 from kcompile_runtime.formulas.judge import Judge
-from kcompile_runtime.formulas.reading import SCORE_RANGES
+from kcompile_runtime.formulas.reading import check_range
 from kcompile_runtime.ir.program import Rule
 from kcompile_runtime.ir.symbols import Kind
 from kcompile_runtime.tensors import INPUTS, Batch, Given, Layout, Tensors, require
@@ -83,6 +86,9 @@ class Report:
     def __iter__(self) -> Iterator[RuleCount]:
         return iter(self._counts.values())
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._counts
+
     def __getitem__(self, name: str) -> RuleCount:
         if name not in self._counts:
             raise InputError(
@@ -125,8 +131,7 @@ class Report:
         table = [["rule", "broken", "rate", "where", "formula"]]
         for it in shown[:_SHOWN_RULES]:
             name = it.name if it.weight is None else f"{it.name} (soft)"
-            where, text = str(Span(it.file, it.line)), " ".join(it.text.split())
-            text = text if len(text) <= _SHOWN_LETTERS else text[: _SHOWN_LETTERS - 3] + "..."
+            where, text = str(Span(it.file, it.line)), one_line(it.text, _SHOWN_LETTERS)
             cells = [name, f"{it.broken:,}", _percent(it.broken, self.rows), where, text]
             table.append([printable(cell) for cell in cells])
         notes = [
@@ -168,9 +173,15 @@ def _judge(rules: Rules, hard_only: bool) -> Judge:
 
 def _is_assignment(layout: Layout, x: Any) -> bool:
     if not isinstance(x, Mapping):
-        return isinstance(x, Tensor) and not x.is_floating_point()
-    discrete = (x.get(output.name) for output in layout.outputs if output.kind is not Kind.REAL)
-    return all(isinstance(it, Tensor) and not it.is_floating_point() for it in discrete)
+        return _has_integers(x)
+    discrete = [x.get(output.name) for output in layout.outputs if output.kind is not Kind.REAL]
+    return not discrete or any(map(_has_integers, discrete))
+
+
+def _has_integers(values: Any) -> bool:
+    with suppress(TypeError, ValueError, RuntimeError):  # The reader will say what is wrong.
+        return not torch.as_tensor(values).is_floating_point()
+    return False
 
 
 def _decisions(layout: Layout, x: Tensors, inputs: str) -> Batch:
@@ -178,9 +189,8 @@ def _decisions(layout: Layout, x: Tensors, inputs: str) -> Batch:
     for output in layout.outputs:
         scores = batch.tensors[output.name].detach()
         if output.kind is not Kind.REAL:
-            low, high = SCORE_RANGES[inputs]
-            cause = f"with inputs='{inputs}', '{output.name}' must lie in [{low:g}, {high:g}]"
-            require((scores >= low) & (scores <= high), scores, cause)
+            require(~scores.isnan(), scores, f"'{output.name}' must be a number")
+            check_range(output, scores, inputs)
             choice = output.kind is Kind.CHOICE
             scores = scores.argmax(-1) if choice else (scores > _EVEN_ODDS[inputs]).long()
         batch.tensors[output.name] = scores

@@ -69,3 +69,12 @@ def test_what_it_cannot_meet_is_named():
     chain = "output a[3000]: real\nrule: forall i in 1..2999: a[i] == a[i - 1]"
     with pytest.raises(kcompile.LimitError, match="3,000 outputs"):
         kcompile.compile_text(chain).project(torch.zeros(3000))
+
+
+@pytest.mark.parametrize("large", ["b == 1000000", "a + b == 1000000"])
+def test_a_large_equation_hides_no_contradiction(large):
+    text = f"output a, b: real\ngiven u: real\nrule: {large}\nrule: a == 0.1\nrule: 3 * a == u"
+    rules, x = kcompile.compile_text(text), torch.tensor([1e4, -1e4])
+    assert rules.project(x, {"u": torch.tensor(0.3)})[0].item() == pytest.approx(0.1)
+    with pytest.raises(kcompile.InputError, match="contradict"):
+        rules.project(x, {"u": 0.6})

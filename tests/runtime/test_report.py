@@ -132,3 +132,17 @@ def test_no_rows_and_bad_input():
         rules.report(torch.full((3,), torch.nan))
     with pytest.raises(kcompile.InputError, match="probs"):
         rules.report(torch.full((3,), 2.0), inputs="probs")
+
+
+def test_a_report_takes_every_form_that_the_other_queries_take():
+    rules = kcompile.compile_text("output a: bool\noutput c: 1..2\nrule r: a -> c == 1")
+    for a, c in ((1, 2), (np.array([1]), [2]), (torch.tensor(1.0), torch.tensor(2))):
+        assert rules.report({"a": a, "c": c})["r"].broken == 1
+    report = rules.report(torch.tensor([1.0, 3, 2]), inputs="probs")
+    assert report["r"].broken == 0 and "r" in report and "s" not in report
+
+
+def test_a_long_word_is_cut_and_not_dropped():
+    rules = kcompile.compile_text(f"output {'a' * 99}: bool\nrule r: {'a' * 99}")
+    assert f"output {'a' * 72}…" in repr(rules)
+    assert str(rules.report(torch.zeros(1))).endswith(f" {'a' * 59}…")

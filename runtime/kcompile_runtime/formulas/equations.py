@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from scipy.sparse import coo_array, csr_array
 
+from kcompile_runtime.formulas.blocks import shape_of
 from kcompile_runtime.formulas.reals import LINEAR, as_floats, scaled
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.static import Scope, bind, evaluate
-from kcompile_runtime.ir.symbols import Ints, Kind, Role, Variable
+from kcompile_runtime.ir.symbols import Ints, Kind, Role
 from kcompile_runtime.ir.terms import Op, Term, walk
 
 Entries = tuple[Ints, Any, Any]
@@ -44,7 +45,7 @@ class Equations:
         """A row for each instance, whose product with the columns must be 0; and the unknowns."""
         top = Scope(self.program, sizes=sizes)
         variables = self.outputs + self.givens
-        starts = np.cumsum([0] + [math.prod(_shape(it, sizes)) for it in variables]).tolist()
+        starts = np.cumsum([0] + [math.prod(shape_of(it, sizes)) for it in variables]).tolist()
         columns = {it.name: start for it, start in zip(variables, starts, strict=False)}
         parts, rows = [], 0
         for _, binders, equation in self.found:
@@ -84,17 +85,13 @@ class Equations:
         return term.static or (linear and all(map(self._is_linear, term.args)))
 
 
-def _shape(variable: Variable, sizes: Mapping[str, int]) -> list[int]:
-    return [sizes[axis.name] if axis.size is None else axis.size for axis in variable.axes]
-
-
 def _entries(term: Term, scope: Scope, columns: Mapping[str, int], one: int) -> Iterator[Entries]:
     instances = np.arange(scope.shape[0])
     if term.static:
         yield instances, scope.spread(one), scope.spread(as_floats(term, scope))
     elif term.op is Op.VARIABLE:
         element: Any = 0
-        shape = _shape(scope.program.variables[term.value], scope.sizes)
+        shape = shape_of(scope.program.variables[term.value], scope.sizes)
         for index, length in zip(term.args, shape, strict=True):
             element = element * length + evaluate(index, scope)
         yield instances, scope.spread(columns[term.value] + element), scope.spread(1.0)

@@ -99,9 +99,9 @@ class Evaluator:
             flat = x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
         else:
             batch = layout.predictions(x)
-        dtype = result_dtype(*(batch.tensors.values() if flat is None else [flat]))
+        scores = tuple(batch.tensors.values()) if flat is None else (flat,)
         self.add_givens(layout, batch, given)
-        return Call(batch, inputs, dtype, flat)
+        return Call(batch, inputs, result_dtype(*scores), flat, scores)
 
     def add_givens(self, layout: Layout, batch: Batch, given: Given) -> None:
         """Add the givens that the rules mention, and any other that tells a domain's size."""
@@ -121,10 +121,7 @@ class Evaluator:
         layout.add_givens(batch, given, needed)
 
     def sizes(self, call: Call) -> Sizes:
-        unknown = [name for name in self.unsized if name not in call.batch.sizes]
-        if unknown:
-            raise InputError(f"no tensor tells the size of the domain {listing(unknown)}")
-        return tuple(operator.index(call.batch.sizes[name]) for name in self.unsized)
+        return sizes_of(call.batch, self.unsized) if self.unsized else ()
 
     def prepared(self, sizes: Sizes) -> Prepared:
         prepared = self._plans.get(sizes)
@@ -168,6 +165,14 @@ class Evaluator:
 
         blocks = [read_block(block, call, dtype, space) for block in prepared.blocks]
         return prepared.fused[dtype].run(blocks, rows, weights, again)
+
+
+def sizes_of(batch: Batch, domains: Sequence[str]) -> Sizes:
+    """The lengths that a call's tensors give to these unsized domains."""
+    unknown = [name for name in domains if name not in batch.sizes]
+    if unknown:
+        raise InputError(f"no tensor tells the size of the domain {listing(unknown)}")
+    return tuple(operator.index(batch.sizes[name]) for name in domains)
 
 
 def preparation(function: Function) -> Function:

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from kcompile_runtime.errors import InputError, check_choice
+from kcompile_runtime.errors import check_choice, check_number
 from kcompile_runtime.formulas.chances import ChanceLowering
 from kcompile_runtime.formulas.lowering import LOGICS, Frame
 from kcompile_runtime.formulas.plan import Do, Value
@@ -37,8 +37,7 @@ class Semantics:
         check_choice("forall", self.forall, ("mean", "pmean", "min", "tnorm"))
         check_choice("exists", self.exists, ("max", "pmean", "mean", "tnorm"))
         check_choice("penalty", self.penalty, ("linear", "log"))
-        if not isinstance(self.p, int | float) or not 1 <= self.p < np.inf:
-            raise InputError(f"p must be a finite number of at least 1, not {self.p!r}")
+        check_number("p", self.p, 1)
 
 
 class FuzzyLowering(ChanceLowering):
@@ -74,7 +73,7 @@ class FuzzyLowering(ChanceLowering):
         if self.semantics.penalty == "linear":
             return result
         # A lower bound, which takes over where 1 - p-mean has cancelled to nothing.
-        share = self.builder.constant(1 / self.semantics.p)
+        share = self.builder.constant(1 / float(self.semantics.p))
         return self.apply(Do.MAX, result, self.apply(Do.MULTIPLY, self.mean(span, truth), share))
 
     def mean(self, span: Range, value: Value, empty: int = 0) -> Value:
@@ -83,7 +82,7 @@ class FuzzyLowering(ChanceLowering):
         return self.apply(Do.MULTIPLY, total, share)
 
     def _power_mean(self, span: Range, value: Value) -> Value:
-        p, scale = self.semantics.p, self.builder.one
+        p, scale = float(self.semantics.p), self.builder.one
         if p > _LARGEST_UNSCALED_POWER:
             scale = span.reduce(self.builder, Do.MAX, value)
             value = self.apply(Do.RATIO, span.inherit(scale), value)

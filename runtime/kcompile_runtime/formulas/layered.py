@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kcompile_runtime.formulas.plan import Do, Plan, Shape, Stage
-from kcompile_runtime.formulas.spaces import Space, extreme
+from kcompile_runtime.formulas.spaces import Space, extreme, zero_of
 
 
 class _Step(NamedTuple):
@@ -52,7 +52,8 @@ class LayeredPlan:
 
     def run(self, blocks: Sequence[Tensor], rows: int, space: Space) -> Tensor:
         """Each rule's value, `[rows, rules]`, from blocks of `[rows, slots]`."""
-        table = self.constants.new_zeros(self.slots, rows)
+        # Under vmap, only a table that is made from the blocks can be written with them.
+        table = zero_of(blocks, self.constants).new_zeros(self.slots, rows)
         table[self.constant_slots] = space.from_plain(self.constants)[:, None]
         for start, block in zip(self.starts, blocks, strict=True):
             table[start : start + block.shape[1]] = block.T
@@ -62,7 +63,7 @@ class LayeredPlan:
             for step in layer.steps:
                 own, leaves = leaves[: len(step.leaves)], leaves[len(step.leaves) :]
                 results.append(_run_step(step, own, rows, space))
-            table.index_copy_(0, layer.outputs, torch.cat(results))
+            table.index_add_(0, layer.outputs, torch.cat(results))
         return table.index_select(0, self.roots).T
 
 

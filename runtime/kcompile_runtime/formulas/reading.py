@@ -13,10 +13,9 @@ from kcompile_runtime.formulas.blocks import Block, Form
 from kcompile_runtime.formulas.plan import Do
 from kcompile_runtime.formulas.reals import DOUBLE_ROUNDING
 from kcompile_runtime.formulas.spaces import LOG_ZERO, LOGARITHMIC, PLAIN, Space
-from kcompile_runtime.ir.symbols import Kind, Role
+from kcompile_runtime.ir.symbols import Kind, Role, Variable
 from kcompile_runtime.tensors import Batch, codes_of, require
 
-SCORE_RANGES = {"logits": (-math.inf, math.inf), "probs": (0, 1), "log_probs": (-math.inf, 0)}
 _SINGLE_ROUNDING = 2.0**-24
 
 
@@ -24,12 +23,14 @@ class Call(NamedTuple):
     """Checked tensors, and the type of results from them.
 
     `inputs` is None for an assignment. `flat` is the prediction as `[rows, columns]`, if it is one.
+    `scores` has its tensors in either form.
     """
 
     batch: Batch
     inputs: str | None = None
     dtype: torch.dtype = torch.float32
     flat: Tensor | None = None
+    scores: tuple[Tensor, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -51,16 +52,20 @@ def read_block(block: Block, call: Call, dtype: torch.dtype, space: Space) -> Te
             raw = (raw[..., None] == torch.arange(variable.width, device=raw.device)).flatten(1)
         truths = raw.logical_not() if complement else raw.bool()
         return truths if space is PLAIN else space.from_plain(truths.to(dtype))
-    scores = raw.to(dtype)
-    if inputs != "logits":
-        low, high = SCORE_RANGES[inputs]
-        within = ~((raw < low) | (raw > high))
-        require(within, raw, f"with inputs='{inputs}', x must lie in [{low:g}, {high:g}]")
+    check_range(variable, raw, inputs)
     if variable.domain is None:
-        return _bools(scores, inputs, complement, space)
-    scores = scores.unflatten(1, (-1, variable.width))
-    chances = _choices(scores, inputs, space)
+        return bool_chances(raw.to(dtype), inputs, complement, space)
+    chances = choice_chances(raw.to(dtype).unflatten(1, (-1, variable.width)), inputs, space)
     return (_others(chances, space) if complement else chances).flatten(1)
+
+
+def check_range(variable: Variable, scores: Tensor, inputs: str) -> None:
+    """Refuse what is no probability. A choice's are divided by their sum, so may be larger."""
+    if inputs != "logits":
+        low, high = (0, 1) if inputs == "probs" else (-math.inf, 0)
+        above = scores == math.inf if variable.domain else scores > high
+        cause = f"with inputs='{inputs}', x must lie in [{low:g}, {high:g}]"
+        require(~((scores < low) | above), scores, cause)
 
 
 def _raw(block: Block, call: Call, scores: bool) -> Tensor:
@@ -79,7 +84,10 @@ def _rounding(values: Tensor, dtype: torch.dtype) -> Tensor:
     return sizes * (_SINGLE_ROUNDING if coarse else DOUBLE_ROUNDING)
 
 
-def _bools(scores: Tensor, inputs: str, complement: bool, space: Space) -> Tensor:
+def bool_chances(
+    scores: Tensor, inputs: str, complement: bool = False, space: Space = PLAIN
+) -> Tensor:
+    """The probability that each bool is true, or false if `complement`."""
     if inputs == "logits":
         logits = -scores if complement else scores
         return logits.sigmoid() if space is PLAIN else logsigmoid(logits).clamp_min(LOG_ZERO)
@@ -90,10 +98,11 @@ def _bools(scores: Tensor, inputs: str, complement: bool, space: Space) -> Tenso
     return scores.exp() if space is PLAIN else scores.clamp_min(LOG_ZERO)
 
 
-def _choices(scores: Tensor, inputs: str, space: Space) -> Tensor:
+def choice_chances(scores: Tensor, inputs: str, space: Space = PLAIN) -> Tensor:
+    """The distribution over the last axis. It is even if every value is ruled out."""
     if inputs == "probs":
-        totals = scores.sum(-1, keepdim=True)
-        return space.from_plain(scores / totals.masked_fill(totals == 0, 1))
+        scores = scores + (scores.sum(-1, keepdim=True) == 0)
+        return space.from_plain(scores / scores.sum(-1, keepdim=True))
     # An infinite logit is a certainty, where softmax would give NaN.
     scores = scores.clamp(LOG_ZERO, -LOG_ZERO)
     return scores.softmax(-1) if space is PLAIN else scores.log_softmax(-1).clamp_min(LOG_ZERO)

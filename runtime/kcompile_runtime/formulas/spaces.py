@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -35,6 +35,11 @@ def extreme(values: Tensor, targets: Tensor, size: int, greatest: bool) -> Tenso
     start = values.new_full((size, values.shape[1]), limits.min if greatest else limits.max)
     index = targets[:, None].expand_as(values)
     return start.scatter_reduce(0, index, values, "amax" if greatest else "amin")
+
+
+def zero_of(tensors: Iterable[Tensor], like: Tensor) -> Tensor:
+    """A 0 of the type of `like` that depends on the tensors, whatever values they have."""
+    return sum((it[None][:0].sum().to(like) for it in tensors), like.new_zeros(()))
 
 
 def _ratio(a: Tensor, b: Tensor) -> Tensor:

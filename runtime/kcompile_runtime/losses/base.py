@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Sequence
 from math import inf
 
+import torch
 from torch import Tensor, nn
 
-from kcompile_runtime.errors import check_choice, listing
+from kcompile_runtime.errors import InputError, check_choice, listing
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.ir.program import Rule
 from kcompile_runtime.rules import Rules, load
@@ -80,4 +82,14 @@ class CircuitLoss(RuleLoss):
 
 
 def as_rules(rules: Rules | FilePath) -> Rules:
-    return rules if isinstance(rules, Rules) else load(rules)
+    if isinstance(rules, Rules):
+        return rules
+    if not isinstance(rules, str | os.PathLike):
+        raise InputError(f"expected Rules or the path of saved ones, not {type(rules).__name__}")
+    if isinstance(rules, str) and "\n" in rules:
+        raise InputError("expected Rules or a path, not text", hint="pass it to compile_text")
+    return load(rules)
+
+
+def without_autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from kcompile_runtime.errors import InputError, UnsupportedError
+from kcompile_runtime.errors import InputError, UnsupportedError, check_count, check_number
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.formulas.spaces import LOG_ZERO, LOGARITHMIC, PLAIN, safe_log
 from kcompile_runtime.ir.program import Program
@@ -17,7 +17,7 @@ from kcompile_runtime.ir.symbols import Role
 from kcompile_runtime.losses.base import RuleLoss
 from kcompile_runtime.rules import Form, Rules
 from kcompile_runtime.scores import Columns, Scores
-from kcompile_runtime.tensors import UNKNOWN, Given, Layout, Tensors, can_inspect, require
+from kcompile_runtime.tensors import UNKNOWN, Batch, Given, Layout, Tensors, can_inspect, require
 
 # Beyond any true loss, and short of what stands for log 0 even after that is scaled down.
 _INFINITE = 1e15
@@ -56,18 +56,15 @@ class DistillationLoss(RuleLoss):
         partial: bool = False,
     ) -> None:
         super().__init__(rules, reduction, inputs)
-        for name, value in (("imitation", imitation), ("decay", 0 if decay is None else decay)):
-            if not isinstance(value, int | float) or not 0 <= value <= 1:
-                raise InputError(f"{name} must be a number from 0 to 1, not {value!r}")
-        if not isinstance(temperature, int | float) or not 0 < temperature < inf:
-            raise InputError(f"temperature must be a positive number, not {temperature!r}")
+        self.imitation = check_number("imitation", imitation, 0, 1)
+        self.decay = None if decay is None else check_number("decay", decay, 0, 1)
+        self.temperature = check_number("temperature", temperature, above=True)
         program = self.rules.program
         if not program.discrete(Role.OUTPUT) or not self.rules.layout.sized:
             raise UnsupportedError(
                 "DistillationLoss needs discrete outputs of known sizes",
                 hint="use FuzzyLoss for unsized domains, and NumericLoss for reals",
             )
-        self.imitation, self.decay, self.temperature = imitation, decay, temperature
         self.zero_infinity = zero_infinity
         self.register_buffer("epoch", torch.tensor(0))
         outputs = Program({}, {}, {it.name: it for it in self.rules.layout.outputs}, ())
@@ -81,9 +78,7 @@ class DistillationLoss(RuleLoss):
 
     def set_epoch(self, epoch: int) -> None:
         """Set the number of finished epochs, which `decay` depends on. It is saved in the state."""
-        if not isinstance(epoch, int) or epoch < 0:
-            raise InputError(f"epoch must be a whole number from 0, not {epoch!r}")
-        self.epoch.fill_(epoch)
+        self.epoch.fill_(check_count("epoch", epoch, 0))
 
     def teacher(self, x: Form, given: Given = None) -> Form:
         """The teacher's probability for each column, in the form of `x`."""
@@ -114,6 +109,7 @@ class DistillationLoss(RuleLoss):
             taught, constant = self._teacher(scores, given, logits.detach())
         else:
             taught, constant = self._expert(scores, expert)
+            self.rules.layout.add_givens(Batch(), given, [])  # Checks the names.
         taught, losses = taught * (share * heat**2), constant * (share * heat**2)
         if target is not None:
             labels = self.columns.target(target, scores)
@@ -145,7 +141,11 @@ class DistillationLoss(RuleLoss):
 
     def _expert(self, scores: Scores, expert: Tensors) -> tuple[Tensor, Tensor]:
         """The weights of `_log_chances`, and minus each row's entropy."""
-        read = self.columns.read(expert, None, "probs", None)
+        try:
+            read = self.columns.read(expert, None, "probs", None)
+        except InputError as error:
+            cause = f"the expert must give probabilities in the form of x: {error.cause}"
+            raise InputError(cause, hint=error.hint) from None
         if read.shape != scores.shape:
             cause = f"the expert has batch shape {list(read.shape)}, but x has {list(scores.shape)}"
             raise InputError(cause)
@@ -173,6 +173,7 @@ class DistillationLoss(RuleLoss):
         return (gaps * (weights - weights.detach())).sum(1)
 
     def _for_rules(self, scores: Scores, temperature: float) -> Tensor:
+        self.rules.require_circuit("DistillationLoss without an expert")
         logits = self.columns.as_logits(scores.matrix.detach(), self.inputs) / temperature
         return self.columns.for_user(logits, scores).detach()
 

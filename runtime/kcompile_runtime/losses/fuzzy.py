@@ -14,7 +14,7 @@ from kcompile_runtime.formulas.fuzzy import FuzzyLowering, Semantics
 from kcompile_runtime.formulas.plan import Do
 from kcompile_runtime.formulas.reading import Call
 from kcompile_runtime.formulas.spaces import LOG_ZERO, LOGARITHMIC
-from kcompile_runtime.losses.written import WrittenLoss
+from kcompile_runtime.losses.written import WrittenLoss, for_rows
 from kcompile_runtime.rules import Rules
 from kcompile_runtime.tensors import Given, Tensors
 
@@ -73,21 +73,17 @@ class FuzzyLoss(WrittenLoss):
         else:
             penalties, weights = -self._log_truth(call), weights.to(call.batch.device)
             false = penalties >= -LOG_ZERO / 2
-            losses = (penalties.masked_fill(false, 0) * weights).sum(1).to(call.dtype)
+            losses = (penalties.masked_fill(false, 0) * weights).sum(1)
             impossible = (false & (weights != 0)).any(1)
             losses = losses.masked_fill(impossible, 0 if self.zero_infinity else torch.inf)
-        return self.reduce(
-            losses if len(call.batch.shape) == 1 else losses.reshape(call.batch.shape)
-        )
+        return self.reduce(for_rows(losses, call))
 
     def truth(self, x: Tensors, given: Given = None) -> Tensor:
         """Each rule's truth, `[..., rules]`, in the order of `names`."""
         call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
         if self.semantics.penalty == "linear":
-            truths = 1 - self.evaluator.values(call, call.dtype)
-        else:
-            truths = self._log_truth(call).exp().to(call.dtype)
-        return truths.reshape(*call.batch.shape, len(self.names))
+            return for_rows(1 - self.evaluator.values(call, call.dtype), call)
+        return for_rows(self._log_truth(call).exp(), call)
 
     def _log_truth(self, call: Call) -> Tensor:
         dtype, evaluator = widest(call.batch.device), self.evaluator
@@ -105,6 +101,5 @@ class FuzzyLoss(WrittenLoss):
 
 
 def _is_moderate(call: Call) -> bool:
-    tensors = call.batch.tensors.values() if call.flat is None else [call.flat]
-    scores = (it for it in tensors if it.is_floating_point() and it.numel())
+    scores = (it for it in call.scores if it.numel())
     return all(it.detach().abs().max() <= _LARGEST_COMPARED_SCORE for it in scores)

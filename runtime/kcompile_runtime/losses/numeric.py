@@ -10,7 +10,7 @@ from kcompile_runtime.errors import UnsupportedError, check_choice
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.formulas.evaluator import widest
 from kcompile_runtime.formulas.violation import FORALL, ViolationLowering
-from kcompile_runtime.losses.written import WrittenLoss
+from kcompile_runtime.losses.written import WrittenLoss, for_rows
 from kcompile_runtime.rules import Rules
 from kcompile_runtime.tensors import Given, Tensors
 
@@ -56,5 +56,4 @@ class NumericLoss(WrittenLoss):
     def _values(self, x: Tensors, given: Given, weights: Tensor | None) -> Tensor:
         call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
         # The sides of an equation cancel, and a given may be a large integer such as a time.
-        values = self.evaluator.values(call, widest(call.batch.device), weights)
-        return values.to(call.dtype).reshape((*call.batch.shape, *values.shape[1:]))
+        return for_rows(self.evaluator.values(call, widest(call.batch.device), weights), call)

@@ -10,6 +10,8 @@ from torch import Tensor
 from kcompile_runtime.errors import UnsupportedError, listing
 from kcompile_runtime.formulas.evaluator import Evaluator, Reading
 from kcompile_runtime.formulas.lowering import needs_search
+from kcompile_runtime.formulas.reading import Call
+from kcompile_runtime.formulas.spaces import zero_of
 from kcompile_runtime.losses.base import RuleLoss
 
 
@@ -47,3 +49,13 @@ class WrittenLoss(RuleLoss):
             return torch.ones_like(self.weight_positions)
         soft = self.rules.weights.detach()
         return torch.cat([soft.new_ones(1), soft])[self.weight_positions]
+
+
+def for_rows(values: Tensor, call: Call) -> Tensor:
+    """`[rows, ...]` in the call's batch shape and type."""
+    if not values.requires_grad and any(it.requires_grad for it in call.scores):
+        # No rule reads an output, as over an empty domain, and `backward` must still work.
+        values = values + zero_of(call.scores, values)
+    if len(call.batch.shape) != 1:
+        values = values.reshape((*call.batch.shape, *values.shape[1:]))
+    return values if values.dtype is call.dtype else values.to(call.dtype)

@@ -11,7 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from kcompile_runtime.errors import InputError, UnsatisfiableError, UnsupportedError
+from kcompile_runtime.errors import (
+    InputError,
+    UnsatisfiableError,
+    UnsupportedError,
+    check_count,
+    check_number,
+)
 from kcompile_runtime.extras import require
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.losses.base import as_rules
@@ -93,8 +99,7 @@ class BoxEmbedding(nn.Module):
 
     def __init__(self, rules: Rules | FilePath, dimensions: int = 32) -> None:
         super().__init__()
-        if dimensions < 1:
-            raise InputError(f"dimensions must be at least 1, not {dimensions}")
+        dimensions = check_count("dimensions", dimensions)
         forms = NormalForms.of(as_rules(rules).program)
         concepts, roles = forms.concepts, forms.roles
         self.concepts, self.roles = concepts, roles
@@ -225,6 +230,9 @@ class BoxEmbedding(nn.Module):
         intersection that hides behind another has no gradient, which can trap training; for the
         first third of the steps it gets a fading share, which starts at `leak`.
         """
+        steps = check_count("steps", steps, 0)
+        learning_rate = check_number("learning_rate", learning_rate, above=True)
+        contrast, leak = check_number("contrast", contrast), check_number("leak", leak)
         optimizer = torch.optim.Adam(self.parameters(), learning_rate, (0.9, 0.99), fused=True)
         with torch.enable_grad():
             for step in range(steps):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from kcompile_runtime.errors import InputError
+from kcompile_runtime.errors import InputError, check_count
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.ontology.hierarchy import (
     Transformer,
@@ -58,8 +58,11 @@ class ConceptExpansion(Transformer):
         return self
 
     def fit_transform(self, documents: Iterable[Bag], y: object = None) -> csr_array:
-        if self.depth is not None and (self.depth < 0 or self.depth % 1):
-            raise InputError(f"depth must be None or a whole number from 0, not {self.depth}")
+        if self.depth is not None:
+            check_count("depth", self.depth, 0)
+        check_count("min_documents", self.min_documents, 0)
+        if self.lexicon is not None and not hasattr(self.lexicon, "get"):
+            raise InputError(f"the lexicon must be a dict, not {type(self.lexicon).__name__}")
         self.parents_ = read_parents(self.hierarchy, self.fact)
         self.concepts_ = {*self.parents_, *(up for it in self.parents_.values() for up in it)}
         counts, terms = _count(documents)
@@ -98,7 +101,11 @@ def _count(documents: Iterable[Bag]) -> tuple[csr_array, list[Hashable]]:
                 f"document {at} must be a list of terms, not {type(document).__name__}",
                 hint="split a text into its terms first",
             )
-        bags.append(Counter(document))
+        try:
+            bags.append({term: float(count) for term, count in Counter(document).items()})
+        except (TypeError, ValueError) as error:
+            cause = f"document {at} must be a list of terms or a dict of their counts: {error}"
+            raise InputError(cause) from None
     terms = list(dict.fromkeys(term for bag in bags for term in bag))
     counts = _incidence(bags, {term: at for at, term in enumerate(terms)})
     counts.data[:] = [count for bag in bags for count in bag.values()]

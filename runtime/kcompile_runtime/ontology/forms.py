@@ -65,13 +65,15 @@ class Names:
         self._kind = kind
 
     def find(self, name: str) -> str:
+        if not isinstance(name, str):
+            raise InputError(f"expected the name of a {self._kind}, not {name!r}")
         if name in self._names:
             return name
         matches = self._by_short_name.get(name, [])
         if len(matches) > 1:
             raise InputError(f"'{name}' could be {listing(matches)}", hint="give the whole IRI")
         if not matches:
-            hint = did_you_mean(short_name(str(name)), self._by_short_name)
+            hint = did_you_mean(short_name(name), self._by_short_name)
             raise InputError(f"the ontology has no {self._kind} {name!r}", hint=hint)
         return matches[0]
 
@@ -143,6 +145,11 @@ class NormalForms:
                 if len(rows)
             ),
         ]
+
+
+def own_facts(program: Program) -> list[Fact]:
+    """The facts that a user can name, without those that store an ontology."""
+    return [fact for fact in program.facts.values() if not fact.name.startswith(_PREFIX)]
 
 
 def left_out_fact(counts: Mapping[str, int]) -> Fact:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from kcompile_runtime.errors import InputError
+from kcompile_runtime.errors import InputError, check_count
 from kcompile_runtime.files import FilePath
-from kcompile_runtime.losses.base import as_rules
+from kcompile_runtime.losses.base import as_rules, without_autocast
 from kcompile_runtime.ontology.taxonomy import taxonomy
 from kcompile_runtime.rules import Rules
 from kcompile_runtime.tensors import check_scores, result_dtype
@@ -33,8 +33,8 @@ class HyperbolicHead(nn.Module):
 
     def __init__(self, rules: Rules | FilePath, in_features: int, dimensions: int = 32) -> None:
         super().__init__()
-        if dimensions < 2:
-            raise InputError(f"dimensions must be at least 2, not {dimensions}")
+        in_features = check_count("in_features", in_features)
+        dimensions = check_count("dimensions", dimensions, 2)
         self.rules = as_rules(rules)
         for name, pairs in taxonomy(self.rules)._asdict().items():
             self.register_buffer(name, torch.from_numpy(pairs), persistent=False)
@@ -66,7 +66,7 @@ class HyperbolicHead(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """The logits, `[..., columns]`."""
         points = self.embed(features)
-        with torch.autocast(points.device.type, enabled=False):
+        with without_autocast(points.device):
             centers, radii = self.regions()
             # This is r² - ‖o - p‖², as ‖o‖² = 1 + r². It keeps its digits for a huge ball.
             power = 2 * points @ centers.T - (1 + points.square().sum(-1, keepdim=True))

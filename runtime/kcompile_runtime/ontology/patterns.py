@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from functools import cache, reduce
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import networkx as nx
 import numpy as np
 from numpy.typing import NDArray
 
-from kcompile_runtime.errors import InputError
+from kcompile_runtime.errors import InputError, check_count, check_number
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.ir.symbols import Ints
 from kcompile_runtime.ontology.hierarchy import Transformer, read_parents, warn_if_unrelated
@@ -89,15 +90,18 @@ class GraphPatterns(Transformer):
         return np.array(names, object)
 
     def _mine(self, graphs: Graphs) -> None:
-        share = isinstance(self.min_support, float)
-        if not 0 < self.min_support <= (1 if share else math.inf):
-            raise InputError(
-                f"min_support must be a share in (0, 1] or a count from 1, not {self.min_support}"
-            )
-        if self.max_edges < 0 or not graphs.size:
-            raise InputError("mining needs at least one graph, and max_edges of 0 or more")
-        # Rounding first keeps 0.07 of 100 graphs at 7.
-        least = math.ceil(round(self.min_support * graphs.size, 9) if share else self.min_support)
+        if isinstance(self.min_support, Integral):
+            least = check_count("min_support", self.min_support)
+        else:
+            share = check_number("min_support, as a share,", self.min_support, 0, 1, above=True)
+            # Rounding first keeps 0.07 of 100 graphs at 7.
+            least = math.ceil(round(share * graphs.size, 6))
+        check_count("max_edges", self.max_edges, 0)
+        for limit in ("max_candidates", "max_matches"):
+            if getattr(self, limit) != math.inf:
+                check_number(limit, getattr(self, limit))
+        if not graphs.size:
+            raise InputError("mining needs at least one graph")
         self.parents_ = read_parents(self.hierarchy, self.fact)
         warn_if_unrelated(self.parents_, graphs.labels)
         self.directed_ = graphs.directed

@@ -74,7 +74,7 @@ def test_the_schedule_is_saved(rules):
     x, target = logits(), torch.tensor([[1, 0, 0, 1, 0]] * 6)
     scheduled = kcompile.DistillationLoss(rules, 0.8, decay=0.5)
     for epoch, share in ((0, 0), (2, 0.75), (9, 0.8)):
-        scheduled.set_epoch(epoch)
+        scheduled.set_epoch(np.int64(epoch))
         restored = kcompile.DistillationLoss(rules, 0.8, decay=0.5)
         restored.load_state_dict(scheduled.state_dict())
         expected = kcompile.DistillationLoss(rules, share)(x, target, ALIVE)
@@ -92,8 +92,12 @@ def test_an_expert_takes_the_place_of_the_rules():
     certain = torch.tensor([[1.0, 0, 0, 1, 0]] * 6).double()
     torch.testing.assert_close(loss(x, expert=certain), cross_entropy(x, certain))
     for wrong in (other, expert / 2, expert[:3]):
-        with pytest.raises(kcompile.InputError):
+        with pytest.raises(kcompile.InputError, match="expert"):
             loss(x, expert=wrong)
+    with pytest.raises(kcompile.InputError, match="unknown given"):
+        loss(x, given={"dead": 1}, expert=expert)
+    with pytest.raises(kcompile.UnsupportedError, match="DistillationLoss without an expert"):
+        loss(x, given=ALIVE)
 
 
 def test_weights_learn_how_often_a_rule_holds():

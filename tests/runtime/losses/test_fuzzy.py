@@ -260,3 +260,19 @@ def test_bad_input():
         fuzzy(SMOKERS)({"smokes": torch.zeros(3)}, {"friends": torch.full((3, 3), 0.5)})
     with pytest.raises(kcompile.InputError, match="missing given"):
         fuzzy(SMOKERS)({"smokes": torch.zeros(3)})
+
+
+@pytest.mark.parametrize("penalty", ["linear", "log"])
+def test_backward_works_when_no_rule_reads_an_output(penalty, each_path):
+    smokes = torch.zeros(2, 0, requires_grad=True)
+    fuzzy(SMOKERS, penalty=penalty)({"smokes": smokes}, {"friends": torch.zeros(0, 0)}).backward()
+    x = torch.tensor([torch.inf], requires_grad=True)
+    value = fuzzy("output a: bool\ngiven g: bool\nrule: g", penalty=penalty)(x, {"g": 1})
+    value.backward()
+    assert smokes.grad.shape == (2, 0) and value == 0 and x.grad == 0
+
+
+@pytest.mark.parametrize("inputs", ["probs", "log_probs", "logits"])
+def test_a_choice_with_every_value_ruled_out_is_even(inputs):
+    x = torch.zeros(4) if inputs == "probs" else torch.full((4,), -torch.inf)
+    assert fuzzy("output c: 1..4\nrule: c == 1", inputs=inputs)(x) == 0.75

@@ -115,6 +115,16 @@ def test_plot(trained):
 
 
 def test_refusals(compiled):
+    rules = compiled(EVERY_FORM)
+    assert "ontology" not in repr(rules)
+    for mistake, message in [
+        (lambda: kcompile.BoxEmbedding(rules, 2.5), "dimensions"),
+        (lambda: kcompile.BoxEmbedding(rules).fit(2.5), "steps"),
+        (lambda: kcompile.BoxEmbedding(rules).fit(learning_rate=-1), "learning_rate"),
+        (lambda: kcompile.BoxEmbedding(rules).box(["A"]), "expected the name"),
+    ]:
+        with pytest.raises(kcompile.InputError, match=message):
+            mistake()
     with pytest.raises(kcompile.InputError, match="no ontology"):
         kcompile.BoxEmbedding(kcompile.compile_text("output a: bool"))
     with pytest.raises(kcompile.UnsatisfiableError, match="#x"):

@@ -156,3 +156,31 @@ def test_transformers_work_in_a_pipeline(transformer, inputs):
         step.transform(inputs)
     pipeline = clone(make_pipeline(step, LogisticRegression())).fit(inputs * 5, [1, 0, 1] * 5)
     assert np.array_equal(pickle.loads(pickle.dumps(pipeline)).predict(inputs), [1, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("options", "document"),
+    [
+        ({"depth": "2"}, ["a"]),
+        ({"min_documents": 0.5}, ["a"]),
+        ({"lexicon": ["a"]}, ["a"]),
+        ({}, [["a"]]),
+        ({}, {"a": "many"}),
+    ],
+)
+def test_bad_options_and_documents(options, document):
+    with pytest.raises(kcompile.InputError, match=next(iter(options), "document 0")):
+        kcompile.ConceptExpansion(PARENTS, **options).fit([document])
+
+
+@pytest.mark.parametrize("option", ["min_support", "max_edges", "max_candidates", "max_matches"])
+@pytest.mark.parametrize("value", [None, "3", -1])
+def test_bad_mining_options(option, value):
+    with pytest.raises(kcompile.InputError, match=option):
+        kcompile.GraphPatterns(PARENTS, **{option: value}).fit(random_graphs(0, False))
+
+
+def test_a_numpy_float_is_a_share():
+    graphs = random_graphs(0, False)
+    share, count = (kcompile.GraphPatterns(min_support=it).fit(graphs) for it in (np.float32(1), 4))
+    assert share.patterns_ == count.patterns_

@@ -105,7 +105,14 @@ def test_it_traces_as_one_graph_and_keeps_float32_under_autocast():
         assert head(x).dtype is torch.float32
 
 
+def test_it_follows_the_device():
+    head = kcompile.HyperbolicHead(kcompile.compile_text(ANIMALS), 2).to("meta")
+    assert head(torch.ones(2, device="meta")).is_meta
+
+
 def test_refusals():
+    with pytest.raises(kcompile.InputError, match="in_features"):
+        kcompile.HyperbolicHead(kcompile.compile_text(ANIMALS), 0)
     with pytest.raises(kcompile.UnsupportedError, match="bool or choice"):
         kcompile.HyperbolicHead(kcompile.compile_text("output y: real\nrule: y > 0"), 2)
     with pytest.raises(kcompile.InputError, match=r"\[\.\.\., 2\]"):
