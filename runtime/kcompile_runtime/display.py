@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from html import escape
 
-from kcompile_runtime.errors import printable
+from kcompile_runtime.errors import many, printable
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Variable
 from kcompile_runtime.ontology.forms import own_facts
@@ -34,13 +34,13 @@ def _headline(compiled: Compiled) -> str:
     if not compiled.circuits:
         return "no circuit"
     form = "exact" if compiled.exact else f"split into {len(compiled.circuits)} circuits"
-    return f"{form}, {compiled.edges:,} edges"
+    return f"{form}, {many(compiled.edges, 'edge')}"
 
 
 def _rows(compiled: Compiled, weights: Sequence[float]) -> list[tuple[str, str]]:
     program, remaining = compiled.program, iter(weights)
     variables = [(f"{it.role} {it.name}", _type(it)) for it in program.variables.values()]
-    facts = [(f"fact {it.name}", f"{it.size:,} tuples") for it in own_facts(program)]
+    facts = [(f"fact {it.name}", many(it.size, "tuple")) for it in own_facts(program)]
     rules = [
         (f"rule {it.name}" + ("" if it.weight is None else f" weight {next(remaining):g}"), it.text)
         for it in program.rules

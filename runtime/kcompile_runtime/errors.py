@@ -93,6 +93,10 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def check_choice(option: str, value: object, choices: Iterable[str]) -> None:
     """Refuse a keyword's value unless it is one of `choices`."""
     allowed = list(choices)
