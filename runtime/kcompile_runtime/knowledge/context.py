@@ -35,15 +35,15 @@ class KnowledgeContext(nn.Module):
         self.edges_of = EdgeLists(graph.edge_index, len(graph.entities))
         self.transe = TransE(len(graph.entities), len(graph.relations), width, _MARGIN)
         self.query = nn.Linear(in_features, 3 * width)
-        self.hops = hops
+        self.width, self.hops = width, hops
         self.out_features = in_features + 3 * width
 
     def forward(self, features: Tensor, entities: Tensor) -> Tensor:
         """`[..., in_features]` and nodes `[..., n]`, padded with -100, to `[..., out_features]`."""
         entities = self.graph.read_nodes(entities, "entities")
-        batch, width = features.shape[:-1], self.query.in_features
-        if features.shape[-1:] != (width,):
-            raise InputError(f"features must have shape [..., {width}], not {list(features.shape)}")
+        batch, size = features.shape[:-1], self.query.in_features
+        if features.shape[-1:] != (size,):
+            raise InputError(f"features must have shape [..., {size}], not {list(features.shape)}")
         if entities.dim() != features.dim() or entities.shape[:-1] != batch:
             raise InputError(
                 f"entities must have shape [{', '.join([*map(str, batch), 'n'])}] to go with the "
@@ -53,7 +53,7 @@ class KnowledgeContext(nn.Module):
         rows, edges = self._near(entities.reshape(batch.numel(), entities.shape[-1]))
         distinct, repeats = edges.unique(return_inverse=True)
         keys = self._embed(distinct).index_select(0, repeats)
-        queries = self.query(features.reshape(-1, width))
+        queries = self.query(features.reshape(-1, size))
         matches = (queries.index_select(0, rows) * keys).sum(1) / math.sqrt(keys.shape[1])
         attention = softmax(matches, rows, num_nodes=len(queries))
         summary = scatter(attention[:, None] * keys, rows, dim_size=len(queries))
@@ -96,7 +96,7 @@ class KnowledgeContext(nn.Module):
         """The vectors that TransE compares, scaled so that an entry's size is about 1."""
         heads, tails = normalize(self.transe.node_emb(self.graph.edge_index[:, edges]), 1, -1)
         relations = self.transe.rel_emb(self.graph.edge_type[edges])
-        return heads.shape[1] * torch.cat([heads, relations, tails], 1)
+        return self.width * torch.cat([heads, relations, tails], 1)
 
 
 def _distinct_pairs(rows: Tensor, items: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -70,8 +70,8 @@ class GraftNet(nn.Module):
 
         # Filing an edge under its end of lower degree keeps hubs cheap to have in a subgraph.
         degrees = graph.edge_index.flatten().bincount()[graph.edge_index]
-        lower_end = torch.where(degrees[0] <= degrees[1], *graph.edge_index)
-        self.edges_of = EdgeLists(lower_end[None], len(graph.entities))
+        lower_end = graph.edge_index.gather(0, degrees.argmin(0, keepdim=True))
+        self.edges_of = EdgeLists(lower_end, len(graph.entities))
 
         has_text = len(sentences) > 0
         self.question_reader = _Reader(width)
@@ -254,4 +254,5 @@ class _Reader(nn.Module):
         ends = (real * torch.arange(length, device=tokens.device)).amax(1) + 1
         packed = pack_padded_sequence(vectors, ends.cpu(), batch_first=True, enforce_sorted=False)
         read, _ = pad_packed_sequence(self.lstm(packed)[0], batch_first=True, total_length=length)
-        return read.unflatten(2, (2, -1)).sum(2) * real[..., None]
+        onward, backward = read.chunk(2, 2)
+        return (onward + backward) * real[..., None]
