@@ -10,9 +10,9 @@ from torch.nn.functional import normalize
 from torch_geometric.nn import TransE
 from torch_geometric.utils import scatter, softmax
 
-from kcompile_runtime.errors import InputError
+from kcompile_runtime.errors import InputError, check_count
 from kcompile_runtime.files import FilePath
-from kcompile_runtime.knowledge.graph import EdgeLists, FactGraph, check_positive, read_numbers
+from kcompile_runtime.knowledge.graph import EdgeLists, FactGraph, read_numbers
 from kcompile_runtime.rules import Rules
 
 # Entities have L1 length 1, so the usual margin of 1 would be half the widest distance.
@@ -30,7 +30,9 @@ class KnowledgeContext(nn.Module):
         self, rules: Rules | FilePath, fact: str, in_features: int, width: int = 32, hops: int = 1
     ) -> None:
         super().__init__()
-        check_positive(in_features=in_features, width=width, hops=hops)
+        in_features = check_count("in_features", in_features)
+        width = check_count("width", width)
+        hops = check_count("hops", hops)
         self.graph = graph = FactGraph(rules, fact)
         self.edges_of = EdgeLists(graph.edge_index, len(graph.entities))
         self.transe = TransE(len(graph.entities), len(graph.relations), width, _MARGIN)
@@ -73,7 +75,7 @@ class KnowledgeContext(nn.Module):
 
     def fact_loss(self, samples: int = 1024) -> Tensor:
         """TransE's margin loss on randomly drawn facts, each against a corrupted copy."""
-        check_positive(samples=samples)
+        samples = check_count("samples", samples)
         types = self.graph.edge_type
         if not len(types):
             raise InputError(f"'{self.graph.name}' has no tuples to learn from")

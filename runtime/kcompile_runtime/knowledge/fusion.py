@@ -7,8 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from kcompile_runtime.errors import InputError
-from kcompile_runtime.knowledge.graph import check_positive
+from kcompile_runtime.errors import InputError, check_count
 
 
 class GatedFusion(nn.Module):
@@ -22,7 +21,8 @@ class GatedFusion(nn.Module):
         super().__init__()
         if not isinstance(expert, nn.Module):
             raise InputError(f"expert must be an nn.Module, not {type(expert).__name__}")
-        check_positive(features=features, expert_features=expert_features)
+        features = check_count("features", features)
+        expert_features = check_count("expert_features", expert_features)
         self.expert = expert.requires_grad_(False).eval()
         self.project = nn.Linear(expert_features, features)
         self.gate = nn.Linear(2 * features, features)

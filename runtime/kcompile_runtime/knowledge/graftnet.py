@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch_geometric.utils import scatter, softmax
 
-from kcompile_runtime.errors import InputError
+from kcompile_runtime.errors import InputError, check_count, check_number
 from kcompile_runtime.files import FilePath
-from kcompile_runtime.knowledge.graph import EdgeLists, FactGraph, check_positive, read_numbers
+from kcompile_runtime.knowledge.graph import EdgeLists, FactGraph, read_numbers
 from kcompile_runtime.knowledge.retrieval import ONWARD, Retriever, Subgraphs
 from kcompile_runtime.rules import Rules
 
@@ -49,7 +49,9 @@ class GraftNet(nn.Module):
         mentions: Tensor | None = None,
     ) -> None:
         super().__init__()
-        check_positive(vocabulary=vocabulary, hops=hops, width=width)
+        vocabulary = check_count("vocabulary", vocabulary)
+        hops = check_count("hops", hops)
+        width = check_count("width", width)
         self.graph = graph = FactGraph(rules, fact)
         self.words = nn.Embedding(vocabulary, width, padding_idx=0)
         if sentences is None and mentions is None:
@@ -87,9 +89,8 @@ class GraftNet(nn.Module):
 
         After its first step, a walk stops where each link would carry less than `tolerance`.
         """
-        check_positive(size=size)
-        if not 0 <= tolerance <= 1:
-            raise InputError(f"tolerance must be from 0 to 1, not {tolerance!r}")
+        size = check_count("size", size)
+        tolerance = check_number("tolerance", tolerance, most=1)
         topics = self.graph.read_nodes(topics, "topics")
         if topics.dim() != 2:
             raise InputError(f"topics must have shape [questions, n], not {list(topics.shape)}")

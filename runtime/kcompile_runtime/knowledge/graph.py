@@ -142,12 +142,6 @@ def read_numbers(numbers: Tensor, role: str, meaning: str, count: int, padded: b
     return numbers
 
 
-def check_positive(**options: int) -> None:
-    for option, value in options.items():
-        if not isinstance(value, int | np.integer) or value < 1:
-            raise InputError(f"{option} must be a positive integer, not {value!r}")
-
-
 def _find_fact(rules: Rules, name: str) -> Fact:
     facts = rules.program.facts
     if name not in facts:
