@@ -54,8 +54,9 @@ class _System:
             leverage[rows] = (inverse.mT * dense).sum(2).ravel()
             linked[rows] = rows[:: dense.shape[1]].repeat_interleave(dense.shape[1])
             self.parts.append((rows.to(device), columns.to(device), inverse.to(device, dtype)))
-        self.redundant, self.linked = (leverage < _REDUNDANT).to(device), linked.to(device)
-        self.can_contradict = bool(self.redundant.any())
+        redundant = leverage < _REDUNDANT
+        self.can_contradict = bool(redundant.any())
+        self.redundant, self.linked = redundant.to(device), linked.to(device)
 
     def project(self, values: Tensor, precise: bool) -> Tensor:
         """Move the unknowns among `[rows, columns]`. A second step removes the first's rounding."""

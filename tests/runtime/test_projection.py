@@ -78,3 +78,4 @@ def test_a_large_equation_hides_no_contradiction(large):
     assert rules.project(x, {"u": torch.tensor(0.3)})[0].item() == pytest.approx(0.1)
     with pytest.raises(kcompile.InputError, match="contradict"):
         rules.project(x, {"u": 0.6})
+    assert rules.project(x.to("meta"), {"u": 0.3}).is_meta
