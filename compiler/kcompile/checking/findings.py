@@ -10,6 +10,7 @@ import numpy as np
 
 from kcompile.budget import Budget
 from kcompile.checking.questions import Questions
+from kcompile.cnf.conditions import SPREAD_WHEN_CHECKING
 from kcompile.cnf.encode import Encoding, encode
 from kcompile.cnf.flatten import to_clauses
 from kcompile_runtime.errors import LimitError
@@ -49,7 +50,7 @@ def examine(program: Program, budget: Budget) -> Findings:
     if not program.sized:
         return Findings(unmentioned=_unmentioned(program, None))
     encoding = encode(program, budget)
-    clauses = to_clauses(encoding, budget)
+    clauses = to_clauses(encoding, budget, SPREAD_WHEN_CHECKING)
     budget.stage = "looking for a conflict"
     questions = Questions(clauses, budget)
     try:

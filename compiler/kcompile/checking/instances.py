@@ -188,6 +188,6 @@ class _Printer:
             yield from self._sum(operand.terms)
             offset = operand.offset + self._shift(operand.terms)
             yield f" {'+' if offset > 0 else '-'} {abs(offset)}" if offset else ""
-            yield f") // {operand.divisor})"
+            yield f") {'%' if operand.is_remainder else '//'} {operand.divisor})"
         else:
             yield from self._formula(operand)

@@ -15,7 +15,10 @@ Conditions = list[list[int]]
 """Clauses that all hold exactly when the constraint does."""
 
 _MOST_PAIRWISE = 10
-_MOST_SPREAD = 40_000
+
+# Up to so many nodes times edges, a path is written in the form that solvers find easier.
+SPREAD_WHEN_STORED = 40_000
+SPREAD_WHEN_CHECKING = 320_000
 
 
 def at_most_one(gates: Gates, literals: Sequence[int]) -> Conditions:
@@ -75,6 +78,7 @@ def simple_path(
     used: Sequence[int],
     marked: Sequence[int],
     check: Callable[[], None],
+    most_spread: int,
 ) -> Conditions:
     """Two marks, one used edge at each and none or two elsewhere, and no edge beyond reach."""
     neighbours: list[list[tuple[int, int]]] = [[] for _ in marked]
@@ -90,7 +94,7 @@ def simple_path(
         return sum_within(gates, [((-it, it), (0, 1)) for it in literals], 2, 2, check)
 
     conditions = two_of(marked)
-    small = len(marked) * len(edges) <= _MOST_SPREAD
+    small = len(marked) * len(edges) <= most_spread
     unreached = (_unreached_by_rounds if small else _unreached_by_distance)(
         gates, neighbours, marked, check
     )

@@ -26,6 +26,7 @@ from kcompile.frontend.ground_formulas import (
     Terms,
     Within,
 )
+from kcompile.frontend.ground_sums import quotient
 from kcompile.memory import room_to_build
 from kcompile_runtime.ir.clauses import STRUCTURAL
 from kcompile_runtime.ir.program import Program
@@ -186,11 +187,16 @@ class _Encoder:
         if isinstance(operand, int):
             return operand, 0b10
         if isinstance(operand, Carry) and operand not in self._names:
-            terms = self._terms(operand.terms)
+            terms, step = self._terms(operand.terms), operand.divisor
+            if operand.is_remainder:
+                carry = quotient(self.formulas, operand.terms, operand.offset, step)
+                if carry.size > 1:
+                    terms += self._terms(((carry, tuple(range(0, -step * carry.size, -step))),))
+                step = 1
             variable = self.formulas.new_variable(operand.size)
             self._names[operand] = variable, 0b10
-            taken = tuple(-operand.divisor * carry for carry in range(operand.size))
-            low, high = -operand.offset, operand.divisor - 1 - operand.offset
+            taken = tuple(range(0, -step * operand.size, -step))
+            low, high = -operand.offset, step - 1 - operand.offset
             self._add(Linear((*terms, (variable, taken)), low, high, None, self.rule), STRUCTURAL)
         return self._name(operand)
 

@@ -24,7 +24,9 @@ _LITERALS_PER_CHECK = 10_000
 
 
 @room_to_build()
-def to_clauses(encoding: Encoding, budget: Budget) -> Clauses:
+def to_clauses(
+    encoding: Encoding, budget: Budget, most_spread: int = conditions.SPREAD_WHEN_STORED
+) -> Clauses:
     """Constraints of one shape are written out once, and copied with their own variables."""
     budget.stage = "writing clauses"
     cnf = encoding.cnf
@@ -42,7 +44,7 @@ def to_clauses(encoding: Encoding, budget: Budget) -> Clauses:
     writer.add_choices()
     for group in alike.values():
         budget.costly = (group[0][0].rule,)
-        writer.add_alike(group)
+        writer.add_alike(group, most_spread)
     budget.costly = ()
     return writer.result()
 
@@ -132,7 +134,7 @@ class _Writer:
         tables = tuple([table for _, table in constraint.terms])
         return one_hot, tables, constraint.low, constraint.high
 
-    def add_alike(self, group: Sequence[tuple[Linear | Path, int]]) -> None:
+    def add_alike(self, group: Sequence[tuple[Linear | Path, int]], most_spread: int) -> None:
         variables = np.array([_variables(constraint) for constraint, _ in group], np.int64)
         widths = self._widths[variables[0]].tolist()
         gates, model, check = Gates(sum(widths)), group[0][0], self._budget.check
@@ -143,7 +145,7 @@ class _Writer:
         if isinstance(model, Path):
             flags = [literals[1] for literals in values]
             used, marked = flags[: len(model.used)], flags[len(model.used) :][: len(model.marked)]
-            clauses = conditions.simple_path(gates, model.edges, used, marked, check)
+            clauses = conditions.simple_path(gates, model.edges, used, marked, check, most_spread)
         else:
             terms = [(values[at], table) for at, (_, table) in enumerate(model.terms)]
             clauses = conditions.sum_within(gates, terms, model.low, model.high, check)

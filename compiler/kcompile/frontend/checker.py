@@ -19,8 +19,8 @@ from kcompile.frontend.symbols import Symbols
 from kcompile.frontend.syntax import Statement, spelling
 from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.ir.program import Program, Rule
-from kcompile_runtime.ir.symbols import Role
-from kcompile_runtime.ir.terms import Op, walk
+from kcompile_runtime.ir.symbols import Kind, Role
+from kcompile_runtime.ir.terms import Op, Term, walk
 
 _LONGEST_NAME = 60
 
@@ -96,7 +96,15 @@ def _rule(statement: Statement, symbols: Symbols, named: dict[str, Span]) -> Rul
             hint = "make it an output, or make the rule hard"
             cause = f"a soft rule cannot mention the hidden variable '{term.value}'"
             raise SourceError(cause, term.span, hint)
-    return Rule(name, body, float(weight), span, text)
+    rule = Rule(name, body, float(weight), span, text)
+    is_implicit = body.op is Op.FORALL and body not in symbols.quantifiers
+    if is_implicit and all(
+        symbols.program.variables[it].kind != Kind.REAL for it in rule.variables
+    ):
+        # `all(x)` and `max(x) <= 1` are one formula, which costs its weight once.
+        whole = Term(Op.AND, (body, Term(Op.TRUTH, (), True, span)), None, span)
+        return replace(rule, body=check_depth(whole, span))
+    return rule
 
 
 def _renamed(rules: Iterable[Rule], named: Mapping[str, Span]) -> Iterator[Rule]:

@@ -28,6 +28,7 @@ from kcompile.frontend.meanings import (
 )
 from kcompile.frontend.operators import code_for, compare, connect
 from kcompile_runtime.errors import SourceError, Span
+from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Domain, Fact, Kind, Variable
 from kcompile_runtime.ir.terms import Op, Term
 
@@ -36,6 +37,8 @@ _LONGEST_LISTED = 256
 
 class Names(Protocol):
     """What building a binder needs from the checker."""
+
+    program: Program
 
     def fresh(self, name: str) -> str:
         """A name for a binder that no other binder of the rule has."""

@@ -220,14 +220,20 @@ def _instances(binders: list[Node], body: Node, context: Context) -> Generator:
     local = dict(context.local)
     terms: list[Term] = []
     conditions: list[Term] = []
+    bound: set[str] = set()
     for binder in binders:
         targets, _, collection, *condition = binder.children
         names = [str(token) for token in targets.children]
         span = context.source.span(targets)
-        if len(set(names) - {"_"}) < len(names) - names.count("_"):
-            raise SourceError("the same name is bound twice", span)
         source = resolved(check(collection, context._replace(local=local)))
         is_fact = isinstance(source, Whole) and isinstance(source.of, Fact)
+        # A tuple that repeats only some outer names is meant as a join, and would hide them.
+        joins = is_fact and not all(name in local and name != "_" for name in names)
+        for name in names:
+            if name != "_" and (name in bound or (joins and name in local)):
+                hint = f"use a new name; to make the two equal, add 'where new_name == {name}'"
+                raise SourceError(f"the name '{name}' is bound twice", span, hint)
+            bound.add(name)
         # `forall i, j in D` gives each name its own walk, and a fact gives them one tuple.
         for group in [names] if is_fact else [[name] for name in names]:
             walk = walk_over(source, group, context.symbols)
@@ -255,7 +261,9 @@ def _quantifier(node: Node, context: Context) -> Value:
     span = context.source.span(keyword)
     instances = replace(_instances(binders, body, context), span=span)
     op = Op.FORALL if keyword.type == "FORALL" else Op.EXISTS
-    return Value(quantify(op, instances, formula(instances.body)), Sort.BOOL, span)
+    term = quantify(op, instances, formula(instances.body))
+    context.symbols.quantifiers.add(term)
+    return Value(term, Sort.BOOL, span)
 
 
 def _generator(node: Node, context: Context) -> Generator:

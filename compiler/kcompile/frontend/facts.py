@@ -43,7 +43,8 @@ def table_cells(
     if not rows:
         raise SourceError("the file is empty", Span(table.file), "write an empty fact as '= {}'")
     stated = has_header is not None
-    has_header = has_header if stated else _starts_with_header(rows, columns)
+    order = None if has_header is False else _order_by_header(rows[0], columns)
+    has_header = has_header if stated else bool(order) or _starts_with_header(rows, columns)
     for line, title in table.titles:
         first = columns[0].domain
         if not has_header and (first is None or _position(title, first) is not None):
@@ -54,17 +55,33 @@ def table_cells(
     if has_header and not stated:
         log.notes.append(f"{table.file}:{table.lines[0]}: skipped the header {', '.join(rows[0])}")
     start = int(bool(has_header))
+    order = order or range(len(columns))
     cells = Cells(
-        [[row[at] for row in rows[start:]] for at in range(len(columns))],
+        [[row[at] for row in rows[start:]] for at in order],
         lambda row, column: table.span(row + start),
     )
-    for at, column in enumerate(cells.columns):
+    for at, column in zip(order, cells.columns, strict=True):
         if "" in column:
             raise SourceError(f"column {at + 1} is empty", cells.span(column.index(""), at))
-    may_mistake = not (stated or has_header or any(it.domain for it in columns))
-    if may_mistake and _first_row_stands_out(cells):
-        log.may_be_header(table.file, table.lines[0])
+    if not (stated or any(it.domain for it in columns)):
+        if has_header:
+            doubtful = any(cell in column for cell in rows[0] for column in cells.columns)
+        else:
+            doubtful = _first_row_stands_out(cells)
+        if doubtful:
+            log.may_be_header(table.file, table.lines[0], bool(has_header))
     return cells
+
+
+def _order_by_header(row: list[str], columns: Sequence[Column]) -> Sequence[int] | None:
+    """Where each column lies, if the row is just the domains' names in another order."""
+    headings = [cell.casefold() for cell in row]
+    names = [column.name.casefold() for column in columns]
+    if headings == names or sorted(headings) != sorted(names):
+        return None
+    # Columns of one domain keep their order.
+    places = {name: iter([at for at, it in enumerate(headings) if it == name]) for name in names}
+    return [next(places[name]) for name in names]
 
 
 def _starts_with_header(rows: list[list[str]], columns: Sequence[Column]) -> bool:

@@ -32,14 +32,14 @@ def include_rules(statement: Statement, symbols: Symbols, log: ReadLog) -> Itera
         return list(clause_rules(parse_dimacs(read_text(path), str(path), log), array))
     part_of = read_options(options, source, ["over", "part_of"]).get("part_of", False)
     if array is None:
-        ontology = read_ontology(path, part_of=part_of)
+        ontology = read_ontology(path, part_of=part_of, check=log.check)
     else:
         labels, *more = array.axes
         if more or not isinstance(labels, Domain) or not labels.named:
             cause = f"'{array.name}' must be indexed by one domain, of the ontology's names"
             raise SourceError(cause, span)
         keep = [str(label) for label in labels.values or ()]
-        ontology = _moved(read_ontology(path, part_of=part_of, keep=keep), array)
+        ontology = _moved(read_ontology(path, part_of=part_of, keep=keep, check=log.check), array)
     declarations: Iterable[Mapping[str, Declared]]
     declarations = (ontology.domains, ontology.facts, ontology.variables)
     for name, declared in (item for table in declarations for item in table.items()):

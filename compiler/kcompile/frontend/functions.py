@@ -94,10 +94,30 @@ def _sum(arguments: Arguments, span: Span, names: Names) -> Value:
             terms.append(_counted(item))
             continue
         if item.conditions:
+            item, value = _by_cases(item, value, names)
             chosen = Value(connect(Op.AND, item.conditions, span), Sort.BOOL, span)
             value = multiply(value, "*", chosen, item.span)
         terms.append(_each(item, value.term))
     return Value(Term(Op.SUM, tuple(terms), None, span), sort_of(values), span)
+
+
+def _by_cases(item: Generator, value: Value, names: Names) -> tuple[Generator, Value]:
+    """The same sum over constants, which a condition can multiply."""
+    if value.term.static:
+        return item, value
+    domain = (
+        names.program.variables[value.term.value].domain if value.term.op is Op.VARIABLE else None
+    )
+    if domain is None:
+        raise SourceError(
+            "under a 'where' on a variable, sum takes only constants and plain integer variables",
+            item.span,
+            "move factors outside the sum, and write a sum for each variable",
+        )
+    walk = walk_over(Whole(domain, item.span), ["_"], names)
+    conditions = (*item.conditions, compare(value, "==", walk.item, item.span))
+    cases = replace(item, binders=item.binders + walk.binders, conditions=conditions)
+    return cases, numeric(walk.item)
 
 
 def _quantified(op: Op, joint: Op, arguments: Arguments, span: Span, names: Names) -> Value:

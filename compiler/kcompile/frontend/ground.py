@@ -163,7 +163,10 @@ class Grounder:
         if op is Op.VARIABLE:
             table = self._code_table(term.value)
             self.frames.foresee(frame.size * len(table))
-            return (Sum(0, {element: table}) for element in self._elements(term, frame))
+            elements = self._elements(term, frame)
+            if len(table) == 1:
+                return (Sum(table[0], {}) for _ in elements)
+            return (Sum(0, {element: table}) for element in elements)
         if op is Op.SUM or op is Op.ADD:
             return (sums.add(build, items) for items in self._items(term, frame))
         if op is Op.NEGATE:

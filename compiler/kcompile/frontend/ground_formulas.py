@@ -55,12 +55,13 @@ class IsPath(Node):
 
 @dataclass(eq=False, slots=True)
 class Carry(Node):
-    """No formula but a number below `size`: `(offset + sum of the terms) // divisor`."""
+    """No formula but a number below `size`: `(offset + sum of the terms) // divisor`, or `%`."""
 
     terms: Terms
     offset: int
     divisor: int
     size: int
+    is_remainder: bool
 
 
 Operand = int | Node

@@ -11,10 +11,15 @@ from functools import cache, lru_cache
 from itertools import chain, combinations
 from typing import Any, NamedTuple
 
-from kcompile.frontend.ground_formulas import Carry, Formula, Formulas, Node, Operand, Within
+from kcompile.frontend.ground_formulas import Carry, Formula, Formulas, Node, Operand, Terms, Within
 
 Number = int | Fraction
 Table = tuple[Any, ...]
+
+_FEW_TERMS = 64
+_TERMS_PER_REMAINDER = 2
+# Encoding a chain of remainders recurses.
+_MOST_REMAINDERS = 1000
 
 
 class Sum(NamedTuple):
@@ -87,13 +92,33 @@ def divide(formulas: Formulas, value: Sum, divisor: Number, remainder: bool) -> 
     unit = math.lcm(_denominator(shares), shares.constant.denominator)
     offset, tables = _termwise(formulas, shares, lambda share: int(share * unit))
     terms = tuple((operand, table) for operand, table in tables.items() if any(table))
-    size = (offset + sum(max(table) for _, table in terms)) // unit + 1
+    if remainder and len(terms) > max(_FEW_TERMS, 4 * unit):
+        whole = Sum(offset, dict(_running_remainder(formulas, terms, unit)))
+        return apply(formulas, whole, lambda it: it % unit * divisor // unit)
+    carry = quotient(formulas, terms, offset, unit)
     result = _termwise(formulas, value, function)
-    if size == 1:
+    if carry.size == 1:
         return result
-    carry = formulas.node(Carry, terms, offset, unit, size)
     step = -divisor if remainder else 1
-    return add(formulas, [result, Sum(0, {carry: tuple(step * k for k in range(size))})])
+    return add(formulas, [result, Sum(0, {carry: tuple(step * k for k in range(carry.size))})])
+
+
+def quotient(formulas: Formulas, terms: Terms, offset: int, divisor: int) -> Carry:
+    size = (offset + sum(max(table) for _, table in terms)) // divisor + 1
+    return formulas.node(Carry, terms, offset, divisor, size, False)
+
+
+def _running_remainder(formulas: Formulas, terms: Terms, divisor: int) -> Terms:
+    """One term for the sum's remainder. One carry for the whole sum would take quadratic time."""
+    values, step = (
+        tuple(range(divisor)),
+        max(_TERMS_PER_REMAINDER, len(terms) // _MOST_REMAINDERS + 1),
+    )
+    running: Terms = ()
+    for at in range(0, len(terms), step):
+        group = (*running, *terms[at : at + step])
+        running = ((formulas.node(Carry, group, 0, divisor, divisor, True), values),)
+    return running
 
 
 def _denominator(value: Sum) -> int:

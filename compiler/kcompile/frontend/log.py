@@ -20,8 +20,8 @@ class ReadLog:
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
 
-    def may_be_header(self, file: str, line: int) -> None:
+    def may_be_header(self, file: str, line: int, skipped: bool = False) -> None:
         self.doubts.append(
-            f"{file}:{line}: read as data; write 'with header' or 'without header' after the "
-            "file's name to say whether it is a header"
+            f"{file}:{line}: read as {'a header' if skipped else 'data'}; write 'with header' or "
+            "'without header' after the file's name to say whether it is a header"
         )

@@ -16,6 +16,7 @@ from kcompile_runtime.ir.symbols import Domain, Fact, Variable
 from kcompile_runtime.ir.terms import Op, Term
 
 _MOST_SUGGESTIONS = 20_000
+_LONG_EXPONENT = re.compile(r"[eE][-+]?[\d_]*[^\D0][\d_]{3}")
 _PLAIN_INTEGER = re.compile(rf"0|-?[1-9][0-9]{{0,{MAX_VALUE_DIGITS - 1}}}")
 
 
@@ -116,7 +117,7 @@ def parse_number(text: str, span: Span | None) -> int | Fraction:
     """A decimal numeral's exact value. Raises ValueError if the text is none."""
     if text.isdecimal() and len(text) <= MAX_DIGITS:
         return int(text)
-    if len(text) > 2 * MAX_DIGITS or len(text.lower().partition("e")[2].lstrip("+-0")) > 3:
+    if len(text) > 2 * MAX_DIGITS or _LONG_EXPONENT.search(text):
         raise too_many_digits(span)
     return check_magnitude(Fraction(text), span)
 

@@ -100,7 +100,8 @@ def compare(first: Meaning, symbol: str, second: Meaning, span: Span) -> Term:
     domain = shared_domain([first, second])
     if domain:
         terms = code_in(first, domain), code_in(second, domain)
-        if is_order and any(term.op is Op.RECODE for term in terms):
+        sides = zip((first, second), terms, strict=True)
+        if is_order and not all(_keeps_order(*side, domain) for side in sides):
             raise SourceError("values of different domains have no order", span)
     else:
         left, right = scalar(first), scalar(second)
@@ -110,6 +111,15 @@ def compare(first: Meaning, symbol: str, second: Meaning, span: Span) -> Term:
         if not is_order and left.type is Sort.BOOL and right.type is Sort.BOOL:
             op = Op.IFF if op is Op.EQUAL else Op.XOR
     return Term(op, terms[::-1] if swapped else terms, None, span)
+
+
+def _keeps_order(meaning: Meaning, code: Term, domain: Domain) -> bool:
+    """Whether the meaning is of the domain, or walks some of its values in their order."""
+    source = named_domain(scalar(meaning)) if code.op is Op.RECODE else None
+    if source is None:
+        return True
+    places = [domain.position_by_value.get(value, -1) for value in source.values or ()]
+    return code.static and places[0] >= 0 and places == sorted(places)
 
 
 def code_for(meaning: Meaning, domain: Domain) -> Value:

@@ -45,7 +45,7 @@ def read_program(
             if isinstance(keep, str | PathLike):
                 log.files.append(Path(keep))
                 keep = [label for _, label in read_lines(keep)]
-            return read_ontology(path, part_of=part_of, keep=keep)
+            return read_ontology(path, part_of=part_of, keep=keep, check=log.check)
         if is_dimacs(path):
             return dimacs_program(parse_dimacs(read_text(path), str(path), log))
         source = open_source(path)
@@ -81,6 +81,8 @@ def check_options(path: Path, constants: Constants, part_of: bool, keep: Labels)
 
 
 def _check_source(source: Source, constants: Constants, log: ReadLog, path: Path | None) -> Program:
+    if not isinstance(constants, Mapping | None):
+        raise InputError(f"constants must be a dict by name, not {type(constants).__name__}")
     numbers = {}
     for name, value in (constants or {}).items():
         try:

@@ -52,6 +52,8 @@ class Symbols:
         self.program = Program({}, {}, {}, ())
         self.names: dict[str, Span] = {}
         self.constants: set[str] = set()
+        self.quantifiers: set[Term] = set()
+        """The terms written as `forall` or `exists`. `all`, `min` and `max` give such terms too."""
         self._classes: _Classes | None = None
         self.expander = Expander()
         self._check = check

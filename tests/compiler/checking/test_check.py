@@ -154,6 +154,20 @@ def test_ground_instances(check):
     assert "did you mean 'column'?" in check(text, "--ground", "colum")[2]
 
 
+@pytest.mark.parametrize(
+    ("declarations", "formula"),
+    [
+        ("output a: 2..2  output b, c: 0..3", "(a + b + c) % 3 == 1"),
+        ("output x[70]: bool", "(1 + count(x)) % 3 == 0"),
+    ],
+)
+def test_printed_remainders_mean_what_the_rules_do(declarations, formula):
+    program = parse_program(f"{declarations} rule r: {formula}")
+    [instance] = ground_instances(program, "r", Budget())
+    printed = parse_program(f"{declarations} rule r: {instance.formula}")
+    assert len({compile_program(it).circuits[0].model_count() for it in (program, printed)}) == 1
+
+
 @settings(max_examples=60)
 @given(rule_files(soft=False, paths=False))
 def test_printed_instances_mean_what_the_rules_do(case):

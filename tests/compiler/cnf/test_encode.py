@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 
 from kcompile.budget import Budget
+from kcompile.cnf.flatten import to_clauses
 from kcompile.cnf.model import Clause, Linear, Path
 from kcompile.frontend.program import parse_program
 from kcompile.pipeline import compile_program
@@ -96,24 +97,22 @@ def test_a_path_stays_whole_in_any_polarity(rule, models):
 
 
 @pytest.mark.parametrize("most_spread", [0, 1000])
-def test_clauses_of_a_path_refuse_a_loose_cycle(most_spread, monkeypatch):
-    monkeypatch.setattr("kcompile.cnf.conditions._MOST_SPREAD", most_spread)
+def test_clauses_of_a_path_refuse_a_loose_cycle(most_spread):
     edges = "(0, 1), (2, 3), (3, 4), (2, 4), (1, 1), (1, 0)"
-    clauses = with_clauses(
-        f"domain N = 0..4\nfact e(N, N) = {{{edges}}}\noutput u[e], m[N]: bool\nrule: path(u, m)"
-    ).clauses
+    text = f"domain N = 0..4\nfact e(N, N) = {{{edges}}}\noutput u[e], m[N]: bool\nrule: path(u, m)"
+    clauses = to_clauses(encoded(text), Budget(), most_spread)
     assert len(sat_models(clauses.as_lists(), clauses.variables)) == 2 + 6
 
 
 @pytest.mark.parametrize("most_spread", [0, 1000])
 @pytest.mark.parametrize("nodes", [2, 5, 6])
-def test_clauses_of_a_reified_path_keep_the_count(nodes, most_spread, monkeypatch):
-    monkeypatch.setattr("kcompile.cnf.conditions._MOST_SPREAD", most_spread)
+def test_clauses_of_a_reified_path_keep_the_count(nodes, most_spread):
     edges = ", ".join(f"({k}, {k + 1})" for k in range(nodes - 1))
-    clauses = with_clauses(
+    text = (
         f"domain N = 0..{nodes - 1}\nfact e(N, N) = {{{edges}}}\noutput z, u[e], m[N]: bool\n"
         "rule: z <-> path(u, m)"
-    ).clauses
+    )
+    clauses = to_clauses(encoded(text), Budget(), most_spread)
     models = sat_models(clauses.as_lists(), clauses.variables)
     assert len(models) == 2 ** (2 * nodes - 1)
     assert sum(model[0] > 0 for model in models) == nodes * (nodes - 1) // 2

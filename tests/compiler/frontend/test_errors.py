@@ -18,6 +18,10 @@ output n, m: 0..3
 # The error's place is marked by §.
 MISTAKES = [
     ("rule: §cta", "unknown name 'cta'", "did you mean 'cat'?"),
+    ("fact e(Tag, Tag) = {(O, B)}\nrule: forall (a, b) in e, (§b, c) in e: cat", "twice", "where"),
+    ("fact e(Tag, Tag) = {(O, B)}\nrule: forall a in Tag: exists (§a, b) in e: cat", "twice", ""),
+    ("rule: sum(§2 * n for i in 0..2 where x[i]) == 2", "plain integer", "outside the sum"),
+    ("rule: forall s in {I, O}: t §< s", "no order", ""),
     ("rule: n §= 1", "not '='", "'=='"),
     ("rule: cat and§", "expected an expression after 'and'", ""),
     ("rule: cat and§\nrule: dog", "expected an expression after 'and'", ""),
@@ -114,7 +118,13 @@ def test_the_whole_message():
 
 @pytest.mark.parametrize(
     ("constants", "cause"),
-    [({"n": 3}, "no const 'n'"), ({"N": "many"}, "a number"), ({"N": float("nan")}, "a number")],
+    [
+        ({"n": 3}, "no const 'n'"),
+        (["N=3"], "a dict"),
+        ({"N": "eleven"}, "a number"),
+        ({"N": "many"}, "a number"),
+        ({"N": float("nan")}, "a number"),
+    ],
 )
 def test_bad_constants(constants, cause):
     with pytest.raises(InputError, match=cause):

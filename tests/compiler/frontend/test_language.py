@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 from itertools import product
+from math import comb
 
 import pytest
 from hypothesis import given, settings
@@ -312,3 +313,34 @@ def test_precedence_is_pythons(text):
     verify(Compiled(program))
     expected = sum(eval(text, {"i": i}) for i in range(-3, 4))
     assert evaluate(program.rules[0].body.args[0], Scope(program)) == expected
+
+
+@pytest.mark.parametrize(
+    ("formula", "instances"),
+    [("max(x) <= 1", 1), ("all(v > 0 for v in x)", 1), ("forall v in x: v > 0", 3), ("every", 3)],
+)
+def test_only_a_written_forall_weighs_each_instance(formula, instances):
+    text = f"output x[3]: 0..2  define every = forall v in x: v > 0  rule weight 1: {formula}"
+    assert len(compile_program(parse_program(text)).indicator_rules) == instances
+
+
+def test_a_sum_of_variables_under_a_variable_condition():
+    text = "output x[2]: -1..1  given g[2]: bool  rule: sum(x[i] for i in 0..1 where g[i]) == 1"
+    domains = [range(-1, 2)] * 2 + [BOOL] * 2
+    assert_means(text, domains, lambda a, b, g, h: a * g + b * h == 1)
+
+
+def test_some_of_a_domains_values_keep_their_order():
+    text = "output a: {low, mid, high, top}  rule: forall s in {low, high}: a > s or a < s"
+    assert_means(text, [range(4)], lambda a: a in (1, 3))
+
+
+@pytest.mark.parametrize("divisor", [2, 3, -4])
+def test_the_remainder_of_a_long_sum(divisor):
+    text = f"output x[97]: bool  rule: (5 + 3 * x[0] + count(x[1:])) % {divisor} == 1 % {divisor}"
+    expected = sum(
+        comb(96, count)
+        for first, count in product(BOOL, range(97))
+        if (5 + 3 * first + count) % divisor == 1 % divisor
+    )
+    assert compile_program(parse_program(text)).circuits[0].model_count() == expected

@@ -133,3 +133,18 @@ def test_what_a_spreadsheet_writes_is_read_back(rows, separator):
         rows
     )
     assert parse_table(stream.getvalue(), "t.csv").rows == list(map(list, rows))
+
+
+@pytest.mark.parametrize("domains", ["", "domain Person = {ann, bo}  domain Food = {tea}"])
+@pytest.mark.parametrize("option", ["", "with header"])
+def test_a_header_of_domain_names_gives_the_columns_order(read, domains, option):
+    statement = f'{domains} fact gives(Person, Person, Food) from "data" {option}'
+    program = read(statement, "food,Person,person\ntea,bo,ann\n")
+    assert tuples(program.facts["gives"]) == ["bo, ann, tea"]
+
+
+@pytest.mark.parametrize(("rest", "doubts"), [("dog,object\nidea,entity", 1), ("dog,animal", 0)])
+def test_a_skipped_header_whose_words_are_also_values_is_doubted(read, rest, doubts):
+    log = ReadLog()
+    read('fact kind(Noun, Noun) from "data"', f"object,entity\n{rest}", log)
+    assert ["read as a header" in doubt for doubt in log.doubts] == [True] * doubts
