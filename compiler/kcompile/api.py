@@ -11,7 +11,7 @@ from kcompile.frontend.program import Constants, Labels, parse_program
 from kcompile.pipeline import compile_file, compile_program
 from kcompile.quantities import parse_bytes, parse_seconds
 from kcompile_runtime.errors import InputError
-from kcompile_runtime.files import FilePath
+from kcompile_runtime.files import FilePath, as_path
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.rules import Rules
 
@@ -45,7 +45,7 @@ def compile(
     budget = _budget(timeout, max_memory)
     log = ReadLog(budget.check)
     compiled = compile_file(
-        path,
+        as_path(path),
         budget,
         log,
         constants=constants,
@@ -75,7 +75,7 @@ def compile_text(
         raise InputError(f"the rules must be a str, not {type(source).__name__}", hint=hint)
     budget = _budget(timeout, max_memory)
     log = ReadLog(budget.check)
-    program = parse_program(source, constants, folder=folder, log=log)
+    program = parse_program(source, constants, folder=as_path(folder), log=log)
     compiled = compile_program(program, budget, backend=backend, split=split, circuit=circuit)
     return _rules(compiled, log)
 

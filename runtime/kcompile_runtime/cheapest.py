@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from itertools import combinations
+from threading import Thread
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kcompile_runtime.errors import LimitError
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.symbols import Ints
 
@@ -24,6 +28,8 @@ _FLOW_BITS = 29
 # HiGHS proves its optimum to 1e-6, so the greatest cost is scaled to this.
 _COST_SCALE = 1e6
 _WIDEST_RANGE = 1e3
+_SECONDS_UNINTERRUPTED = 1.0
+_TIME_LIMIT, _INFEASIBLE = 1, 2
 
 
 class OutOfTime(Exception):
@@ -123,29 +129,53 @@ class _IntegerProgram:
         self._constraint = LinearConstraint(matrix, least, most)
 
     def __call__(self, costs: Costs, deadline: float) -> Truths | None:
-        from scipy.optimize import Bounds, milp
+        from scipy.optimize import Bounds
 
         allowed = costs < np.inf
         while True:
             prices = np.where(allowed, costs, 0)
             scale = prices.max() or 1.0
-            result = milp(
-                (prices[1] - prices[0]) / scale * _COST_SCALE,
-                integrality=1,
-                bounds=Bounds(~allowed[0] * 1.0, allowed[1] * 1.0),
-                constraints=self._constraint,
-                options={"mip_rel_gap": 0, "time_limit": _remaining(deadline)},
-            )
-            if result.status == 2:
+            objective = (prices[1] - prices[0]) / scale * _COST_SCALE
+            bounds = Bounds(~allowed[0] * 1.0, allowed[1] * 1.0)
+            search = partial(self._search, objective, bounds)
+            # HiGHS cannot be interrupted, so a long search gets a thread that Ctrl-C can leave.
+            result = search(min(_remaining(deadline), _SECONDS_UNINTERRUPTED))
+            if result.status == _TIME_LIMIT:
+                result = _in_thread(partial(search, _remaining(deadline)))
+            if result.status == _INFEASIBLE:
                 return None
-            if result.status != 0:
+            if result.status == _TIME_LIMIT:
                 raise OutOfTime
+            if not result.success:
+                raise LimitError(f"the solver found no most probable answer: {result.message}")
             truths = result.x > 0.5
             total = np.where(truths, prices[1], prices[0]).sum()
             if not 0 < total < scale / _WIDEST_RANGE:
                 return np.asarray(truths)
             # A huge cost, such as a masked logit's, drowned the others. No optimum pays it.
             allowed &= costs <= total
+
+    def _search(self, objective: NDArray[np.float64], bounds: Any, seconds: float) -> Any:
+        from scipy.optimize import milp
+
+        options = {"mip_rel_gap": 0, "time_limit": seconds}
+        return milp(
+            objective, integrality=1, bounds=bounds, constraints=self._constraint, options=options
+        )
+
+
+def _in_thread(job: Callable[[], Any]) -> Any:
+    """The job's result. An executor's thread would hold up the interpreter's exit."""
+    outcome: Future[Any] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(job())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    Thread(target=work, daemon=True).start()
+    return outcome.result()
 
 
 def _with_cliques(clauses: Clauses) -> tuple[list[tuple[int, ...]], list[bool]]:

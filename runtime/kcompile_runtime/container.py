@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from kcompile_runtime.errors import ArtifactError, Span
-from kcompile_runtime.files import FilePath, write_atomically
+from kcompile_runtime.files import FilePath, as_path, write_atomically
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -76,7 +76,7 @@ def damaged(path: FilePath, reason: object) -> ArtifactError:
 
 def _unpickle(path: FilePath, kind: str) -> Any:
     try:
-        content = Path(path).read_bytes()
+        content = as_path(path).read_bytes()
     except OSError as error:
         raise ArtifactError(f"cannot read the file: {error.strerror}", Span(str(path))) from None
     try:

@@ -68,7 +68,7 @@ def with_givens(positions: Ints, scores: Scores, row: int, columns: Columns) -> 
 
 
 def refusing_rules(compiled: Compiled, positions: Ints) -> str:
-    """A minimal set of hard rules that refuse a partial assignment, named; "" if it is fine."""
+    """A minimal set of hard rules that refuse a partial assignment, named; "" if none is found."""
     rules = compiled.program.rules
     if compiled.clauses is None:
         # A circuit that was read from a file is its program's only rule.

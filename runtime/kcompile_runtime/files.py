@@ -8,14 +8,29 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from kcompile_runtime.errors import ArtifactError, Span
+from kcompile_runtime.errors import ArtifactError, InputError, Span
 
 FilePath = str | os.PathLike[str]
+
+FOREIGN_SUFFIXES = (".cnf", ".nnf", ".sdd")
+TEXT_SUFFIXES = (
+    *(".kr", ".rules", ".csv", ".tsv", ".txt", ".dimacs", ".vtree", ".json", ".svg", ".py"),
+    *(".obo", ".owl", ".rdf", ".ttl", ".nt"),
+)
+"""Compiled rules under such a name would mislead, and might replace a source."""
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"expected a file's path, not {type(path).__name__}")
+    if "\0" in str(path):
+        raise InputError("a file's path cannot hold a NUL character")
+    return Path(path)
 
 
 def write_atomically(path: FilePath, content: bytes) -> None:
     """Write beside `path`, flush to the disk, and only then rename."""
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(as_path(path)))
     draft = target.parent / f".kcompile-{secrets.token_hex(8)}.tmp"
     try:
         if Path(path).is_char_device() or Path(path).is_fifo():

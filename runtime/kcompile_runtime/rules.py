@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from math import inf
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import numpy as np
@@ -11,9 +12,16 @@ from torch import Tensor, nn
 
 from kcompile_runtime import decoding, display
 from kcompile_runtime.artifact import read_artifact, write_artifact
-from kcompile_runtime.errors import InputError, UnsupportedError, check_choice
-from kcompile_runtime.files import FilePath
+from kcompile_runtime.errors import (
+    InputError,
+    UnsupportedError,
+    check_choice,
+    check_count,
+    check_number,
+)
+from kcompile_runtime.files import FOREIGN_SUFFIXES, TEXT_SUFFIXES, FilePath, as_path
 from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.symbols import Role
 from kcompile_runtime.kernels import operators
 from kcompile_runtime.kernels.evaluator import KERNELS, evaluator_of, runs_of
 from kcompile_runtime.kernels.interface import Task
@@ -96,6 +104,9 @@ class Rules(nn.Module):
 
     def save(self, path: FilePath) -> None:
         """Write the rules for `load`, with their current weights."""
+        if (suffix := as_path(path).suffix.lower()) in (*FOREIGN_SUFFIXES, *TEXT_SUFFIXES):
+            hint = "end the name in .pt; the kcompile command writes .cnf, .nnf and .sdd"
+            raise InputError(f"save cannot write a {suffix} file", hint=hint)
         if not self.weights.isfinite().all():
             raise InputError("a learned weight is not finite, so the rules cannot be saved")
         weights = iter(self.weights.tolist())
@@ -156,7 +167,8 @@ class Rules(nn.Module):
             found = decoding.descend(self.call(), Task.PREDICT, logits)
         else:
             runs = self.evaluators[0].runs
-            found = decoding.solve(self.compiled, runs, self.matrix, logits, timeout)
+            seconds = inf if timeout == inf else check_number("timeout", timeout, above=True)
+            found = decoding.solve(self.compiled, runs, self.matrix, logits, seconds)
         return cast(Form, self._assignments(*found, scores, x))
 
     def sample(
@@ -170,8 +182,9 @@ class Rules(nn.Module):
     ) -> Form:
         """`n` independent, exact samples given the rules: `[n, ...]`, in the form of `x`."""
         self.require_circuit("sample")
-        if not isinstance(n, int | np.integer) or n < 0:
-            raise InputError(f"n must be a whole number of samples, not {n!r}")
+        n = check_count("n", n, least=0)
+        if generator is not None and not isinstance(generator, torch.Generator):
+            raise InputError(f"generator must be a torch.Generator, not {type(generator).__name__}")
         scores = self.read(x, given, inputs)
         logits = self.matrix.as_logits(scores.matrix, inputs).repeat(n, 1)
         device = generator.device if generator else "cpu"
@@ -206,12 +219,13 @@ class Rules(nn.Module):
     def require_circuit(self, user: str, exact: bool = True) -> None:
         """Refuse `user`, a query or a loss, if the circuit that it needs is missing."""
         if not self.evaluators:
-            sized = self.program.sized
-            raise UnsupportedError(
-                f"{user} needs a circuit, and these rules have none",
-                hint=("compile without --no-circuit" if sized else "give every domain its values")
-                + ", or use FuzzyLoss",
-            )
+            if not self.program.sized:
+                hint = "give every domain its values, or use FuzzyLoss"
+            elif any(map(self.program.discrete, Role)):
+                hint = "compile without --no-circuit, or use FuzzyLoss"
+            else:
+                hint = "declare a bool or a choice; for rules over reals, use NumericLoss"
+            raise UnsupportedError(f"{user} needs a circuit, and these rules have none", hint=hint)
         if exact and not self.exact:
             raise UnsupportedError(
                 f"{user} needs one exact circuit, and these rules were split",

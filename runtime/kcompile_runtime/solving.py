@@ -19,7 +19,9 @@ from kcompile_runtime.errors import InputError, LimitError, UnsupportedError
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Ints
-from kcompile_runtime.sat import Columns, RuleSolver, holding
+from kcompile_runtime.sat import Columns, RuleSolver, Undecided, holding
+
+_PATIENCE = 10
 
 
 class _Solvers:
@@ -56,13 +58,20 @@ def _solvers(compiled: Compiled) -> _Solvers:
 def conflicting_rules(compiled: Compiled, positions: Ints) -> list[int]:
     """Hard rules that together refuse a partial assignment, though any fewer allow it.
 
-    The list is empty if the rules allow it, or if they were read as a circuit and have no clauses.
+    The list is empty if the rules allow it, if they were read as a circuit and have no clauses, or
+    if a short search finds none: it only explains an error, which must not wait for a hard proof.
     """
     if compiled.clauses is None and compiled.circuits:
         return []
     solvers = _solvers(compiled)
     with solvers.lock:
-        return solvers.sat.conflict(solvers.columns.literals(positions))
+        solvers.sat.pauses = _PATIENCE
+        try:
+            return solvers.sat.conflict(solvers.columns.literals(positions))
+        except Undecided:
+            return []
+        finally:
+            solvers.sat.pauses = None
 
 
 def breaks(compiled: Compiled, rule_indices: Sequence[int], positions: Ints) -> NDArray[np.bool_]:

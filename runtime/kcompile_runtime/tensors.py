@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -103,6 +104,7 @@ class Layout:
                 "outputs over an unsized domain have no fixed columns",
                 hint="pass a dict with a tensor for each output",
             )
+        _check_dense(x)
         if not x.dim() or x.shape[-1] != self.width:
             parts = zip(self.outputs, self.widths, strict=True)
             raise InputError(
@@ -179,7 +181,9 @@ class Layout:
         ]
 
 
-def check_scores(tensor: Tensor) -> None:
+def check_scores(tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise InputError(f"predictions must be a tensor, not {type(tensor).__name__}")
     if not tensor.is_floating_point():
         raise InputError(f"predictions must be floating point, not {tensor.dtype}")
 
@@ -204,16 +208,28 @@ def require(valid: Tensor, values: Tensor, cause: str) -> None:
         raise InputError(f"{cause}, but has {values[tuple(where)].tolist()}{place}")
 
 
+def _check_dense(tensor: Tensor) -> None:
+    if tensor.layout != torch.strided:
+        raise InputError(f"expected a dense tensor, not {tensor.layout}", hint="call .to_dense()")
+
+
 def _as_tensor(variable: Variable, value: Any) -> Tensor:
     if isinstance(value, Tensor):
+        _check_dense(value)
         return value
     try:
+        if hasattr(value, "__array__"):
+            # torch takes no reversed or read-only array, and reads a pandas column by its labels.
+            value = np.array(value)
         tensor = torch.as_tensor(value)
         return torch.as_tensor(value, dtype=torch.float64) if tensor.is_floating_point() else tensor
     except (TypeError, ValueError, RuntimeError):
-        raise InputError(
-            f"'{variable.name}' must be a tensor of numbers, not {type(value).__name__}"
-        ) from None
+        domain, hint = variable.domain, None
+        if domain and domain.named:
+            codes = (f"{at} for {label}" for at, label in enumerate(domain.values or ()))
+            hint = f"pass a named value's position: {listing(codes)}"
+        cause = f"'{variable.name}' must be a tensor of numbers, not {type(value).__name__}"
+        raise InputError(cause, hint=hint) from None
 
 
 def _check_names(
@@ -249,15 +265,23 @@ def _read_values(variable: Variable, tensor: Tensor, partial: bool) -> Tensor:
     if tensor.is_floating_point():
         valid = valid & (whole == tensor)
     if partial:
-        unknown = whole == UNKNOWN
+        unknown = _is_unknown(tensor)
+        if domain and not domain.named and UNKNOWN in (domain.values or ()):
+            cause = f"{UNKNOWN} is both a value and the mark for unknown, so pass a flat target"
+            require(~unknown, tensor, f"{cause}: in a dict '{variable.name}' cannot hold it")
         valid, positions = valid | unknown, positions.masked_fill(unknown, -1)
         allowed += f", or {UNKNOWN} for unknown"
     require(valid, tensor, f"'{variable.name}' must be {allowed}")
     return positions
 
 
+def _is_unknown(tensor: Tensor) -> Tensor:
+    """An unsigned tensor would wrap the mark around."""
+    return (tensor if tensor.is_floating_point() else tensor.long()) == UNKNOWN
+
+
 def _read_one_hot(variable: Variable, tensor: Tensor, partial: bool) -> Tensor:
-    ones, unknown = tensor == 1, (tensor.long() == UNKNOWN) & partial
+    ones, unknown = tensor == 1, _is_unknown(tensor) & partial
     marked = ones.sum(-1)
     valid = (ones | unknown | (tensor == 0)).all(-1) & (
         (marked == 1) | ((marked == 0) & unknown.any(-1))

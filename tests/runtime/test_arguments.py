@@ -2,6 +2,7 @@
 
 from math import inf, nan
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -171,3 +172,41 @@ def test_rules_print_their_parts_as_text():
     rules = kcompile.compile_text('output "<b>": bool\nrule usual weight 2: "<b>"')
     assert "output <b>" in repr(rules) and "rule usual weight 2" in repr(rules)
     assert "<b>" not in rules._repr_html_() and "&lt;b&gt;" in rules._repr_html_()
+
+
+def test_givens_from_reversed_and_read_only_arrays(rules):
+    x, floors = torch.randn(3, 10), np.array([10, 4, 5])
+    floors.flags.writeable = False
+    expected = rules.log_prob(x, {"floor": [5, 4, 10]})
+    assert_close(rules.log_prob(x, {"floor": floors[::-1]}), expected)
+
+
+def test_a_value_of_minus_100_is_not_taken_for_unknown():
+    loss = kcompile.ConstrainedNLLLoss(kcompile.compile_text("output a: -100..-99"))
+    x = torch.tensor([0.0, 1.0])
+    assert_close(loss(x, torch.tensor([1, 0])), -x.log_softmax(0)[0])
+    assert_close(loss(x, {"a": -99}), -x.log_softmax(0)[1])
+    with pytest.raises(kcompile.InputError, match="pass a flat target"):
+        loss(x, {"a": -100})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda it, x: it.sample(x, 2, {"floor": 4}, generator=7), "torch.Generator"),
+        (lambda it, x: it.log_prob(x.to_sparse(), {"floor": 4}), "to_dense"),
+        (
+            lambda it, x: it.satisfied({"on": [1, 1], "size": "large", "level": [5, 5]}),
+            "1 for large",
+        ),
+        (lambda it, x: it.save(None), "a file's path"),
+        (lambda it, x: it.save("rules.kr"), "cannot write a .kr file"),
+        (lambda it, x: it.save("rules.nnf"), "cannot write a .nnf file"),
+        (lambda it, x: kcompile.load(b"rules.pt"), "a file's path"),
+        (lambda it, x: kcompile.compile(None), "a file's path"),
+    ],
+)
+def test_arguments_of_the_wrong_kind(rules, call, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(kcompile.InputError, match=message):
+        call(rules, torch.zeros(10))

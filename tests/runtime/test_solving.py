@@ -1,11 +1,14 @@
+import threading
 from fractions import Fraction
 from itertools import product
 
 import numpy as np
 import pytest
+import scipy.optimize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kcompile_runtime import cheapest
 from kcompile_runtime.errors import InputError, LimitError, UnsupportedError
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.solving import breaks, conflicting_rules, most_probable
@@ -83,6 +86,31 @@ def test_sudoku_decodes_and_stops_at_its_time():
     assert np.array_equal(most_probable(compiled, weights.ravel(), 60), solution)
     with pytest.raises(LimitError, match=r"within 0\.05 s"):
         most_probable(compiled, rng.normal(size=729), 0.05)
+
+
+def test_a_long_search_leaves_the_calling_thread_free(monkeypatch):
+    threads, milp = [], scipy.optimize.milp
+
+    def recording(*arguments, **keywords):
+        threads.append(threading.current_thread())
+        return milp(*arguments, **keywords)
+
+    monkeypatch.setattr(scipy.optimize, "milp", recording)
+    monkeypatch.setattr(cheapest, "_SECONDS_UNINTERRUPTED", 1e-9)
+    solution = np.array([(3 * r + r // 3 + c) % 9 for r in range(9) for c in range(9)])
+    found = most_probable(with_clauses(SUDOKU), np.eye(9)[solution].ravel(), 60)
+    assert np.array_equal(found, solution)
+    assert [thread.daemon for thread in threads] == [False, True]
+
+
+def test_naming_a_rule_does_not_wait_for_a_hard_proof():
+    compiled = with_clauses(
+        "output seat[14]: 0..13  given open: bool\n"
+        "rule: forall i, j in 0..13 where i < j: seat[i] != seat[j]\n"
+        "rule: forall s in seat: s == 0 -> open"
+    )
+    assert conflicting_rules(compiled, np.array([-1] * 14 + [0])) == []
+    assert conflicting_rules(compiled, np.array([0] + [-1] * 13 + [0])) == [1]
 
 
 def test_refusals():

@@ -8,9 +8,7 @@ from pathlib import Path
 
 from kcompile.commands import options
 from kcompile_runtime.errors import InputError
-
-_FOREIGN = (".cnf", ".nnf", ".sdd")
-_NEVER_WRITTEN = (".kr", ".rules", ".csv", ".tsv", ".txt", ".obo", ".owl", ".ttl", ".py")
+from kcompile_runtime.files import FOREIGN_SUFFIXES, TEXT_SUFFIXES
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -59,7 +57,7 @@ def run(arguments: Namespace) -> int:
     # These formats are made from the rules, so they also serve rules too hard to compile.
     exported = suffix in (".cnf", ".sdd")
     options.check_output(output, [arguments.file])
-    if suffix in _NEVER_WRITTEN:
+    if suffix in TEXT_SUFFIXES:
         raise InputError(f"cannot write a {suffix} file", hint="end -o in .pt, .cnf, .nnf or .sdd")
     with options.open_budget(arguments, arguments.quiet) as budget:
         log = ReadLog(budget.check)
@@ -74,8 +72,9 @@ def run(arguments: Namespace) -> int:
         )
         for path in written:
             options.check_output(path, log.files)
-        summary = None if arguments.quiet else summarize(compiled, log.notes + log.doubts)
-        if suffix in _FOREIGN:
+        silent = arguments.quiet and not arguments.json
+        summary = None if silent else summarize(compiled, log.notes + log.doubts)
+        if suffix in FOREIGN_SUFFIXES:
             from kcompile.formats import write_foreign
 
             write_foreign(compiled, output, budget)

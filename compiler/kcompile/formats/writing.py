@@ -80,12 +80,17 @@ def _dimacs(compiled: Compiled, budget: Budget) -> str:
         clauses = to_clauses(encoding, budget)
         require_satisfiable(program, clauses, budget, _PAUSES)
         names += [f"{program.rules[rule].name} holds" for rule in encoding.indicator_rules.tolist()]
-    lines = [f"c {k} {json.dumps(name, ensure_ascii=False)}" for k, name in enumerate(names, 1)]
+    lines = [f"c {k} {_as_comment(name)}" for k, name in enumerate(names, 1)]
     if clauses.variables > len(names):
         lines.append(f"c p show {' '.join(map(str, range(1, len(names) + 1)))} 0")
     lines.append(f"p cnf {clauses.variables} {len(clauses.owners)}")
     lines += [" ".join(map(str, [*clause, 0])) for clause in clauses.as_lists()]
     return "\n".join([*lines, ""])
+
+
+def _as_comment(name: str) -> str:
+    """A JSON string. Unescaped, some letters beyond ASCII end a line for some readers."""
+    return json.dumps(name, ensure_ascii=not name.isprintable())
 
 
 def _sdd(compiled: Compiled, budget: Budget) -> tuple[str, str]:

@@ -1,3 +1,4 @@
+import json
 import math
 from pathlib import Path
 
@@ -105,3 +106,12 @@ def test_nothing_is_written_that_would_mislead(case, name, error, tmp_path):
     with pytest.raises(error):
         write_foreign(Compiled(program), tmp_path / name, Budget())
     assert not list(tmp_path.iterdir())
+
+
+def test_a_name_stays_inside_its_comment(tmp_path):
+    names = ["chêne", "a\u2028-1 0", "b\x85\x1b\x0c"]
+    program = parse_program("output " + ", ".join(f'"{name}"' for name in names) + ": bool")
+    write_foreign(Compiled(program), tmp_path / "x.cnf", Budget())
+    *comments, header = (tmp_path / "x.cnf").read_text("utf-8").splitlines()
+    assert [json.loads(line[4:]) for line in comments] == names
+    assert header == "p cnf 3 0"
