@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +73,8 @@ class LensrEmbedder(Embedder[_Prepared]):
             sums = leaves.new_zeros((*leaves.shape[:-2], atoms.scalars, _WIDTH))
             leaves = sums.index_add(-2, atoms.owners, leaves)
         of_global, _, of_and, *_ = self.type_features.to(dtype)
-        return convolve_assignment(list(self.layers), leaves, of_and, of_global)
+        layers = cast("list[TypedConvolution]", list(self.layers))
+        return convolve_assignment(layers, leaves, of_and, of_global)
 
     def prepare(self, rule_sets: Sequence[Compiled]) -> _Prepared:
         """The graphs, and each node's row among the types' features and then the names' vectors."""
@@ -86,7 +87,7 @@ class LensrEmbedder(Embedder[_Prepared]):
         """`[nodes, dimension]`, the global nodes first."""
         batch, rows = prepared
         features = torch.cat([self.type_features, self.vocabulary()])
-        z = features.index_select(0, rows) * batch.sign.unsqueeze(1)
+        z: Tensor = features.index_select(0, rows) * batch.sign.unsqueeze(1)
         for depth, layer in enumerate(self.layers):
             z = layer(z.relu() if depth else z, batch)
         return z

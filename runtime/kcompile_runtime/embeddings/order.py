@@ -102,7 +102,7 @@ class OrderEmbedder(Embedder[_Prepared]):
         for atoms, _ in groups:
             strength = _PULL * min(1, len(atoms.names) / _ATOMS_FOR_FULL_PULL)
             pull[self.vocabulary.find(atoms.names)] = strength * learning_rate
-        table -= table.clamp(-pull, pull)
+        table.sub_(table.clamp(-pull, pull))
 
 
 def _coordinates(invalid: Tensor, valid: Tensor, vectors: Tensor, top: Tensor) -> Tensor:

@@ -235,7 +235,7 @@ def test_the_loss_is_a_frozen_well_behaved_module(encoder):
     compiled = torch.compile(loss, fullgraph=True, backend="eager")
     for same in (loss, other, copy.deepcopy(loss), pickle.loads(pickle.dumps(loss)), compiled):
         assert_close(same(x, {**GIVEN, "size": torch.tensor(2)}), expected)
-    assert loss.to("meta")(x.to("meta"), GIVEN).is_meta
+    assert copy.deepcopy(loss).to("meta")(x.to("meta"), GIVEN).is_meta
 
 
 def test_the_default_encoder_needs_no_graph_library_or_parser(tmp_path):
