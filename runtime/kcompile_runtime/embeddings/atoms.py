@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from kcompile_runtime.errors import UnsupportedError
+from kcompile_runtime.formulas.reading import bool_chances, choice_chances
 from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program
@@ -80,15 +81,11 @@ class Atoms(nn.Module):
         widths = [it.variables * it.width for it in self._runs] + [it[0] for it in self._givens]
         parts = list(scores.matrix.split(widths, 1))
         for at, run in enumerate(self._runs):
-            if inputs == "log_probs":
-                parts[at] = parts[at].exp()
-            elif inputs == "logits" and run.source is Source.BOOL:
-                parts[at] = parts[at].sigmoid()
-            elif inputs == "logits":
-                # Softmax gives NaN for an infinite logit.
-                largest = torch.finfo(parts[at].dtype).max
-                logits = parts[at].clamp(-largest, largest).unflatten(1, (-1, run.width))
-                parts[at] = logits.softmax(-1).flatten(1)
+            if run.source is Source.BOOL:
+                parts[at] = bool_chances(parts[at], inputs)
+            else:
+                by_value = parts[at].unflatten(1, (run.variables, run.width))
+                parts[at] = choice_chances(by_value, inputs).flatten(1)
         for at, (_, width, kind) in enumerate(self._givens, len(self._runs)):
             if kind is Kind.CHOICE:
                 values = torch.arange(width, device=parts[at].device)

@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 from torch import Tensor
 
 from kcompile_runtime.embeddings.embedder import Embedder
 from kcompile_runtime.embeddings.order import OrderEmbedder
-from kcompile_runtime.errors import InputError, check_choice, did_you_mean
+from kcompile_runtime.errors import InputError, check_choice, check_count, did_you_mean
 
 MAX_DIMENSION = 8192
 _LENSR_OPTIONS = ("form", "typed", "regularizer")
-
-
-def check_count(option: str, value: Any, least: int = 1, most: int = 10**6) -> int:
-    if not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise InputError(f"{option} must be a whole number from {least} to {most:,}, not {value!r}")
-    return int(value)
 
 
 def make_embedder(

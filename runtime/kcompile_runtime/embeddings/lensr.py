@@ -21,7 +21,7 @@ from kcompile_runtime.embeddings.gcn import (
 from kcompile_runtime.embeddings.graphs import NodeType, graph_of
 from kcompile_runtime.embeddings.triplets import triplet_loss
 from kcompile_runtime.embeddings.vocabulary import Vocabulary
-from kcompile_runtime.errors import InputError, check_choice
+from kcompile_runtime.errors import check_choice, check_number
 from kcompile_runtime.ir.compiled import Compiled
 
 FORMS = ("formula", "cnf", "ddnnf")
@@ -54,9 +54,8 @@ class LensrEmbedder(Embedder[_Prepared]):
     ) -> None:
         super().__init__(Vocabulary(names, mixing, _WIDTH), dimension or 100)
         check_choice("form", form, FORMS)
-        if not 0 <= regularizer < float("inf"):
-            raise InputError(f"regularizer must be a weight of 0 or more, not {regularizer!r}")
-        self.form, self.typed, self.regularizer = form, bool(typed), float(regularizer)
+        self.form, self.typed = form, bool(typed)
+        self.regularizer = check_number("regularizer", regularizer)
         # The leaf type's own feature stands for every auxiliary variable.
         self.type_features = nn.Parameter(torch.randn(len(NodeType), _WIDTH) / _WIDTH**0.5)
         widths = pairwise([_WIDTH] * _LAYERS + [self.dimension])

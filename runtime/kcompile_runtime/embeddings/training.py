@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
 from kcompile_runtime.embeddings.embedder import Embedder, Epoch, RuleSets, as_rule_sets
-from kcompile_runtime.embeddings.encoders import check_count, make_embedder
+from kcompile_runtime.embeddings.encoders import make_embedder
 from kcompile_runtime.embeddings.triplets import (
     Pairs,
     auc,
@@ -23,7 +23,7 @@ from kcompile_runtime.embeddings.triplets import (
     triplet_loss,
 )
 from kcompile_runtime.embeddings.vocabulary import arrange
-from kcompile_runtime.errors import InputError, LimitError
+from kcompile_runtime.errors import InputError, LimitError, check_count, check_number
 from kcompile_runtime.ir.compiled import Compiled
 
 MAX_ATOMS = 10_000
@@ -31,6 +31,7 @@ _RULE_SETS_PER_STEP = 32
 _FEWEST_STEPS_PER_EPOCH = 16
 _FEWEST_PAIRS = 64
 _LEAST_GAIN = 1e-3
+_MOST_EPOCHS = 10**6
 
 
 def train_embedder(
@@ -55,11 +56,11 @@ def train_embedder(
     "lensr" also takes `form`, `typed` and `regularizer`.
     """
     check_count("patience", patience)
-    check_count("seed", seed, 0, 2**63 - 1)
+    seed = check_count("seed", seed, 0, 2**63 - 1)
     if epochs is not None:
-        check_count("epochs", epochs)
-    if learning_rate is not None and not 0 < learning_rate < math.inf:
-        raise InputError(f"learning_rate must be above 0, not {learning_rate!r}")
+        epochs = check_count("epochs", epochs, 1, _MOST_EPOCHS)
+    if learning_rate is not None:
+        learning_rate = check_number("learning_rate", learning_rate, above=True)
     training = [it.compiled for it in as_rule_sets(rules)]
     held_out = training if validation is None else [it.compiled for it in as_rule_sets(validation)]
     declared = dict.fromkeys(name for it in training for name in atoms_of(it).names)
@@ -70,7 +71,7 @@ def train_embedder(
         )
     names, mixing = arrange(list(declared), features)
     with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
-        torch.default_generator.manual_seed(int(seed))
+        torch.default_generator.manual_seed(seed)
         embedder = make_embedder(encoder, names, mixing, dimension=dimension, **lensr_options)
         pairs = 2 * _FEWEST_STEPS_PER_EPOCH * embedder.pairs_per_step
         batches = make_batches(embedder, training, pairs)

@@ -13,7 +13,7 @@ from kcompile_runtime.embeddings.embedder import Embedder, RuleSets, as_rule_set
 from kcompile_runtime.embeddings.storage import load_embedder
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.files import FilePath
-from kcompile_runtime.losses.base import RuleLoss
+from kcompile_runtime.losses.base import RuleLoss, without_autocast
 from kcompile_runtime.tensors import Given, Tensors, require
 
 
@@ -61,8 +61,7 @@ class EmbeddingLoss(RuleLoss):
     def forward(self, x: Tensors, given: Given = None, which: Tensor | None = None) -> Tensor:
         probabilities = self.atoms.probabilities(self.rules, x, given, self.inputs)
         # Half precision would round valid assignments away from distance 0.
-        device = "cpu" if probabilities.is_meta else probabilities.device.type
-        with torch.autocast(device, enabled=False):
+        with without_autocast(probabilities.device):
             embedded = self.embedder.encode(probabilities, self.atoms, self.vectors)
             centers = self._centers(which, embedded.shape[:-1]).to(embedded.dtype)
             return self.reduce(self.embedder.distance(centers, embedded))

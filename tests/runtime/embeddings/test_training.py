@@ -7,6 +7,7 @@ import subprocess
 import sys
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -81,7 +82,7 @@ def test_a_seed_decides_the_result_and_leaves_the_global_generator_alone():
 
 
 def test_training_stops_early_and_shows_progress(capsys):
-    embedder = quick(epochs=50, patience=2, learning_rate=1e-9, progress=True)
+    embedder = quick(epochs=50, patience=2, learning_rate=np.float32(1e-9), progress=True)
     assert len(embedder.history) == 3
     assert "epoch" in capsys.readouterr().err
 
@@ -111,6 +112,7 @@ def test_rule_sets_may_differ_in_variables_and_features_reach_unseen_ones(encode
         ({"epochs": 0}, "epochs must"),
         ({"dimension": 0}, "dimension must"),
         ({"learning_rate": 0}, "learning_rate must"),
+        ({"learning_rate": "fast"}, "learning_rate must"),
         ({"validation": []}, "at least one rule set"),
         ({"features": {"tag=x": [1]}}, "did you mean 'tag=X'"),
         ({"features": {"a": [1], "b": [1, 2]}}, r"'b' has shape \[2\]"),
