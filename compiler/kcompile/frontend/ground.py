@@ -22,7 +22,7 @@ from kcompile_runtime.ir.terms import Op, Term
 
 _ARITHMETIC = frozenset(
     {Op.NUMBER, Op.BOUND, Op.RECODE, Op.ADD, Op.NEGATE, Op.MULTIPLY, Op.SUM}
-    | {Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO}
+    | {Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO, Op.POWER}
 )
 
 

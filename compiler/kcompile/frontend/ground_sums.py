@@ -95,7 +95,7 @@ def divide(formulas: Formulas, value: Sum, divisor: Number, remainder: bool) -> 
     if remainder and len(terms) > max(_FEW_TERMS, 4 * unit):
         whole = Sum(offset, dict(_running_remainder(formulas, terms, unit)))
         return apply(formulas, whole, lambda it: it % unit * divisor // unit)
-    carry = quotient(formulas, terms, offset, unit)
+    carry = quotient(formulas, terms, int(offset), unit)
     result = _termwise(formulas, value, function)
     if carry.size == 1:
         return result

@@ -12,7 +12,7 @@ from kcompile_runtime.ir.terms import Op, Term, walk
 # Larger quantifiers are checked when they are grounded or evaluated.
 _MOST_INSTANCES = 250_000
 _BINDING = (Op.FORALL, Op.EXISTS, Op.EACH)
-_CAN_FAIL = (Op.POSITION, Op.ROW, Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO)
+_CAN_FAIL = (Op.POSITION, Op.ROW, Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO, Op.POWER)
 
 
 def check_indices(body: Term, program: Program) -> None:

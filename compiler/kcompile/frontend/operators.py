@@ -9,16 +9,16 @@ from kcompile.frontend.meanings import (
     Sort,
     Value,
     code_in,
-    constant,
     named_domain,
     number,
     numeric,
     scalar,
     shared_domain,
+    static_integer,
 )
-from kcompile_runtime.errors import LimitError, SourceError, Span
+from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.ir.program import Program
-from kcompile_runtime.ir.static import MAX_DIGITS, Scope, check_magnitude, evaluate
+from kcompile_runtime.ir.static import Scope, check_magnitude, evaluate
 from kcompile_runtime.ir.symbols import Domain
 from kcompile_runtime.ir.terms import Op, Term
 
@@ -85,13 +85,13 @@ def multiply(first: Meaning, symbol: str, second: Meaning, span: Span) -> Value:
 
 
 def power(first: Meaning, second: Meaning, span: Span) -> Value:
-    base, exponent = constant(first, "a power's base"), constant(second, "an exponent")
-    if not isinstance(exponent, int):
-        raise SourceError("an exponent must be an integer", second.span)
-    if abs(exponent) > 4 * MAX_DIGITS:
-        raise LimitError(f"an exponent may be at most {4 * MAX_DIGITS:,}", second.span)
-    result = number(check_magnitude(base ** abs(exponent), span), span)
-    return result if exponent >= 0 else multiply(number(1, span), "/", result, span)
+    base, exponent = numeric(first), static_integer(second, "an exponent")
+    if not base.term.static:
+        raise SourceError("cannot raise a variable to a power: rules must be linear", span)
+    if exponent.op is Op.NUMBER and exponent.value < 0:
+        divisor = power(base, number(-exponent.value, span), span)
+        return multiply(number(1, span), "/", divisor, span)
+    return _folded(Term(Op.POWER, (base.term, exponent), None, span), sort_of([base]), span)
 
 
 def compare(first: Meaning, symbol: str, second: Meaning, span: Span) -> Term:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from kcompile_runtime.ir.terms import Op, Term
 MAX_INSTANCES = 50_000_000
 MAX_DIGITS = 300
 _MAX_MAGNITUDE = 10**MAX_DIGITS
+_MAX_EXPONENT = 4 * MAX_DIGITS
 _SAFE_MAGNITUDE = 2**31
 
 _COMPARISONS: dict[Op, Callable[[Any, Any], Any]] = {
@@ -132,6 +133,15 @@ def check_magnitude(value: int | Fraction, span: Span | None) -> int | Fraction:
     return value
 
 
+def exact_power(base: int | Fraction, exponent: int, span: Span | None) -> int | Fraction:
+    if exponent < 0 or exponent % 1:
+        hint = "divide by a power, as in '1 / 2**i'"
+        raise SourceError(f"this exponent is {exponent}, not a whole number from 0 up", span, hint)
+    if exponent > _MAX_EXPONENT:
+        raise LimitError(f"an exponent may be at most {_MAX_EXPONENT:,}", span)
+    return check_magnitude(base ** int(exponent), span)
+
+
 def too_many_digits(span: Span | None) -> LimitError:
     return LimitError(f"this number is past the limit of {MAX_DIGITS} digits", span)
 
@@ -161,6 +171,8 @@ def _apply(term: Term, args: list[Any], scope: Scope) -> Any:
         return np.logical_not(args[0])
     if op is Op.NEGATE:
         return -_exact(args[0])
+    if op is Op.POWER:
+        return np.frompyfunc(partial(exact_power, span=term.span), 2, 1)(*map(_exact, args))
     if op is Op.IN:
         return reduce(np.logical_or, (args[0] == member for member in args[1:]), np.False_)
     codes = [_int64(arg, term) for arg in args]

@@ -31,6 +31,7 @@ class Op(StrEnum):
     DIVIDE = "divide"  # (left, static right)
     FLOOR_DIVIDE = "floor_divide"  # (left, static right), as in Python
     MODULO = "modulo"  # (left, static right), as in Python
+    POWER = "power"  # static (base, exponent), the latter a whole number from 0 up
     SUM = "sum"  # items; `count` too
 
     EQUAL = "equal"  # (left, right), as are the next three; `>` and `>=` swap their sides

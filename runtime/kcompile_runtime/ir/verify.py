@@ -29,7 +29,7 @@ _ARITIES = {
             (Op.POSITION, Op.RECODE, Op.NEGATE, Op.NOT, Op.WHERE),
             (
                 *(Op.MULTIPLY, Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO, Op.IMPLIES, Op.IFF),
-                *(Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL),
+                *(Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL, Op.POWER),
                 *(Op.PATH, Op.INCREASING, Op.DECREASING, Op.FOR_RANGE),
             ),
         )
@@ -145,6 +145,8 @@ def _fits(term: Term, program: Program) -> bool:
         case Op.VARIABLE:
             axes = [axis.name for axis in program.variables[value].axes]
             return [arg.op in (Op.POSITION, Op.ROW) and arg.value for arg in args] == axes
+        case Op.POWER:
+            return term.static
         case Op.POSITION:
             return value in program.domains and term.static
         case Op.ROW | Op.FACT:

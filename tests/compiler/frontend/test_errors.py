@@ -22,6 +22,8 @@ MISTAKES = [
     ("fact e(Tag, Tag) = {(O, B)}\nrule: forall a in Tag: exists (§a, b) in e: cat", "twice", ""),
     ("rule: sum(§2 * n for i in 0..2 where x[i]) == 2", "plain integer", "outside the sum"),
     ("rule: forall s in {I, O}: t §< s", "no order", ""),
+    ("rule: §n**2 == 4", "must be linear", ""),
+    ("rule: forall i in 0..2: n > §2**(i - 1)", "this exponent is -1", "divide"),
     ("rule: n §= 1", "not '='", "'=='"),
     ("rule: cat and§", "expected an expression after 'and'", ""),
     ("rule: cat and§\nrule: dog", "expected an expression after 'and'", ""),

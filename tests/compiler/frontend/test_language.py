@@ -344,3 +344,18 @@ def test_the_remainder_of_a_long_sum(divisor):
         if (5 + 3 * first + count) % divisor == 1 % divisor
     )
     assert compile_program(parse_program(text)).circuits[0].model_count() == expected
+
+
+@pytest.mark.parametrize(
+    ("rule", "predicate"),
+    [
+        ("sum(d[i] * 3**i for i in 0..1) == n", lambda a, b, n: a + 3 * b == n),
+        ("sum(d[i] * 0.5**i for i in 0..1) < n * 2**-2", lambda a, b, n: a + b / 2 < n / 4),
+        ("exists i in 0..2: n == i**2 + d[0**i]", lambda a, b, n: n in (b, 1 + a, 4 + a)),
+        ("forall i in 19..20: 10**i * d[0] + d[1] > 10**i", lambda a, b, n: 9 * a + b > 9),
+        ("forall i in 0..1: (n > 0) != 2**i", lambda a, b, n: n == 0),
+    ],
+)
+def test_powers_of_bound_names(rule, predicate):
+    text = f"output d[2]: 0..2  output n: 0..8  rule: {rule}"
+    assert_means(text, [range(3), range(3), range(9)], predicate)
