@@ -18,7 +18,8 @@ with instrumented():
 
 import kcompile
 from kcompile_runtime.container import read_container, write_container
-from kcompile_runtime.kernels.interface import Job, Task
+from kcompile_runtime.kernels.interface import Task
+from kcompile_runtime.kernels.operators import Call, run
 
 GOOD = Path(__file__).parents[1] / "runtime/released/format_1.pt"
 CONTENT, ARRAYS = read_container(GOOD, "circuit", 1)
@@ -66,7 +67,7 @@ def load(folder, data):
     repr(rules)
     for evaluator in rules.evaluators:
         for task in (Task.LOG_PROB, Task.PREDICT):
-            evaluator.run("numba", Job(task, "logits", torch.zeros(3, evaluator.columns)))
+            run(Call(evaluator, "numba", "logits"), task, torch.zeros(3, evaluator.columns))
 
 
 if __name__ == "__main__":

@@ -188,3 +188,30 @@ print(*{"lark", "pysdd", "pysat", "torch_geometric", "networkx"} & set(sys.modul
     value, *imported = subprocess.check_output(command, text=True).split()
     expected = kcompile.SemanticLoss(rules)(torch.linspace(-3, 3, 40).view(20, 2))
     assert float(value) == pytest.approx(expected.item()) and not imported
+
+
+def test_a_repeated_call_notices_every_change():
+    either, both = (
+        kcompile.compile_text(f"output a, b: bool\nrule: a {it} b") for it in ("or", "and")
+    )
+    loss, x = kcompile.SemanticLoss(either), logits(2, 2)
+
+    def check(x):
+        for _ in range(2):
+            value, rows = loss(x), -loss.rules.log_prob(x, inputs=loss.inputs)
+            expected = rows.mean() if loss.reduction == "mean" else rows.sum()
+            assert_close(value, expected)
+            assert_close(
+                *(torch.autograd.grad(it, x, retain_graph=True) for it in (value, expected))
+            )
+
+    for other in (x, x.T, x.double(), x[:1], x[0], x.half(), x + 1000, x - 1000):
+        check(x)
+        check(other)
+    for name, value in (("reduction", "sum"), ("rules", both), ("inputs", "probs")):
+        check(x.sigmoid())
+        setattr(loss, name, value)
+        check(x.sigmoid())
+    assert_close(pickle.loads(pickle.dumps(loss))(x.sigmoid()), loss(x.sigmoid()))
+    with pytest.raises(kcompile.InputError):
+        loss(x + 5)

@@ -10,14 +10,13 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from kcompile_runtime.errors import UnsupportedError
 from kcompile_runtime.extras import require
 from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Role
-from kcompile_runtime.kernels.interface import Job, Kernel
+from kcompile_runtime.kernels.interface import Job, Kernel, Runner
 from kcompile_runtime.kernels.plan import Plan, Run, Source, make_plan
 
 KERNELS = ("auto", "numba", "torch", "triton")
@@ -46,13 +45,13 @@ class Evaluator:
         true = np.zeros(1, bool), np.zeros(2, np.int64), np.zeros(0, np.int64)
         return evaluator_of(Circuit(self.circuit.sizes, *true), self.runs)
 
-    def run(self, kernel: str, job: Job) -> tuple[Tensor, Tensor]:
-        choice = (kernel, job.scores.device)
+    def prepare(self, kernel: str, device: torch.device, job: Job) -> Runner:
+        choice = (kernel, device)
         if choice not in self._kernels:
             # Tensors made under inference_mode could not serve later calls outside it.
             with torch.inference_mode(False):
                 self._kernels[choice] = self._build(*choice)
-        return self._kernels[choice].run(job)
+        return self._kernels[choice].prepare(job)
 
     def _build(self, kernel: str, device: torch.device) -> Kernel:
         if kernel == "numba" and device.type != "cpu":

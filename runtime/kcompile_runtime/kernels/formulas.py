@@ -76,7 +76,7 @@ class Formulas:
         def emit(column: Index, value: Real) -> None:
             # The entropy's terms can reach inf - inf if the rules force a logit near 1e308.
             keep = possible & (value == value) if self.task is Task.ENTROPY else possible
-            it.emit(column, where(keep, value, filler))
+            it.emit(column, value if self.numbers.in_range else where(keep, value, filler))
 
         if it.source is Source.CHOICE:
             it.each(lambda k: emit(k, result(k)))
@@ -179,7 +179,7 @@ class Formulas:
         def flow(k: Index) -> Real:
             share = self.numbers.real(self.numbers.times(it.adjoint(k), it.weight(k)))
             # Exponents beyond 2^53 round, and a probability must not overflow for that.
-            return self.numbers.where(share > 1.0, 1.0, share)
+            return share if self.numbers.in_range else self.numbers.where(share > 1.0, 1.0, share)
 
         return flow
 
@@ -212,6 +212,8 @@ class Formulas:
             return lambda _: by_weight(1) - by_weight(0)
         if form == "log_probs":
             return lambda _: by_log_weight(1) - weight(1) * by_weight(0)
+        if self.numbers.in_range and self.task is Task.LOG_PROB:
+            return lambda _: (by_weight(1) - by_weight(0)) * (weight(0) * weight(1))
         return lambda _: by_log_weight(1) * weight(0) - by_log_weight(0) * weight(1)
 
     def _derivatives(self, it: Variables) -> tuple[ByValue, ByValue]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from enum import StrEnum
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from kcompile_runtime.kernels.plan import Source
@@ -45,7 +46,7 @@ class Task(StrEnum):
 
 
 class Job(NamedTuple):
-    """A task on `scores` of shape [rows, columns], contiguous, in float32 or float64.
+    """A task on scores of shape [rows, columns], in float32 or float64.
 
     With a `scale`, the rows' values are summed into one number of the scores' type, and both
     that and the columns' results are multiplied by it.
@@ -53,16 +54,20 @@ class Job(NamedTuple):
 
     task: Task
     inputs: str
-    scores: Tensor
+    rows: int
+    dtype: torch.dtype
     direction: Tensor | None = None
     wants_columns: bool = True
     seed: int = 0
     scale: float | None = None
 
 
+Runner = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From contiguous scores to the rows' values in float64, and the columns' results if wanted."""
+
+
 class Kernel(Protocol):
-    def run(self, job: Job) -> tuple[Tensor, Tensor]:
-        """The rows' values in float64, and the columns' results (empty unless wanted)."""
+    def prepare(self, job: Job) -> Runner: ...
 
 
 class Arithmetic(Protocol):
@@ -70,6 +75,8 @@ class Arithmetic(Protocol):
 
     zero: Number
     one: Number
+    in_range: bool
+    """Whether it is used only on possible rows, where no flow can overflow."""
 
     def where(self, condition: Real, then: Real, otherwise: Real) -> Real: ...
     def expm1(self, real: Real) -> Real: ...

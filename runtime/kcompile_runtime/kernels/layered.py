@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from math import inf
 from typing import NamedTuple, Protocol
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kcompile_runtime.kernels.formulas import Formulas
-from kcompile_runtime.kernels.interface import Index, Job, Real, Task
+from kcompile_runtime.kernels.interface import Index, Job, Real, Runner, Task
 from kcompile_runtime.kernels.plan import FIRST_LEAF, ONE, SEED, ZERO, Plan, Source, Sweep
 
 _SLOT_BYTES_AT_ONCE = 2**30
@@ -25,6 +26,8 @@ Logarithm = tuple[Real, Real]
 
 class Logarithms:
     """The arithmetic of the formulas, on tensors."""
+
+    in_range = False
 
     def __init__(self, like: Tensor) -> None:
         self._zero = like.new_zeros(())
@@ -177,8 +180,10 @@ class LayeredKernel:
         # Logarithms as large as 10,000 leave float32 three digits. Apple's GPUs have no float64.
         self._dtype = torch.float32 if device.type == "mps" else torch.float64
 
-    def run(self, job: Job) -> tuple[Tensor, Tensor]:
-        scores = job.scores
+    def prepare(self, job: Job) -> Runner:
+        return partial(self._run, job)
+
+    def _run(self, job: Job, scores: Tensor) -> tuple[Tensor, Tensor]:
         values = scores.new_empty(len(scores), dtype=self._dtype)
         results = torch.empty_like(scores) if job.wants_columns else scores.new_empty(0)
         generator = None
@@ -187,7 +192,8 @@ class LayeredKernel:
         step = max(1, _SLOT_BYTES_AT_ONCE // (8 * (1 + job.task.dual) * self._plan.backward.end))
         for start in range(0, len(scores), step):
             rows = slice(start, start + step)
-            values[rows] = self._run_rows(Chunk(job, rows, results[rows], generator, self._dtype))
+            chunk = Chunk(job, rows, scores[rows].T.to(self._dtype), results[rows], generator)
+            values[rows] = self._run_rows(chunk)
         if job.scale is None:
             return values, results
         return (values.sum() * job.scale + 0.0).to(scores.dtype), results.mul_(job.scale)
@@ -228,13 +234,12 @@ class Chunk:
         self,
         job: Job,
         rows: slice,
+        scores: Tensor,
         results: Tensor,
         generator: torch.Generator | None,
-        dtype: torch.dtype,
     ) -> None:
-        self.job, self.results, self.generator = job, results, generator
-        self.scores = job.scores[rows].T.to(dtype)
-        self.direction = self.scores if job.direction is None else job.direction[rows].T.to(dtype)
+        self.job, self.scores, self.results, self.generator = job, scores, results, generator
+        self.direction = scores if job.direction is None else job.direction[rows].T.to(scores)
         self.offset = self.scores.new_zeros(self.scores.shape[1])
 
     def load(self, slots: Tensor | int) -> Logarithm:

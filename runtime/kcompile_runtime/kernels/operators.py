@@ -7,6 +7,7 @@ the training step.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from kcompile_runtime.errors import UnsupportedError
 from kcompile_runtime.kernels.evaluator import Evaluator, evaluator_by_key
-from kcompile_runtime.kernels.interface import Job, Task
+from kcompile_runtime.kernels.interface import Job, Runner, Task
 
 Pair = tuple[Tensor, Tensor]
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -28,20 +29,47 @@ class Call(NamedTuple):
     inputs: str
 
 
+class Step(NamedTuple):
+    """A prepared job. It serves any scores of the same shape, type and device."""
+
+    call: Call
+    job: Job
+    run: Runner
+
+
 def row_values(
     call: Call, task: Task, scores: Tensor, target: Tensor | None = None, scale: float | None = None
 ) -> Tensor:
     """Each row's value in float64, or the values' sum times `scale` in the scores' type."""
-    values: Tensor
-    if _captured(scores) or torch._C._are_functorch_transforms_active():
+    if not is_eager(scores):
         values = run(call, task, scores, target, wants_columns=torch.is_grad_enabled())[0]
         return values if scale is None else (values.sum() * scale).to(scores.dtype)
     learns = scores.requires_grad and torch.is_grad_enabled()
-    job = _job(task, call.inputs, scores, target, learns, 0, scale)
-    values = (
-        _RowValues.apply(scores, call, job) if learns else call.evaluator.run(call.kernel, job)[0]
-    )
-    return values
+    step = prepare(call, task, scores, target, learns, scale=scale)
+    return take_step(_plain(scores), step) if learns else step.run(_plain(scores))[0]
+
+
+def prepare(
+    call: Call,
+    task: Task,
+    scores: Tensor,
+    direction: Tensor | None = None,
+    wants_columns: bool = True,
+    seed: int = 0,
+    scale: float | None = None,
+) -> Step:
+    if direction is not None:
+        direction = _plain(direction.to(scores).expand_as(scores))
+    elif task.directed:
+        raise UnsupportedError(f"the task '{task}' needs a direction")
+    rows = scores.shape[0]
+    job = Job(task, call.inputs, rows, scores.dtype, direction, wants_columns, seed, scale)
+    return Step(call, job, call.evaluator.prepare(call.kernel, scores.device, job))
+
+
+def is_eager(scores: Tensor) -> bool:
+    """Whether the scores are ordinary memory, with nothing recording or transforming the call."""
+    return not (_captured(scores) or torch._C._are_functorch_transforms_active())
 
 
 def run(
@@ -60,7 +88,7 @@ def run(
     elif (
         torch.is_grad_enabled() and scores.requires_grad
     ) or torch._C._are_functorch_transforms_active():
-        pair = _Evaluate.apply(scores, direction, *settings)
+        pair = _differentiable(scores, direction, *settings)
     else:
         pair = _evaluate(scores, direction, *settings)
     return pair
@@ -69,14 +97,6 @@ def run(
 def _captured(scores: Tensor) -> bool:
     """Whether something records the operations, and would miss a kernel's raw writes."""
     return torch.compiler.is_compiling() or type(scores) not in _ORDINARY or torch._C._is_tracing()
-
-
-def _job(task: Task, inputs: str, scores: Tensor, direction: Tensor | None, *more: Any) -> Job:
-    if direction is not None:
-        direction = _plain(direction.to(scores).expand_as(scores))
-    elif task.directed:
-        raise UnsupportedError(f"the task '{task}' needs a direction")
-    return Job(task, inputs, _plain(scores), direction, *more)
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -88,21 +108,26 @@ class _RowValues(torch.autograd.Function):
     """The kernel finds the gradient while the rows are in cache, and `backward` hands it over."""
 
     @staticmethod
-    def forward(ctx: Any, scores: Tensor, call: Call, job: Job) -> Tensor:
-        values, ctx.gradient = call.evaluator.run(call.kernel, job)
-        ctx.save_for_backward(scores, job.direction)
-        ctx.settings = call, job.task, job.scale
+    def forward(ctx: Any, scores: Tensor, step: Step) -> Tensor:
+        values, ctx.gradient = step.run(scores)
+        ctx.save_for_backward(scores)
+        ctx.step = step
         return values
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        call, task, scale = ctx.settings
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        call, job, _ = ctx.step
         gradient, ctx.gradient = ctx.gradient, None
         if gradient is None or torch.is_grad_enabled():  # retain_graph, or create_graph
-            gradient = run(call, task, *ctx.saved_tensors)[1] * (1.0 if scale is None else scale)
-        elif scale is not None and upstream.is_cpu and upstream.item() == 1.0:
-            return gradient, None, None
-        return gradient * upstream.to(gradient.dtype)[..., None], None, None
+            gradient = run(call, job.task, *ctx.saved_tensors, job.direction)[1]
+            gradient = gradient if job.scale is None else gradient * job.scale
+        elif job.scale is not None and upstream.is_cpu and upstream.item() == 1.0:
+            return gradient, None
+        return gradient * upstream.to(gradient.dtype)[..., None], None
+
+
+# What `Function.apply` adds to its base class's serves only torch.func.
+take_step: Callable[[Tensor, Step], Tensor] = super(torch.autograd.Function, _RowValues).apply  # type: ignore[misc]
 
 
 def _evaluate(
@@ -119,7 +144,8 @@ def _evaluate(
     shaped = scores.shape[1:] == (evaluator.columns,)
     if not shaped or scores.dtype not in (torch.float32, torch.float64):
         raise UnsupportedError("the scores do not fit the circuit")
-    return evaluator.run(kernel, _job(Task(task), inputs, scores, direction, wants_columns, seed))
+    call = Call(evaluator, kernel, inputs)
+    return prepare(call, Task(task), scores, direction, wants_columns, seed).run(_plain(scores))
 
 
 def _shapes(scores: Tensor, _direction: Tensor | None, *settings: Any) -> Pair:
@@ -169,13 +195,14 @@ class _Evaluate(torch.autograd.Function):
             if it is not None
         ]
         rows = [it.flatten(0, 1) for it in mapped]
-        values, columns = _Evaluate.apply(*[*rows, None][:2], *settings)
+        values, columns = _differentiable(*[*rows, None][:2], *settings)
         shape = mapped[0].shape
         if columns.dim() == 1:
             return (values.view(shape[:2]), columns), (0, None)
         return (values.view(shape[:2]), columns.view(shape)), (0, 0)
 
 
+_differentiable: Callable[..., Pair] = _Evaluate.apply
 evaluate = torch.library.custom_op("kcompile::evaluate", _evaluate, mutates_args=())
 evaluate.register_fake(_shapes)
 evaluate.register_autograd(_backward, setup_context=_remember)

@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+INT32, INT64 = ir.IntType(32), ir.IntType(64)
 FLOAT, DOUBLE = ir.FloatType(), ir.DoubleType()
 LN2 = math.log(2)
 _MANTISSA_BITS, _BIAS = 52, 1023
@@ -188,12 +188,17 @@ class Code:
         exponent = scaled.call("rint")
         # The subtraction is NaN for -inf, and a fused product can leave more than a half.
         rest = self.minimum(self.maximum(scaled - exponent, -0.5), 0.5)
-        series = [LN2**n / math.factorial(n) for n in range(1, self._exp_terms + 1)]
-        return rest * self._polynomial(series, rest), exponent
+        return self._exp2_less_one(rest), exponent
+
+    def small_exp(self, argument: Value) -> tuple[Value, Value]:
+        """f and a power of two p such that exp(argument) = (1 + f) p, or 0 if that underflows."""
+        scaled = self.maximum(argument * (1 / LN2), -_BIAS)
+        rounded = scaled + (_INTEGER_SHIFT + _BIAS)
+        power = (rounded.cast("bitcast", self.words) << _MANTISSA_BITS).cast("bitcast", self.reals)
+        return self._exp2_less_one(scaled - (rounded - (_INTEGER_SHIFT + _BIAS))), power
 
     def expm1(self, argument: Value) -> Value:
-        fraction, exponent = self.split_exp(argument)
-        power = self.power_of_two(exponent)
+        fraction, power = self.small_exp(argument)
         return fraction * power + (power - 1.0)
 
     def log(self, positive: Value) -> Value:
@@ -210,6 +215,10 @@ class Code:
             mixed = (mixed ^ (mixed >> shift)) * (factor - 2**64)
         mantissa = (mixed ^ (mixed >> 31)) >> (64 - _MANTISSA_BITS)
         return (mantissa | (_BIAS << _MANTISSA_BITS)).cast("bitcast", self.reals) - 1.0
+
+    def _exp2_less_one(self, rest: Value) -> Value:
+        series = [LN2**n / math.factorial(n) for n in range(1, self._exp_terms + 1)]
+        return rest * self._polynomial(series, rest)
 
     def _polynomial(self, coefficients: list[float], at: Value) -> Value:
         """By Estrin's scheme, whose chain of dependent operations is short."""

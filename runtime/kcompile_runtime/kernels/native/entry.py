@@ -70,7 +70,10 @@ def entry_point(variant: Variant) -> Callable[..., bool]:
 
     # numba names a cache file after the function, and watches only the function's own source.
     run.__qualname__ = f"run_{name.replace('-', '_')}_{_source_digest()}"
-    return jit(run)
+    # The compiled function itself, without the dispatcher that examines every call's types.
+    dispatcher: Any = jit(run)
+    compiled: Callable[..., bool] = dispatcher.compile((*[types.int64] * 8, types.float64))
+    return compiled
 
 
 @cache

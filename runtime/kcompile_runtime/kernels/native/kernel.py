@@ -6,23 +6,26 @@ import os
 from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kcompile_runtime.kernels.interface import Job
+from kcompile_runtime.kernels.interface import Job, Runner
 from kcompile_runtime.kernels.native.entry import entry_point
 from kcompile_runtime.kernels.native.tape import Header, make_tape
 from kcompile_runtime.kernels.native.tile import Variant
 from kcompile_runtime.kernels.plan import Plan
 
 _CACHE_LINE = 64
-_ZERO = array("d", [0.0])
 _WORK_FOR_A_THREAD = 1_500_000
 """Tape entries times rows. Less takes about as long as waking a thread."""
+
+Attempt = Callable[[Tensor, "array[float]", Tensor], bool]
+"""Fills the values and the results from the scores. False if plain numbers underflow."""
 
 
 @cache
@@ -42,64 +45,74 @@ class NativeKernel:
         self._slots, self._columns = int(self._tape[Header.SLOTS]), plan.columns
         self._work = len(self._tape) + 20 * plan.columns
         self._variants: dict[tuple[object, ...], tuple[Callable[..., bool], int]] = {}
-        self._spare: list[tuple[NDArray[np.uint8], int]] = []
+        self._spare: list[tuple[NDArray[np.uint8], int, int]] = []
 
-    def run(self, job: Job) -> tuple[Tensor, Tensor]:
-        scores = job.scores
-        results = torch.empty_like(scores) if job.wants_columns else scores.new_empty(0)
-        # Redoing the whole batch keeps the result independent of how threads shared it.
-        values = self._attempt(job, results, False) or self._attempt(job, results, True)
-        values[-1] = 0.0
-        if job.scale is None:
-            return torch.frombuffer(values, dtype=torch.float64)[:-1].clone(), results
-        return torch.scalar_tensor(0.0 + job.scale * sum(values), dtype=scores.dtype), results
+    def prepare(self, job: Job) -> Runner:
+        """On a small circuit, Python costs more than the kernel, so a call does little else."""
+        rows, dtype, scale = job.rows, job.dtype, job.scale
+        # The last entry is the counter from which threads claim rows.
+        blank, wants_columns = array("d", bytes(8 * rows + 8)), job.wants_columns
+        plain = self._attempt(job, scaled=False)
 
-    def _attempt(self, job: Job, results: Tensor, scaled: bool) -> array[float]:
-        """The rows' values and the threads' counter, or nothing if plain numbers underflow."""
-        rows = job.scores.shape[0]
+        def run(scores: Tensor) -> tuple[Tensor, Tensor]:
+            results = torch.empty_like(scores) if wants_columns else scores.new_empty(0)
+            values = blank[:]
+            if not plain(scores, values, results):
+                # Redoing the whole batch keeps the result independent of how threads shared it.
+                values = blank[:]
+                self._attempt(job, scaled=True)(scores, values, results)
+            values[-1] = 0.0
+            if scale is None:
+                return torch.frombuffer(values, dtype=torch.float64)[:-1].clone(), results
+            return torch.scalar_tensor(0.0 + scale * sum(values), dtype=dtype), results
+
+        return run
+
+    def _attempt(self, job: Job, scaled: bool) -> Attempt:
+        rows, wants_columns = job.rows, job.wants_columns
         # Numbers of two parts or more take half the rows, so that a tile fits the same cache.
         lanes = 4 if rows <= 4 else 8 if scaled or job.task.dual else 16
-        variant = (job.task, job.inputs, job.scores.element_size(), lanes, scaled)
+        variant = (job.task, job.inputs, job.dtype.itemsize, lanes, scaled)
         if variant not in self._variants:
-            size = Variant(*variant).scratch_bytes(self._slots, self._columns) + _CACHE_LINE
+            size = Variant(*variant).scratch_bytes(self._slots, self._columns)
             self._variants[variant] = entry_point(Variant(*variant)), size
-        # On a small circuit, each tensor operation spared is a tenth of the whole call.
-        values = _ZERO * (rows + 1)
-        work = (*self._variants[variant], job, values, results)
-        threads = rows * self._work // _WORK_FOR_A_THREAD
-        if threads < 2:
-            return values if self._work_off(*work) else array("d")
-        threads = min(threads, -(-rows // lanes), torch.get_num_threads())
-        helpers = [_pool().submit(self._work_off, *work) for _ in range(threads - 1)]
-        outcomes = [self._work_off(*work)]
-        outcomes += [helper.result() for helper in helpers if not helper.cancel()]
-        return values if all(outcomes) else array("d")
+        (function, size), spare = self._variants[variant], self._spare
+        direction, seed, scale = job.direction, job.seed, 1.0 if job.scale is None else job.scale
 
-    def _work_off(
-        self,
-        function: Callable[..., bool],
-        size: int,
-        job: Job,
-        values: array[float],
-        results: Tensor,
-    ) -> bool:
-        try:
-            scratch, address = self._spare.pop()
-        except IndexError:
-            scratch, address = np.empty(0, np.uint8), 0
-        if len(scratch) < size:
-            scratch = np.empty(size, np.uint8)
-            address = -(-scratch.ctypes.data // _CACHE_LINE) * _CACHE_LINE
-        finished = function(
-            address,
-            self._address,
-            job.scores.data_ptr(),
-            0 if job.direction is None else job.direction.data_ptr(),
-            values.buffer_info()[0],
-            results.data_ptr() if job.wants_columns else 0,
-            len(values) - 1,
-            job.seed,
-            1.0 if job.scale is None else job.scale,
-        )
-        self._spare.append((scratch, address))
-        return finished
+        def work_off(scores: Tensor, values: array[float], results: Tensor) -> bool:
+            try:
+                scratch = spare.pop()
+            except IndexError:
+                scratch = _allocate(size)
+            if scratch[2] < size:
+                scratch = _allocate(size)
+            finished = function(
+                scratch[1],
+                self._address,
+                scores.data_ptr(),
+                0 if direction is None else direction.data_ptr(),
+                values.buffer_info()[0],
+                results.data_ptr() if wants_columns else 0,
+                rows,
+                seed,
+                scale,
+            )
+            spare.append(scratch)
+            return finished
+
+        useful_threads = min(rows * self._work // _WORK_FOR_A_THREAD, -(-rows // lanes))
+        return work_off if useful_threads < 2 else partial(_share, work_off, useful_threads)
+
+
+def _share(attempt: Attempt, threads: int, *arguments: Any) -> bool:
+    count = min(threads, torch.get_num_threads()) - 1
+    helpers = [_pool().submit(attempt, *arguments) for _ in range(count)]
+    outcomes = [attempt(*arguments)]
+    outcomes += [helper.result() for helper in helpers if not helper.cancel()]
+    return all(outcomes)
+
+
+def _allocate(size: int) -> tuple[NDArray[np.uint8], int, int]:
+    """Memory, the address of its first whole cache line, and the bytes from there on."""
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    return memory, -(-memory.ctypes.data // _CACHE_LINE) * _CACHE_LINE, size

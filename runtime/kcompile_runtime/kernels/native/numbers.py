@@ -18,6 +18,7 @@ class Plain:
     """
 
     SMALLEST = 1e-250
+    in_range = True
 
     def __init__(self, code: Code, dual: bool) -> None:
         self.code = code
@@ -29,8 +30,7 @@ class Plain:
         return (real, self.code.real(0.0)) if self.dual else (real,)
 
     def exp(self, real: Value) -> Parts:
-        fraction, exponent = self.code.split_exp(real)
-        power = self.code.power_of_two(exponent)
+        fraction, power = self.code.small_exp(real)
         return self.of(fraction * power + power)
 
     def real(self, number: Parts) -> Value:
@@ -76,6 +76,7 @@ class Scaled(Plain):
     """
 
     _LARGE = 2.0**200
+    in_range = False
 
     def __init__(self, code: Code, dual: bool) -> None:
         self._plain = Plain(code, dual)
@@ -130,6 +131,8 @@ class Scaled(Plain):
 
 class Tropical(Plain):
     """A logarithm, with the maximum in place of the sum."""
+
+    in_range = False
 
     def __init__(self, code: Code, dual: bool) -> None:
         super().__init__(code, dual)
