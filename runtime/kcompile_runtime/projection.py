@@ -15,10 +15,11 @@ from torch import Tensor
 
 from kcompile_runtime.errors import LimitError, UnsupportedError, listing
 from kcompile_runtime.formulas.equations import Equations
-from kcompile_runtime.formulas.evaluator import preparation, sizes_of, widest
+from kcompile_runtime.formulas.evaluator import sizes_of, widest
 from kcompile_runtime.formulas.spaces import extreme
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind
+from kcompile_runtime.preparation import Preparable, preparation
 from kcompile_runtime.tensors import Given, Tensors, codes_of, require, result_dtype
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ class _System:
         return terms.new_zeros(len(terms), self.count).index_add(1, self.rows, terms)
 
 
-class _Projector:
+class _Projector(Preparable):
     def __init__(self, program: Program) -> None:
         self.equations = Equations(program)
         self.systems: dict[str, _System] = {}
@@ -104,7 +105,7 @@ class _Projector:
             warnings.warn(
                 f"project leaves out the equations of {conditional}, which depend on a guard or "
                 "a discrete output. NumericLoss covers them.",
-                stacklevel=5,
+                stacklevel=7,
             )
 
 

@@ -26,6 +26,7 @@ from kcompile_runtime.kernels import operators
 from kcompile_runtime.kernels.evaluator import KERNELS, evaluator_of, runs_of
 from kcompile_runtime.kernels.interface import Task
 from kcompile_runtime.kernels.operators import Call
+from kcompile_runtime.preparation import Preparable
 from kcompile_runtime.scores import Columns, Scores
 from kcompile_runtime.tensors import Given, Layout, Tensors
 
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 Form = TypeVar("Form", Tensor, dict[str, Tensor])
 
 
-class Rules(nn.Module):
+class Rules(nn.Module, Preparable):
     """Compiled rules. Get them from `load`, `compile` or `compile_text`.
 
     `x` is one tensor `[..., columns]` or a dict with a tensor for each output. It holds logits,

@@ -5,12 +5,10 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import wraps
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from kcompile_runtime.errors import InputError, SourceError, listing
 from kcompile_runtime.formulas.layered import LayeredPlan
@@ -21,6 +19,7 @@ from kcompile_runtime.formulas.spaces import PLAIN, Space
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.ir.terms import Op, walk
+from kcompile_runtime.preparation import Preparable, preparation
 from kcompile_runtime.tensors import (
     Batch,
     Given,
@@ -36,7 +35,6 @@ if TYPE_CHECKING:
 
 Reading = Callable[[Program, Mapping[str, int]], Lowering]
 Sizes = tuple[int, ...]
-Function = TypeVar("Function", bound=Callable[..., object])
 
 _KEPT_PLANS = 64
 _KEPT_SLOTS = 2**25
@@ -57,7 +55,7 @@ class Prepared:
         self.fused: dict[torch.dtype, FusedPlan] = {}
 
 
-class Evaluator:
+class Evaluator(Preparable):
     """Some rules of a program under one reading. Rules that it cannot read are refused at once."""
 
     def __init__(self, program: Program, indices: Sequence[int], reading: Reading) -> None:
@@ -173,20 +171,6 @@ def sizes_of(batch: Batch, domains: Sequence[str]) -> Sizes:
     if unknown:
         raise InputError(f"no tensor tells the size of the domain {listing(unknown)}")
     return tuple(operator.index(batch.sizes[name]) for name in domains)
-
-
-def preparation(function: Function) -> Function:
-    """Mark a function that fills a cache with real tensors, whatever mode its caller is in.
-
-    `torch.compile` runs it without tracing it, and then finds what it has made.
-    """
-
-    @wraps(function)
-    def run(*arguments: Any) -> Any:
-        with torch.inference_mode(False), _disable_current_modes():
-            return function(*arguments)
-
-    return cast(Function, torch.compiler.assume_constant_result(run))
 
 
 @preparation
