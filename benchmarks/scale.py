@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -63,9 +64,19 @@ def peak_megabytes(contender: str, file: Path, x: Tensor) -> float:
 
 
 def stream_nanoseconds(floats: int) -> float:
-    """What a multiply-add of float64 arrays costs for each element, a bound for one term."""
-    parts = torch.ones(3, floats, dtype=torch.float64)
-    return 1e9 * race({"stream": lambda: parts[0].addcmul_(parts[1], parts[2])})["stream"] / floats
+    """One multiply-add of a float64 dot product. Loss and gradient need about one an edge."""
+    import numba
+
+    @numba.njit(fastmath=True)
+    def dot(left: np.ndarray, right: np.ndarray, repeats: int) -> float:
+        total = 0.0
+        for _ in range(repeats):
+            for at in range(len(left)):
+                total += left[at] * right[at]
+        return total
+
+    (left, right), repeats = np.ones((2, floats)), 2**24 // floats
+    return 1e9 * race({"dot": lambda: dot(left, right, repeats)})["dot"] / 2**24
 
 
 def main() -> None:
@@ -96,8 +107,8 @@ def main() -> None:
                 print_row(
                     contender, f"{fresh.submit(peak_megabytes, contender, file, x).result():.0f}"
                 )
-    print_header("a float64 multiply-add over arrays", "ns an element")
-    for place, floats in (("in the second-level cache", 2**14), ("in main memory", 2**24)):
+    print_header("a dot product that reads", "ns a multiply-add")
+    for place, floats in (("16 KB", 2**10), ("256 KB", 2**14), ("8 MB", 2**19), ("256 MB", 2**24)):
         print_row(place, f"{stream_nanoseconds(floats):.2f}")
 
 
