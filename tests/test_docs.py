@@ -1,4 +1,4 @@
-"""The manual is true: its snippets run, its links lead somewhere, and it names every public name."""
+"""The manual is true: its snippets run, its links work, and it has every public name."""
 
 import re
 import shlex
@@ -17,7 +17,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda it: str(it.relativ
 
 @each_page
 def test_snippets_run(page, tmp_path, monkeypatch):
-    """A block whose first line is `# name.kr` is that file. A `kcompile` line that reads one runs."""
+    """A block that opens with `# name.kr` is that file. Commands that compile one run too."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     namespace = {}
