@@ -9,11 +9,11 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple
 
-from kcompile_runtime.errors import Span, listing, printable
+from kcompile_runtime.errors import Span, listing, many, printable
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Kind, Role, Variable
-from kcompile_runtime.ontology.forms import left_out
+from kcompile_runtime.ontology.forms import left_out, own_facts
 
 _LONGEST_SHOWN = 10**24
 # Python's own JSON reader refuses a longer integer.
@@ -45,14 +45,14 @@ def why_no_circuit(program: Program) -> str | None:
 def summary_lines(compiled: Compiled, summary: Summary, with_circuit: bool = True) -> list[str]:
     program, count = compiled.program, summary.model_count
     outputs, columns = listing(map(_declared, program.with_role(Role.OUTPUT))), _columns(program)
-    facts = [it for it in program.facts.values() if not it.name.startswith("ontology ")]
+    facts = own_facts(program)
     dropped = [f"{kind} ({axioms:,})" for kind, axioms in left_out(program).items()]
     entries = [
         ("columns", f"{columns:,}" if columns else ""),
         ("outputs", outputs),
         ("givens", listing(map(_declared, program.with_role(Role.GIVEN)))),
         ("hidden", listing(map(_declared, program.with_role(Role.HIDDEN)))),
-        ("facts", listing(f"{fact.name} ({_many(fact.size, 'tuple')})" for fact in facts)),
+        ("facts", listing(f"{fact.name} ({many(fact.size, 'tuple')})" for fact in facts)),
         ("rules", _rule_counts(program)),
         ("circuit", _circuit(compiled) if with_circuit else ""),
         ("models", "" if count is None else _count(count)),
@@ -136,7 +136,7 @@ def _rule_counts(program: Program) -> str:
 
 
 def _circuit(compiled: Compiled) -> str:
-    edges = _many(compiled.edges, "edge")
+    edges = many(compiled.edges, "edge")
     if compiled.exact:
         return f"exact, {edges}"
     if compiled.circuits:
@@ -153,10 +153,6 @@ def _count(count: int) -> str:
         return f"{count:,}"
     exponent, fraction = divmod(math.log10(count), 1)
     return f"about {10**fraction:.3f}e{exponent:.0f}"
-
-
-def _many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _rule_line(rule: Rule) -> str:

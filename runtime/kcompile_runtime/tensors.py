@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kcompile_runtime.errors import InputError, UnsupportedError, did_you_mean, listing
 from kcompile_runtime.ir.program import Program
-from kcompile_runtime.ir.symbols import Kind, Role, Variable
+from kcompile_runtime.ir.symbols import Domain, Kind, Role, Variable
 
 Tensors = Tensor | Mapping[str, Tensor]
 Given = Mapping[str, Any] | None
@@ -136,8 +136,8 @@ class Layout:
         given = given or {}
         _check_names("given", given, self.givens, needed)
         for variable in needed:
-            values = _read_values(variable, _as_tensor(variable, given[variable.name]), False)
-            batch.add(variable, values.to(batch.device))
+            tensor = as_tensor(variable.name, given[variable.name], variable.domain)
+            batch.add(variable, _read_values(variable, tensor, False).to(batch.device))
 
     def flatten(self, batch: Batch) -> Tensor:
         """The outputs' scores as `[..., columns]`."""
@@ -172,7 +172,7 @@ class Layout:
         if not isinstance(x, Mapping):
             raise InputError(f"expected a tensor or a dict of tensors, not {type(x).__name__}")
         _check_names("output", x, self.outputs, self.outputs)
-        return [_as_tensor(output, x[output.name]) for output in self.outputs]
+        return [as_tensor(it.name, x[it.name], it.domain) for it in self.outputs]
 
     def _split(self, flat: Tensor) -> list[Tensor]:
         return [
@@ -213,7 +213,7 @@ def _check_dense(tensor: Tensor) -> None:
         raise InputError(f"expected a dense tensor, not {tensor.layout}", hint="call .to_dense()")
 
 
-def _as_tensor(variable: Variable, value: Any) -> Tensor:
+def as_tensor(name: str, value: Any, domain: Domain | None = None) -> Tensor:
     if isinstance(value, Tensor):
         _check_dense(value)
         return value
@@ -224,11 +224,11 @@ def _as_tensor(variable: Variable, value: Any) -> Tensor:
         tensor = torch.as_tensor(value)
         return torch.as_tensor(value, dtype=torch.float64) if tensor.is_floating_point() else tensor
     except (TypeError, ValueError, RuntimeError):
-        domain, hint = variable.domain, None
+        hint = None
         if domain and domain.named:
             codes = (f"{at} for {label}" for at, label in enumerate(domain.values or ()))
             hint = f"pass a named value's position: {listing(codes)}"
-        cause = f"'{variable.name}' must be a tensor of numbers, not {type(value).__name__}"
+        cause = f"'{name}' must be a tensor of numbers, not {type(value).__name__}"
         raise InputError(cause, hint=hint) from None
 
 

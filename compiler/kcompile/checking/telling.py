@@ -7,7 +7,7 @@ from typing import Any
 
 from kcompile.checking.findings import Findings, Futile, Value
 from kcompile.checking.instances import Instance, quoted
-from kcompile_runtime.errors import listing
+from kcompile_runtime.errors import listing, many
 from kcompile_runtime.ir.program import Program, Rule
 
 _ALL_FALSE = (
@@ -18,7 +18,7 @@ _ALL_FALSE = (
 
 def report_lines(file: str, program: Program, findings: Findings, most: int | None) -> list[str]:
     """For rules that do not conflict. Each section shows `most` entries and counts the rest."""
-    count = f"{len(program.rules):,} rule{'s' * (len(program.rules) != 1)}"
+    count = many(len(program.rules), "rule")
     verdict = "no errors" if findings.satisfiable is None else "satisfiable"
     lines = [f"{file}: {count}, {verdict}"]
     sections = {

@@ -14,6 +14,7 @@ from kcompile_runtime.errors import InputError, check_count
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.knowledge.graph import EdgeLists, FactGraph, read_numbers
 from kcompile_runtime.rules import Rules
+from kcompile_runtime.tensors import check_scores
 
 # Entities have L1 length 1, so the usual margin of 1 would be half the widest distance.
 _MARGIN = 0.3
@@ -42,6 +43,7 @@ class KnowledgeContext(nn.Module):
 
     def forward(self, features: Tensor, entities: Tensor) -> Tensor:
         """`[..., in_features]` and nodes `[..., n]`, padded with -100, to `[..., out_features]`."""
+        check_scores(features)
         entities = self.graph.read_nodes(entities, "entities")
         batch, size = features.shape[:-1], self.query.in_features
         if features.shape[-1:] != (size,):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kcompile_runtime.errors import InputError, check_count
+from kcompile_runtime.tensors import check_scores
 
 
 class GatedFusion(nn.Module):
@@ -34,6 +35,7 @@ class GatedFusion(nn.Module):
 
     def forward(self, hidden: Tensor, /, *inputs: Any, **keywords: Any) -> Tensor:
         """Fuse `hidden`, `[..., features]`, with what the expert makes of the other arguments."""
+        check_scores(hidden)
         features = self.project.out_features
         if hidden.shape[-1:] != (features,):
             raise InputError(f"hidden must have shape [..., {features}], not {list(hidden.shape)}")

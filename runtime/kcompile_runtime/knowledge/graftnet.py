@@ -14,6 +14,7 @@ from kcompile_runtime.errors import InputError, check_count, check_number
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.knowledge.graph import EdgeLists, FactGraph, read_numbers
 from kcompile_runtime.knowledge.retrieval import ONWARD, Retriever, Subgraphs
+from kcompile_runtime.losses.base import without_autocast
 from kcompile_runtime.rules import Rules
 
 
@@ -99,6 +100,8 @@ class GraftNet(nn.Module):
     def forward(self, questions: Tensor, subgraphs: Subgraphs) -> Tensor:
         """A logit for each of `subgraphs.nodes`. Padding gets a huge negative one."""
         questions = self._read_tokens(questions, "questions")
+        if not isinstance(subgraphs, Subgraphs):
+            raise InputError(f"subgraphs must come from retrieve, not {type(subgraphs).__name__}")
         if len(questions) != len(subgraphs):
             raise InputError(f"got {len(questions)} questions but {len(subgraphs)} subgraphs")
         subgraphs = subgraphs.to(questions.device)
@@ -107,7 +110,7 @@ class GraftNet(nn.Module):
         links = self._link(subgraphs, present)
 
         # Ranks are products of small shares, which half precision would round to nothing.
-        with torch.autocast(questions.device.type, enabled=False):
+        with without_autocast(questions.device):
             logits = self._propagate(questions, subgraphs.is_topic, present, links)
         # Finite, with room to subtract from, so that no loss meets 0 · inf.
         padding = logits.new_full(present.shape, torch.finfo(logits.dtype).min / 2)

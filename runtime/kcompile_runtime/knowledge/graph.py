@@ -144,7 +144,7 @@ def read_numbers(numbers: Tensor, role: str, meaning: str, count: int, padded: b
 
 def _find_fact(rules: Rules, name: str) -> Fact:
     facts = rules.program.facts
-    if name not in facts:
+    if not isinstance(name, str) or name not in facts:
         raise InputError(
             f"unknown fact {name!r}; the rules declare {listing(facts) or 'none'}",
             hint=did_you_mean(str(name), facts),

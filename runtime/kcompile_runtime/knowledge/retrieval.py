@@ -13,7 +13,7 @@ from torch import Tensor
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.ir.symbols import Ints
 from kcompile_runtime.knowledge.graph import FactGraph
-from kcompile_runtime.tensors import UNKNOWN
+from kcompile_runtime.tensors import UNKNOWN, as_tensor
 
 ONWARD = 0.8
 """The share of PageRank that moves on at each step."""
@@ -45,6 +45,7 @@ class Subgraphs:
 
     def mark(self, answers: Tensor) -> Tensor:
         """Whether each of `nodes` is among its question's `answers`, `[questions, any]`."""
+        answers = as_tensor("answers", answers)
         if answers.dim() != 2 or len(answers) != len(self):
             raise InputError(f"answers must have shape [{len(self)}, n], not {list(answers.shape)}")
         ordered = torch.nn.functional.pad(answers.to(self.nodes), (1, 0), value=UNKNOWN).sort()[0]

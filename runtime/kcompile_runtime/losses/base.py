@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Sequence
 from math import inf
@@ -84,8 +83,6 @@ class CircuitLoss(RuleLoss):
 def as_rules(rules: Rules | FilePath) -> Rules:
     if isinstance(rules, Rules):
         return rules
-    if not isinstance(rules, str | os.PathLike):
-        raise InputError(f"expected Rules or the path of saved ones, not {type(rules).__name__}")
     if isinstance(rules, str) and "\n" in rules:
         raise InputError("expected Rules or a path, not text", hint="pass it to compile_text")
     return load(rules)

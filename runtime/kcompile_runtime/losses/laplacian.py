@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor, nn
 
 from kcompile_runtime.errors import InputError
@@ -10,7 +9,7 @@ from kcompile_runtime.files import FilePath
 from kcompile_runtime.knowledge.graph import FactGraph
 from kcompile_runtime.losses.base import Loss, as_rules
 from kcompile_runtime.rules import Rules
-from kcompile_runtime.tensors import require, result_dtype
+from kcompile_runtime.tensors import as_tensor, check_scores, require, result_dtype
 
 
 class LaplacianLoss(Loss):
@@ -34,7 +33,9 @@ class LaplacianLoss(Loss):
         if self.graph.arity != 2:
             raise InputError(f"LaplacianLoss needs a fact of pairs, but '{fact}' has triples")
         if weights is not None:
-            weights, pairs = torch.as_tensor(weights), len(self.graph.edge_type)
+            pairs = len(self.graph.edge_type)
+            if not isinstance(weights, Tensor):
+                weights = as_tensor("weights", weights).float()
             if weights.shape != (pairs,):
                 raise InputError(
                     f"weights must have shape [{pairs}], one for each distinct pair of '{fact}', "
@@ -48,6 +49,7 @@ class LaplacianLoss(Loss):
 
     def forward(self, features: Tensor) -> Tensor:
         """`features` is `[..., entities, any]`, with a row for each node of the fact's graph."""
+        check_scores(features)
         entities = len(self.graph.entities)
         if features.dim() < 2 or features.shape[-2] != entities:
             raise InputError(

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.losses.base import Loss
-from kcompile_runtime.tensors import check_scores, require, result_dtype
+from kcompile_runtime.tensors import as_tensor, check_scores, require, result_dtype
 
 
 class PreferenceLoss(Loss):
@@ -29,7 +28,7 @@ class PreferenceLoss(Loss):
         first, second = first.to(dtype), second.to(dtype)
         if self.segments:
             first, second = first.sum(-1), second.sum(-1)
-        target = torch.as_tensor(target, dtype=dtype, device=first.device)
+        target = as_tensor("target", target).to(first)
         if first.shape != second.shape or target.shape not in (first.shape, ()):
             raise InputError(
                 "first, second and target must have one entry for each pair, but their shapes are "

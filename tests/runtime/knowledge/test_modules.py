@@ -75,3 +75,12 @@ def test_compiles_as_one_graph(build):
     module, inputs = build()
     compiled = torch.compile(module, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(*inputs), module(*inputs))
+
+
+@every_module
+def test_what_is_no_tensor_is_refused(build):
+    module, inputs = build()
+    # The fusion's second argument is the expert's to check.
+    for at in range(1 if build is fusion else len(inputs)):
+        with pytest.raises(kcompile.InputError, match="not str"):
+            module(*inputs[:at], "text", *inputs[at + 1 :])

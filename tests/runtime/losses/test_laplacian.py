@@ -56,6 +56,8 @@ def test_errors_name_the_cause():
         (lambda: kcompile.LaplacianLoss(rules, "near")(torch.ones(5)), r"\[..., 5, n\]"),
         (lambda: kcompile.LaplacianLoss(rules, "near", torch.ones(2)), r"shape \[1\]"),
         (lambda: kcompile.LaplacianLoss(rules, "near", -torch.ones(1)), "has -1.0"),
+        (lambda: kcompile.LaplacianLoss(rules, "near", "sum"), "'weights' must be a tensor"),
+        (lambda: kcompile.LaplacianLoss(rules, ["near"]), "unknown fact"),
         (lambda: kcompile.LaplacianLoss(triples, "near"), "has triples"),
     ]:
         with pytest.raises(kcompile.InputError, match=message):
