@@ -14,8 +14,9 @@ DEFAULT_SECONDS = 120.0
 DEFAULT_BYTES = 4 * 2**30
 DEFAULT_GROUND_SIZE = 10_000_000
 _POLL_SECONDS = 0.05
-_ADVICE = (
-    "raise --timeout or --max-memory; pass --split to cover the rules with a few circuits; "
+_RAISE = "raise --timeout or --max-memory"
+_AVOID = (
+    "pass --split to cover the rules with a few circuits; "
     "or pass --no-circuit and train with FuzzyLoss"
 )
 
@@ -62,4 +63,5 @@ class Budget:
         costly = [self.rules[index] for index in self.costly] if self.rules else []
         blame = f"; the costly rules are {listing(costly, 5)}" if costly else ""
         span = costly[0].span if costly else None
-        return LimitError(f"reached {limit} while {self.stage}{blame}", span, _ADVICE)
+        advice = _RAISE if self.stage == "reading" else f"{_RAISE}; {_AVOID}"
+        return LimitError(f"reached {limit} while {self.stage}{blame}", span, advice)

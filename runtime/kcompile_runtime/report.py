@@ -17,10 +17,9 @@ from torch import Tensor
 from kcompile_runtime.display import one_line
 from kcompile_runtime.errors import InputError, Span, check_choice, did_you_mean, listing, printable
 from kcompile_runtime.formulas.judge import Judge
-from kcompile_runtime.formulas.reading import check_range
 from kcompile_runtime.ir.program import Rule
 from kcompile_runtime.ir.symbols import Kind
-from kcompile_runtime.tensors import INPUTS, Batch, Given, Layout, Tensors, require
+from kcompile_runtime.tensors import INPUTS, Batch, Given, Layout, Tensors, check_range, require
 
 if TYPE_CHECKING:
     from kcompile_runtime.rules import Rules
@@ -190,7 +189,7 @@ def _decisions(layout: Layout, x: Tensors, inputs: str) -> Batch:
         scores = batch.tensors[output.name].detach()
         if output.kind is not Kind.REAL:
             require(~scores.isnan(), scores, f"'{output.name}' must be a number")
-            check_range(output, scores, inputs)
+            check_range(scores, inputs, output.domain is None)
             choice = output.kind is Kind.CHOICE
             scores = scores.argmax(-1) if choice else (scores > _EVEN_ODDS[inputs]).long()
         batch.tensors[output.name] = scores

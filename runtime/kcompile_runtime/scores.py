@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import inf, prod
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +19,8 @@ from kcompile_runtime.tensors import (
     Given,
     Layout,
     Tensors,
-    can_inspect,
+    check_range,
     check_scores,
-    require,
     result_dtype,
 )
 
@@ -86,7 +85,7 @@ class Columns(nn.Module):
             flat = flat.to(result_dtype(flat))
         if inputs != "logits":
             check_choice("inputs", inputs, INPUTS)
-            self._check_range(flat, inputs)
+            check_range(self._discrete(flat), inputs, self.is_bool.to(flat.device))
         if len(shape) != 1:
             flat = flat.reshape(prod(shape), layout.width)
         parts = [self._discrete(flat)]
@@ -158,18 +157,6 @@ class Columns(nn.Module):
         if matrix.shape[1] == self.count:
             return outputs
         return torch.cat([outputs, matrix[:, self.count :]], 1)
-
-    def _check_range(self, flat: Tensor, inputs: str) -> None:
-        scores = self._discrete(flat.detach())
-        low, high = (0.0, 1.0) if inputs == "probs" else (-inf, 0.0)
-        if can_inspect(scores) and scores.numel():
-            least, most = scores.aminmax()
-            if low <= least.item() and most.item() <= high:
-                return
-        # A choice's columns are divided by their sum, so they may be larger.
-        capped = self.is_bool.to(flat.device) | (scores == inf)
-        valid = ~((scores < low) | ((scores > high) & capped))
-        require(valid, scores, f"with inputs='{inputs}', x must lie in [{low:g}, {high:g}]")
 
 
 def _as_matrix(batch: Batch, variable: Variable) -> Tensor:

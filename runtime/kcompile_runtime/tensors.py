@@ -188,6 +188,20 @@ def check_scores(tensor: object) -> None:
         raise InputError(f"predictions must be floating point, not {tensor.dtype}")
 
 
+def check_range(scores: Tensor, inputs: str, is_bool: Tensor | bool) -> None:
+    """Refuse what is no probability. A choice's are divided by their sum, so may be larger."""
+    if inputs == "logits":
+        return
+    scores = scores.detach()
+    low, high = (0.0, 1.0) if inputs == "probs" else (-torch.inf, 0.0)
+    if can_inspect(scores) and scores.numel():
+        least, most = scores.aminmax()
+        if low <= least.item() and most.item() <= high:
+            return
+    valid = ~((scores < low) | ((scores > high) & ((scores == torch.inf) | is_bool)))
+    require(valid, scores, f"with inputs='{inputs}', x must lie in [{low:g}, {high:g}]")
+
+
 def codes_of(variable: Variable, device: torch.device) -> Tensor:
     """What stands for each of a discrete variable's values in an assignment."""
     domain = variable.domain

@@ -13,8 +13,8 @@ from kcompile_runtime.formulas.blocks import Block, Form
 from kcompile_runtime.formulas.plan import Do
 from kcompile_runtime.formulas.reals import DOUBLE_ROUNDING
 from kcompile_runtime.formulas.spaces import LOG_ZERO, LOGARITHMIC, PLAIN, Space
-from kcompile_runtime.ir.symbols import Kind, Role, Variable
-from kcompile_runtime.tensors import Batch, codes_of, require
+from kcompile_runtime.ir.symbols import Kind, Role
+from kcompile_runtime.tensors import Batch, check_range, codes_of
 
 _SINGLE_ROUNDING = 2.0**-24
 
@@ -52,20 +52,11 @@ def read_block(block: Block, call: Call, dtype: torch.dtype, space: Space) -> Te
             raw = (raw[..., None] == torch.arange(variable.width, device=raw.device)).flatten(1)
         truths = raw.logical_not() if complement else raw.bool()
         return truths if space is PLAIN else space.from_plain(truths.to(dtype))
-    check_range(variable, raw, inputs)
+    check_range(raw, inputs, variable.domain is None)
     if variable.domain is None:
         return bool_chances(raw.to(dtype), inputs, complement, space)
     chances = choice_chances(raw.to(dtype).unflatten(1, (-1, variable.width)), inputs, space)
     return (_others(chances, space) if complement else chances).flatten(1)
-
-
-def check_range(variable: Variable, scores: Tensor, inputs: str) -> None:
-    """Refuse what is no probability. A choice's are divided by their sum, so may be larger."""
-    if inputs != "logits":
-        low, high = (0, 1) if inputs == "probs" else (-math.inf, 0)
-        above = scores == math.inf if variable.domain else scores > high
-        cause = f"with inputs='{inputs}', x must lie in [{low:g}, {high:g}]"
-        require(~((scores < low) | above), scores, cause)
 
 
 def _raw(block: Block, call: Call, scores: bool) -> Tensor:

@@ -119,7 +119,7 @@ class _RowValues(torch.autograd.Function):
         call, job, _ = ctx.step
         gradient, ctx.gradient = ctx.gradient, None
         if gradient is None or torch.is_grad_enabled():  # retain_graph, or create_graph
-            gradient = run(call, job.task, *ctx.saved_tensors, job.direction)[1]
+            gradient = run(call, job.task, ctx.saved_tensors[0], job.direction)[1]
             gradient = gradient if job.scale is None else gradient * job.scale
         elif job.scale is not None and upstream.is_cpu and upstream.item() == 1.0:
             return gradient, None
@@ -127,7 +127,7 @@ class _RowValues(torch.autograd.Function):
 
 
 # What `Function.apply` adds to its base class's serves only torch.func.
-take_step: Callable[[Tensor, Step], Tensor] = super(torch.autograd.Function, _RowValues).apply  # type: ignore[misc]
+take_step: Callable[[Tensor, Step], Tensor] = super(torch.autograd.Function, _RowValues).apply
 
 
 def _evaluate(

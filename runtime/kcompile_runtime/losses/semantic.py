@@ -42,10 +42,10 @@ class SemanticLoss(CircuitLoss):
             return self.finish(0.0 - rules.log_weight(matrix, self.inputs), scores)
         call, rows = rules.call(self.inputs), matrix.shape[0]
         scale = -1 / rows if self.reduction == "mean" and rows else -1.0
-        as_it_is = looks and matrix is x and self.inputs == "logits" and is_eager(matrix)
+        as_it_is = looks and self.inputs == "logits" and is_eager(matrix) and matrix is x
         if as_it_is and matrix.is_cpu and matrix.is_contiguous() and not matrix.is_neg():
             self._last = looks, prepare(call, Task.LOG_PROB, matrix, scale=scale)
         return row_values(call, Task.LOG_PROB, matrix, scale=scale)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_last": None}
+        return {**super().__getstate__(), "_last": None}  # type: ignore[no-untyped-call]
