@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 
 JOBS = {
     "klay": "exact loss and gradient, against KLay",
-    "ltn": "fuzzy loss and gradient, against LTNtorch",
+    "ltn": "fuzzy loss on ROAD-R, against LTNtorch",
     "pysdd": "compiling, against PySDD",
 }
 

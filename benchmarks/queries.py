@@ -18,7 +18,9 @@ WORKLOADS = Path(__file__).parent / "workloads"
 QUERIES = ("predict", "marginals", "sample", "entropy with gradient", "likelihood with gradient")
 
 
-def time_queries(name: str, rules: kcompile.Rules, batch: int, given: dict[str, Tensor]) -> None:
+def time_queries(
+    name: str, rules: kcompile.Rules, batch: int, given: dict[str, Tensor] | None
+) -> None:
     x = torch.randn(batch, len(rules.columns))
     target = rules.predict(x, given)
     semantic, likelihood = kcompile.SemanticLoss(rules), kcompile.ConstrainedNLLLoss(rules)
@@ -82,7 +84,7 @@ def main() -> None:
     for name in SDDS:
         rules = own_compilation(name, data)
         for batch in batches:
-            time_queries(name, rules, batch, {})
+            time_queries(name, rules, batch, None)
     addition = kcompile.compile(WORKLOADS / "addition.kr")
     (total,) = addition.layout.givens
     for batch in batches:

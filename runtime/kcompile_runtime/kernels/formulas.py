@@ -131,7 +131,7 @@ class Formulas:
         else:
             light, heavy = numbers.exp(-abs(score)), numbers.one
             if self.task is not Task.PREDICT:
-                heavy = numbers.of(1.0 / (1.0 + numbers.real(light)))
+                heavy = numbers.near_one(1.0 / (1.0 + numbers.real(light)))
                 light = numbers.times(light, heavy)
             false = numbers.select(score > 0.0, light, heavy)
             true = numbers.select(score > 0.0, heavy, light)

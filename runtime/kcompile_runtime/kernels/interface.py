@@ -87,6 +87,9 @@ class Arithmetic(Protocol):
     def times(self, left: Number, right: Number) -> Number: ...
     def select(self, condition: Real, then: Number, otherwise: Number) -> Number: ...
 
+    def near_one(self, real: Real) -> Number:
+        """The same as `of`, and cheaper, for a real from 1/2 to 1."""
+
     def inverse(self, number: Number) -> Number:
         """1 / number, and 0 for 0."""
 

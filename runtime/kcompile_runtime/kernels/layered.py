@@ -42,6 +42,8 @@ class Logarithms:
     def of(self, real: Real) -> Logarithm:
         return real.log(), 0.0
 
+    near_one = of
+
     def exp(self, real: Real) -> Logarithm:
         return real, 0.0
 

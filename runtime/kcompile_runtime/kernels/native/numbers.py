@@ -29,6 +29,8 @@ class Plain:
     def of(self, real: Value) -> Parts:
         return (real, self.code.real(0.0)) if self.dual else (real,)
 
+    near_one = of
+
     def exp(self, real: Value) -> Parts:
         fraction, power = self.code.small_exp(real)
         return self.of(fraction * power + power)
@@ -87,6 +89,9 @@ class Scaled(Plain):
         exponent = self.where(real == 0.0, -inf, -64.0)
         return self._normalised((*self._plain.of(real * 2.0**64), exponent))
 
+    def near_one(self, real: Value) -> Parts:
+        return *self._plain.of(real + real), self.code.real(-1.0)
+
     def exp(self, real: Value) -> Parts:
         fraction, exponent = self.code.split_exp(real)
         return *self._plain.of(fraction * 2.0 + 2.0), exponent - 1.0
@@ -106,10 +111,10 @@ class Scaled(Plain):
 
     def plus(self, left: Parts, right: Parts) -> Parts:
         exponent = self.code.maximum(left[-1], right[-1])
-        aligned = (
-            _scale(side[:-1], self.code.power_of_two(side[-1] - exponent)) for side in (left, right)
-        )
-        return *self._plain.plus(*aligned), exponent
+        larger = left[-1] > right[-1]
+        kept, shifted = self.select(larger, left, right), self.select(larger, right, left)
+        factor = self.code.power_of_two(-abs(left[-1] - right[-1]))
+        return *self._plain.plus(kept[:-1], _scale(shifted[:-1], factor)), exponent
 
     def inverse(self, number: Parts) -> Parts:
         inverted = self._normalised((*self._plain.inverse(number), -number[-1]))
