@@ -48,7 +48,8 @@ def time_tagging(batch: int, length: int) -> None:
     crf.transitions.copy_(allowed.log())
     crf.start_transitions.copy_((~inside).log())
     crf.end_transitions.zero_()
-    if rules.predict({"tag": x})["tag"].tolist() != crf.decode(x):
+    # In float32 the peer's sums round, and it can miss the best path by a hair.
+    if rules.predict({"tag": x})["tag"].tolist() != crf.decode(x.double()):
         raise SystemExit("error: the two decoders disagree")
     calls = {"peer": lambda: crf.decode(x), "ours": lambda: rules.predict({"tag": x})}
     compare(f"decoding {length} BIO tags: pytorch-crf", batch, calls)
