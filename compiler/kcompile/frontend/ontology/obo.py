@@ -101,7 +101,7 @@ def _stanzas(ontology: Ontology) -> Iterator[tuple[str, int, list[_Clause]]]:
             kind, start, clauses = header[1].lower(), number, []
         elif tag == "import":
             ontology.left_out["import"] += 1
-        elif tag in ("xref", "name") and kind == "typedef":
+        elif colon and tag in ("xref", "name") and kind == "typedef":
             clauses.append(_Clause("alias", [parse_tag_line(text).value], {}, number))
         elif text and text[0] != "!" and not skipped and (not colon or " " in tag):
             raise fault("expected 'tag: value', or a line such as [Term]")

@@ -263,3 +263,11 @@ def test_every_stage_of_reading_can_be_stopped(write, name):
     stages = {"obo"} if name == "o.obo" else {"triples", "owl"}
     stages |= {"normalize", "reason", "boolean", "eliminate"}
     assert stages <= {caller.rpartition(".")[2] for caller in callers}
+
+
+@pytest.mark.parametrize("stanza", ["Term", "Typedef"])
+@pytest.mark.parametrize("tag", ["name", "xref", "is_a"])
+def test_a_tag_without_its_colon_is_named(tmp_path, stanza, tag):
+    (tmp_path / "a.obo").write_text(f"[Term]\nid: A\n\n[{stanza}]\nid: B\n{tag}\n")
+    with pytest.raises(kcompile.SourceError, match=r"a\.obo:6.*expected 'tag: value'"):
+        read_ontology(tmp_path / "a.obo")
