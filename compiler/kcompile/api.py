@@ -87,7 +87,9 @@ def _rules(compiled: Compiled, log: ReadLog) -> Rules:
 
 
 def _budget(timeout: float | None, max_memory: int | str | None) -> Budget:
-    return Budget(
+    budget = Budget(
         DEFAULT_SECONDS if timeout is None else parse_seconds(timeout),
         DEFAULT_BYTES if max_memory is None else parse_bytes(max_memory),
     )
+    budget.needs_one_circuit = False
+    return budget

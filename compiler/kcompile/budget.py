@@ -19,10 +19,8 @@ _POLL_SECONDS = 0.05
 _BYTES_WORTH_A_POLL = 2**20
 _CHEAP_ITEMS_PER_CHECK = 256
 _RAISE = "raise --timeout or --max-memory"
-_AVOID = (
-    "pass --split to cover the rules with a few circuits; "
-    "or pass --no-circuit and train with FuzzyLoss"
-)
+_SPLIT = "or pass --split to cover the rules with a few circuits"
+_NO_CIRCUIT = "or pass --no-circuit and train with FuzzyLoss"
 
 _Item = TypeVar("_Item")
 
@@ -46,6 +44,12 @@ class Budget:
         self.stage = "reading"
         self.fraction = 0.0
         """How much of the stage is done, from 0 to 1."""
+        self.needs_one_circuit = True
+        """Whether the job is of no use after `--split` or `--no-circuit`, or lacks the options."""
+        self.can_split: Callable[[], bool] = lambda: False
+        """Whether `--split` would divide what is being worked on."""
+        self.can_be_fuzzy: Callable[[], bool] = lambda: False
+        """Whether `FuzzyLoss` would take the rules."""
         self._on_progress = on_progress
         self._process = psutil.Process()
         self._initial_bytes = self._process.memory_info().rss
@@ -78,8 +82,10 @@ class Budget:
         costly = [self.rules[index] for index in self.costly] if self.rules else []
         blame = f"; the costly rules are {listing(costly, 5)}" if costly else ""
         span = costly[0].span if costly else None
-        advice = _RAISE if self.stage == "reading" else f"{_RAISE}; {_AVOID}"
-        return LimitError(f"reached {limit} while {self.stage}{blame}", span, advice)
+        advice = [_RAISE]
+        if not self.needs_one_circuit:
+            advice += [_SPLIT] * self.can_split() + [_NO_CIRCUIT] * self.can_be_fuzzy()
+        return LimitError(f"reached {limit} while {self.stage}{blame}", span, "; ".join(advice))
 
 
 def checked(items: Iterable[_Item], budget: Budget) -> Iterator[_Item]:

@@ -14,6 +14,7 @@ from kcompile.frontend.program import Constants, Labels, check_options, read_pro
 from kcompile.summary import why_no_circuit
 from kcompile_runtime.errors import InputError, UnsatisfiableError, check_choice
 from kcompile_runtime.files import FilePath
+from kcompile_runtime.formulas.lowering import needs_search
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program
 
@@ -57,6 +58,7 @@ def compile_program(
         return Compiled(program)
     budget = budget or Budget()
     budget.rules = program.rules
+    budget.can_be_fuzzy = lambda: not any(needs_search(program, rule) for rule in program.rules)
     encoding = encode(program, budget)
     clauses = to_clauses(encoding, budget)
     indicators = len(encoding.indicator_rules)

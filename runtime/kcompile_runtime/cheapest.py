@@ -28,7 +28,6 @@ _FLOW_BITS = 29
 # HiGHS proves its optimum to 1e-6, so the greatest cost is scaled to this.
 _COST_SCALE = 1e6
 _WIDEST_RANGE = 1e3
-_SECONDS_UNINTERRUPTED = 1.0
 _TIME_LIMIT, _INFEASIBLE = 1, 2
 
 
@@ -137,11 +136,7 @@ class _IntegerProgram:
             scale = prices.max() or 1.0
             objective = (prices[1] - prices[0]) / scale * _COST_SCALE
             bounds = Bounds(~allowed[0] * 1.0, allowed[1] * 1.0)
-            search = partial(self._search, objective, bounds)
-            # HiGHS cannot be interrupted, so a long search gets a thread that Ctrl-C can leave.
-            result = search(min(_remaining(deadline), _SECONDS_UNINTERRUPTED))
-            if result.status == _TIME_LIMIT:
-                result = _in_thread(partial(search, _remaining(deadline)))
+            result = in_new_thread(partial(self._search, objective, bounds, _remaining(deadline)))
             if result.status == _INFEASIBLE:
                 return None
             if result.status == _TIME_LIMIT:
@@ -180,8 +175,13 @@ class _IntegerProgram:
         return result
 
 
-def _in_thread(job: Callable[[], Any]) -> Any:
-    """The job's result. An executor's thread would hold up the interpreter's exit."""
+def in_new_thread(job: Callable[[], Any]) -> Any:
+    """The result of a job that calls HiGHS, which must never run in the caller's thread.
+
+    HiGHS keeps a pool of workers for each thread that calls it. A forked process has that pool
+    without its workers, and would wait for them for ever. HiGHS also ignores Ctrl-C, which can end
+    the wait here. An executor's thread would hold up the interpreter's exit.
+    """
     outcome: Future[Any] = Future()
 
     def work() -> None:

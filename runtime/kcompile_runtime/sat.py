@@ -15,6 +15,7 @@ from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Ints, Kind, Role
 
 _CONFLICTS_PER_CHECK = 2000
+_CLAUSES_PER_CHECK = 10_000
 
 
 class Undecided(Exception):
@@ -83,11 +84,15 @@ class RuleSolver:
         """The hard rules that have clauses. The others always hold."""
         self.pauses: int | None = None
         """How long a search may take before it raises `Undecided`."""
-        self._check = check
+        self.check = check
+        """Called at each pause. It may raise."""
         self.solver = new_solver()
         # At exit this runs while pysat can still free it.
         weakref.finalize(self, self.solver.delete)
-        for clause, owner in zip(clauses.as_lists(), clauses.owners.tolist(), strict=True):
+        owned = zip(clauses.as_lists(), clauses.owners.tolist(), strict=True)
+        for at, (clause, owner) in enumerate(owned):
+            if at % _CLAUSES_PER_CHECK == 0:
+                check()
             if owner != STRUCTURAL:
                 clause.append(-self.switch(owner))
             self.solver.add_clause(clause)
@@ -101,7 +106,7 @@ class RuleSolver:
         # A switch that is left open may be tried, and then a hard rule slows an easy question.
         chosen, first = set(rules), self.switch(0)
         switches = [first + rule if rule in chosen else -first - rule for rule in self.rules]
-        return solve(self.solver, [*switches, *literals], self._check, self.pauses)
+        return solve(self.solver, [*switches, *literals], self.check, self.pauses)
 
     def conflict(self, literals: Sequence[int] = ()) -> list[int]:
         """Rules that cannot all hold with the literals, though any fewer can. Empty if all can."""

@@ -5,8 +5,11 @@ Positions are those of the circuits' variables, outputs and then givens, with -1
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from threading import Lock
 from weakref import WeakKeyDictionary
@@ -15,13 +18,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kcompile_runtime.cheapest import CheapestModel, OutOfTime, cheapest_model_finder
-from kcompile_runtime.errors import InputError, LimitError, UnsupportedError
+from kcompile_runtime.errors import InputError, LimitError, UnsupportedError, listing
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Ints
 from kcompile_runtime.sat import Columns, RuleSolver, Undecided, holding
 
+SECONDS_PER_ROW = 60.0
 _PATIENCE = 10
+_own_check: ContextVar[Callable[[], None] | None] = ContextVar("own_check", default=None)
 
 
 class _Solvers:
@@ -31,10 +36,14 @@ class _Solvers:
         self.clauses = clauses
         self.columns = columns
         self.lock = Lock()
+        self._sat: RuleSolver | None = None
 
-    @cached_property
-    def sat(self) -> RuleSolver:
-        return RuleSolver(self.clauses)
+    def sat(self, check: Callable[[], None], pauses: int | None = None) -> RuleSolver:
+        """The solver, with the limits of the next search. Hold the lock."""
+        if self._sat is None:
+            self._sat = RuleSolver(self.clauses, check)
+        self._sat.check, self._sat.pauses = check, pauses
+        return self._sat
 
     @cached_property
     def cheapest(self) -> CheapestModel:
@@ -42,6 +51,9 @@ class _Solvers:
 
 
 _SOLVERS: WeakKeyDictionary[Compiled, _Solvers] = WeakKeyDictionary()
+if hasattr(os, "register_at_fork"):
+    # A thread that a fork leaves behind may hold a lock, with its solver in mid-search.
+    os.register_at_fork(after_in_child=_SOLVERS.clear)
 
 
 def _solvers(compiled: Compiled) -> _Solvers:
@@ -65,13 +77,37 @@ def conflicting_rules(compiled: Compiled, positions: Ints) -> list[int]:
         return []
     solvers = _solvers(compiled)
     with solvers.lock:
-        solvers.sat.pauses = _PATIENCE
         try:
-            return solvers.sat.conflict(solvers.columns.literals(positions))
+            sat = solvers.sat(lambda: None, _PATIENCE)
+            return sat.conflict(solvers.columns.literals(positions))
         except Undecided:
             return []
-        finally:
-            solvers.sat.pauses = None
+
+
+@contextmanager
+def limited_by(check: Callable[[], None]) -> Iterator[None]:
+    """Let `check`, which may raise, stand for the time limit on each row that `breaks` judges."""
+    token = _own_check.set(check)
+    try:
+        yield
+    finally:
+        _own_check.reset(token)
+
+
+def _row_limit(compiled: Compiled, rule_indices: Sequence[int]) -> Callable[[], None]:
+    deadline = time.monotonic() + SECONDS_PER_ROW
+
+    def check() -> None:
+        if time.monotonic() > deadline:
+            rules = [compiled.program.rules[index] for index in rule_indices]
+            raise LimitError(
+                f"could not tell within {SECONDS_PER_ROW:g} s whether a row obeys "
+                f"{listing(rules) if rules else 'a soft rule'}",
+                rules[0].span if rules else None,
+                "'kcompile audit' takes a longer --timeout",
+            )
+
+    return check
 
 
 def breaks(compiled: Compiled, rule_indices: Sequence[int], positions: Ints) -> NDArray[np.bool_]:
@@ -79,8 +115,11 @@ def breaks(compiled: Compiled, rule_indices: Sequence[int], positions: Ints) -> 
     solvers = _solvers(compiled)
     rules = [int(rule) for rule in rule_indices]
     distinct, rows = np.unique(positions, axis=0, return_inverse=True)
+    holds = []
     with solvers.lock:
-        holds = [solvers.sat.solve(rules, solvers.columns.literals(row)) for row in distinct]
+        for row in distinct:
+            sat = solvers.sat(_own_check.get() or _row_limit(compiled, rules))
+            holds.append(sat.solve(rules, solvers.columns.literals(row)))
     return ~np.array(holds, np.bool_)[rows.ravel()]
 
 

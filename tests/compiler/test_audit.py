@@ -115,3 +115,14 @@ def test_faults_name_their_place(audit, old, new, message):
 
 def test_cells_cannot_drive_the_terminal(audit):
     assert "\x1b" not in audit(TABLE.replace("bee", "\x1b[2Jbee"))[1]
+
+
+def test_the_timeout_covers_a_hard_search(audit):
+    rules = (
+        "output open: bool  hidden seat[13]: 0..11\n"
+        "rule seats: open -> forall i, j in 0..12 where i < j: seat[i] != seat[j]"
+    )
+    assert audit("open\n0\n", rules=rules)[0] == 0
+    status, text = audit("open\n0\n1\n", "--timeout", "1", rules=rules)
+    assert status == 1 and "time limit of 1 s while judging the rows" in text
+    assert "'seats'" in text and "--split" not in text and "--no-circuit" not in text

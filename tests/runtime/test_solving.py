@@ -1,3 +1,5 @@
+import multiprocessing
+import os
 import threading
 from fractions import Fraction
 from itertools import product
@@ -8,7 +10,7 @@ import scipy.optimize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kcompile_runtime import cheapest
+from kcompile_runtime import solving
 from kcompile_runtime.errors import InputError, LimitError, UnsupportedError
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.solving import breaks, conflicting_rules, most_probable
@@ -88,19 +90,45 @@ def test_sudoku_decodes_and_stops_at_its_time():
         most_probable(compiled, rng.normal(size=729), 0.05)
 
 
-def test_a_long_search_leaves_the_calling_thread_free(monkeypatch):
+@pytest.mark.filterwarnings("ignore:Unrecognized options", "ignore:.*use of fork")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_worker_can_search_after_its_parent(monkeypatch):
     threads, milp = [], scipy.optimize.milp
 
-    def recording(*arguments, **keywords):
+    def with_a_pool(*arguments, options, **keywords):
         threads.append(threading.current_thread())
-        return milp(*arguments, **keywords)
+        return milp(*arguments, options={**options, "threads": 3}, **keywords)
 
-    monkeypatch.setattr(scipy.optimize, "milp", recording)
-    monkeypatch.setattr(cheapest, "_SECONDS_UNINTERRUPTED", 1e-9)
-    solution = np.array([(3 * r + r // 3 + c) % 9 for r in range(9) for c in range(9)])
-    found = most_probable(with_clauses(SUDOKU), np.eye(9)[solution].ravel(), 60)
-    assert np.array_equal(found, solution)
-    assert [thread.daemon for thread in threads] == [False, True]
+    monkeypatch.setattr(scipy.optimize, "milp", with_a_pool)
+    compiled = with_clauses(
+        "output s[6]: 0..5  rule: all_different(s)\n"
+        "rule: s[0] + s[1] + 2 * s[2] == s[3] + s[4] + s[5]"
+    )
+    weights = np.random.default_rng(0).normal(size=36)
+    best = most_probable(compiled, weights, 60)
+
+    def search_again():
+        assert np.array_equal(most_probable(compiled, weights, 60), best)
+
+    worker = multiprocessing.get_context("fork").Process(target=search_again)
+    worker.start()
+    worker.join(30)
+    worker.kill()
+    assert worker.exitcode == 0
+    # So Ctrl-C reaches the caller, and an abandoned search does not hold up the exit.
+    assert all(thread.daemon for thread in threads)
+
+
+def test_judging_a_row_stops_at_its_time(monkeypatch):
+    monkeypatch.setattr(solving, "SECONDS_PER_ROW", 0.1)
+    compiled = with_clauses(
+        "output open: bool  hidden seat[13]: 0..11\n"
+        "rule seats: open -> forall i, j in 0..12 where i < j: seat[i] != seat[j]"
+    )
+    with pytest.raises(LimitError, match=r"within 0\.1 s whether a row obeys 'seats'"):
+        breaks(compiled, [0], np.array([[1]]))
+    monkeypatch.undo()
+    assert breaks(compiled, [0], np.array([[0]])).tolist() == [False]
 
 
 @pytest.mark.parametrize("claim", [{"x": np.zeros(3)}, {"status": 2, "success": False}])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from kcompile.backends import split as splitting
 from kcompile.backends.assembly import Copies, assemble
@@ -52,6 +53,9 @@ def compile_cnf(
                 most_work = WORK_BEFORE_PYSDD
             else:
                 most_work = math.inf
+            if not split:
+                constraints = shape.constraints[0]
+                budget.can_split = partial(splitting.can_divide, whole, indicators, constraints)
             copies = shapes.compile(shape, whole.constraints, most_work, shape.literals / literals)
             if copies is not None:
                 easy.append(copies)
@@ -61,6 +65,7 @@ def compile_cnf(
                 alone = _as_cnf(shape.component, budget.costly[0])
                 easy.append(Copies(_by_pysdd(alone, budget), shape.variables))
                 budget.stage = "compiling"
+        budget.can_split = lambda: False
         covers = [[easy]]
         if hard:
             budget.stage = "splitting"

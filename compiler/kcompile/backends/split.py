@@ -14,6 +14,7 @@ from kcompile.backends.hidden import Definitions
 from kcompile.backends.shapes import Shapes
 from kcompile.budget import Budget, checked
 from kcompile.cnf.model import Constraint
+from kcompile_runtime.errors import LimitError
 
 Atom = frozenset[int]
 """The indices of constraints that must be in one circuit together."""
@@ -27,11 +28,22 @@ _NARROWING_BITS = 3
 # Tables over choices are sparse, so no variable counts for more.
 _MOST_BITS_PER_VARIABLE = 4
 _MOST_PARTS = 6
+_SECONDS_FOR_A_HINT, _BYTES_FOR_A_HINT = 0.5, 2**24
 
 
 def side_by_side(covers: Iterable[Layers]) -> Layers:
     """Covers of independent components share their circuits."""
     return [list(chain(*layers)) for layers in zip_longest(*covers, fillvalue=[])]
+
+
+def can_divide(whole: Component, indicators: int, indices: Sequence[int]) -> bool:
+    """Whether these constraints of one component could go into several circuits."""
+    # The compilation's own budget is spent by now.
+    budget = Budget(_SECONDS_FOR_A_HINT, _BYTES_FOR_A_HINT)
+    try:
+        return len(Splitter(whole, indicators, Shapes(whole, budget), budget).atoms(indices)) > 1
+    except LimitError:
+        return len(indices) > 1
 
 
 class Splitter:
@@ -43,9 +55,9 @@ class Splitter:
 
     def split(self, indices: Sequence[int]) -> Layers:
         """Cover one component, which is known to be too hard."""
-        return self._divide(self._atoms(indices), _WIDEST_TABLE_BITS)
+        return self._divide(self.atoms(indices), _WIDEST_TABLE_BITS)
 
-    def _atoms(self, indices: Sequence[int]) -> list[Atom]:
+    def atoms(self, indices: Sequence[int]) -> list[Atom]:
         """All that mention one hidden variable or one indicator stay together.
 
         An auxiliary that only names a formula ties nothing together: each atom that reads it gets

@@ -19,6 +19,7 @@ from kcompile.commands.options import (
 from kcompile_runtime.errors import InputError, Span, UnsupportedError, listing, printable
 
 if TYPE_CHECKING:
+    from kcompile.budget import Budget
     from kcompile.frontend.labels import LabelTable
     from kcompile_runtime.ir.compiled import Compiled
     from kcompile_runtime.report import Report
@@ -53,9 +54,10 @@ def run(arguments: Namespace) -> int:
     from kcompile.frontend.labels import LabelTable
     from kcompile.frontend.tables import read_table
 
-    compiled = _read_rules(arguments)
-    labels = LabelTable(read_table(arguments.table), arguments.columns)
-    report = _judge(compiled, labels)
+    with open_budget(arguments, quiet=arguments.json) as budget:
+        compiled = _read_rules(arguments, budget)
+        labels = LabelTable(read_table(arguments.table), arguments.columns)
+        report = _judge(compiled, labels, budget)
     rows = _rows_at_fault(report, labels)
     if arguments.json:
         rules = [asdict(count) for count in report]
@@ -68,7 +70,7 @@ def run(arguments: Namespace) -> int:
     return int(arguments.strict and not report.valid.all())
 
 
-def _read_rules(arguments: Namespace) -> Compiled:
+def _read_rules(arguments: Namespace, budget: Budget) -> Compiled:
     """The rules, with clauses if one of them takes a search. No circuit is compiled."""
     from kcompile.cnf.encode import encode
     from kcompile.cnf.flatten import to_clauses
@@ -78,36 +80,37 @@ def _read_rules(arguments: Namespace) -> Compiled:
     from kcompile_runtime.formulas.judge import Judge
 
     path: Path = arguments.file
-    with open_budget(arguments, quiet=arguments.json) as budget:
-        if path.suffix.lower() == ".pt":
-            if any(source_keywords(arguments).values()):
-                cause = "-D, --keep and --part-of cannot change a compiled file"
-                raise InputError(cause, hint="pass the file that it was compiled from")
-            compiled = read_artifact(path)
-        else:
-            is_circuit = path.suffix.lower() in (".sdd", ".nnf")
-            keywords, log = source_keywords(arguments), ReadLog(budget.check)
-            compiled = compile_file(path, budget, log, circuit=is_circuit, **keywords)
-            warn(log.doubts)
-        program = compiled.program
-        if not program.sized:
-            unsized = [name for name, domain in program.domains.items() if domain.size is None]
-            cause = f"a table's columns cannot tell the size of the domain {listing(unsized)}"
-            raise UnsupportedError(cause, Span(str(path)), "give it its values")
-        if compiled.circuits or not Judge(program, range(len(program.rules))).groups:
-            return compiled
-        budget.rules = program.rules
-        encoding = encode(program, budget)
-        clauses = to_clauses(encoding, budget)
-        return replace(compiled, indicator_rules=encoding.indicator_rules, clauses=clauses)
+    if path.suffix.lower() == ".pt":
+        if any(source_keywords(arguments).values()):
+            cause = "-D, --keep and --part-of cannot change a compiled file"
+            raise InputError(cause, hint="pass the file that it was compiled from")
+        compiled = read_artifact(path)
+    else:
+        is_circuit = path.suffix.lower() in (".sdd", ".nnf")
+        keywords, log = source_keywords(arguments), ReadLog(budget.check)
+        compiled = compile_file(path, budget, log, circuit=is_circuit, **keywords)
+        warn(log.doubts)
+    program = compiled.program
+    if not program.sized:
+        unsized = [name for name, domain in program.domains.items() if domain.size is None]
+        cause = f"a table's columns cannot tell the size of the domain {listing(unsized)}"
+        raise UnsupportedError(cause, Span(str(path)), "give it its values")
+    if compiled.circuits or not Judge(program, range(len(program.rules))).groups:
+        return compiled
+    budget.rules = program.rules
+    encoding = encode(program, budget)
+    clauses = to_clauses(encoding, budget)
+    return replace(compiled, indicator_rules=encoding.indicator_rules, clauses=clauses)
 
 
-def _judge(compiled: Compiled, labels: LabelTable) -> Report:
+def _judge(compiled: Compiled, labels: LabelTable, budget: Budget) -> Report:
     import torch
 
+    from kcompile_runtime.formulas.lowering import needs_search
     from kcompile_runtime.ir.symbols import Role
     from kcompile_runtime.ir.terms import Op
     from kcompile_runtime.rules import Rules
+    from kcompile_runtime.solving import limited_by
 
     program = compiled.program
     mentioned = frozenset().union(*(rule.variables for rule in program.rules))
@@ -125,7 +128,10 @@ def _judge(compiled: Compiled, labels: LabelTable) -> Report:
                 len(labels.rows), *variable.shape
             )
     outputs = {it.name: values.pop(it.name) for it in program.with_role(Role.OUTPUT)}
-    return Rules(compiled).report(outputs, values)
+    budget.stage, budget.fraction, budget.rules = "judging the rows", 0.0, program.rules
+    budget.costly = [at for at, rule in enumerate(program.rules) if needs_search(program, rule)]
+    with limited_by(budget.check):
+        return Rules(compiled).report(outputs, values)
 
 
 def _rows_at_fault(report: Report, labels: LabelTable) -> list[dict[str, Any]]:

@@ -60,6 +60,7 @@ def run(arguments: Namespace) -> int:
     if suffix in TEXT_SUFFIXES:
         raise InputError(f"cannot write a {suffix} file", hint="end -o in .pt, .cnf, .nnf or .sdd")
     with options.open_budget(arguments, arguments.quiet) as budget:
+        budget.needs_one_circuit = suffix in FOREIGN_SUFFIXES
         log = ReadLog(budget.check)
         compiled = compile_file(
             arguments.file,

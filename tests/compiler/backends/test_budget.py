@@ -1,5 +1,6 @@
 """No step of a compilation allocates much between two looks at the budget."""
 
+import re
 import tracemalloc
 
 import pytest
@@ -10,6 +11,7 @@ from kcompile.cnf.encode import encode
 from kcompile.cnf.flatten import to_clauses
 from kcompile.cnf.model import Clause, Cnf, Linear
 from kcompile.frontend.program import parse_program
+from kcompile.pipeline import compile_program
 from kcompile_runtime.errors import LimitError
 
 LIMIT = 24 * 2**20
@@ -72,3 +74,37 @@ def test_what_would_not_fit_is_refused_beforehand():
     budget.foresee(2**29)
     with pytest.raises(LimitError, match="memory limit of 1,024 MB"):
         budget.foresee(2**31)
+
+
+class SpentAt(Budget):
+    """Runs out as soon as a stage has rules to blame."""
+
+    def __init__(self, stage):
+        super().__init__()
+        self.last_stage, self.needs_one_circuit = stage, False
+
+    def check(self, worker_bytes=0):
+        if self.stage == self.last_stage and self.costly:
+            raise self.exceeded("the time limit")
+
+
+CHAIN = "output x[9]: 0..3  rule: forall i in 1..8: x[i] != x[i - 1]"
+ONE_SUM = "output x[9]: 0..3  rule: sum(x) == 9"
+LINKED = "output x[9]: 0..3  hidden h: 0..3  rule: forall i in 0..8: x[i] != h"
+
+
+@pytest.mark.parametrize(
+    ("text", "stage", "options", "offers"),
+    [
+        (CHAIN, "compiling", {}, ["--split", "--no-circuit"]),
+        (CHAIN, "compiling", {"split": True}, ["--no-circuit"]),
+        (CHAIN, "compiling", {"backend": "ddnnf"}, ["--split", "--no-circuit"]),
+        (CHAIN, "grounding", {}, ["--no-circuit"]),
+        (ONE_SUM, "compiling", {}, ["--no-circuit"]),
+        (LINKED, "compiling", {}, []),
+    ],
+)
+def test_the_hint_offers_only_what_can_help(text, stage, options, offers):
+    with pytest.raises(LimitError) as caught:
+        compile_program(parse_program(text), SpentAt(stage), **options)
+    assert re.findall(r"--[\w-]+", caught.value.hint) == ["--timeout", "--max-memory", *offers]

@@ -33,9 +33,15 @@ def prepared(cnf):
 
 def check(attempt, cnf):
     built = run_alone(attempt, math.inf, Budget())
-    if built is not None:
-        builder, root = built
-        assert (truth.evaluate(builder.circuit(root)) == truth.truth_table(cnf)).all()
+    assert built is not None, "the strategy gave up"
+    builder, root = built
+    assert (truth.evaluate(builder.circuit(root)) == truth.truth_table(cnf)).all()
+
+
+def each_alone(component):
+    """Among rivals, an entrant steps aside if its order has been tried."""
+    for place in range(len(Strategies(component, Budget()).entrants())):
+        yield Strategies(component, Budget()).entrants()[place]
 
 
 @settings(max_examples=150)
@@ -59,10 +65,10 @@ def test_search_is_right_in_any_order(rng):
 @given(truth.generators())
 def test_every_entrant_is_right(rng):
     cnf = truth.random_cnf(rng)
-    strategies = Strategies(resolve(prepared(cnf), Budget()), Budget())
-    for entrant in strategies.entrants():
+    component = resolve(prepared(cnf), Budget())
+    for entrant in each_alone(component):
         check(entrant.start(), cnf)
-    check(strategies.shallow(1000), cnf)
+    check(Strategies(component, Budget()).shallow(1000), cnf)
 
 
 @settings(max_examples=200)
@@ -86,7 +92,7 @@ def test_one_hot_bools_as_choices(rng):
     assume(truth.truth_table(cnf).any())
     merged = merge_one_hot(prepared(cnf), Budget())
     assume(merged is not None)
-    for entrant in Strategies(merged.component, Budget()).entrants():
+    for entrant in each_alone(merged.component):
         check(merged.restoring(entrant.start), cnf)
 
 
