@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
+from kcompile.frontend.file_formats import UNPACKING_ERRORS, open_unpacked
 from kcompile.frontend.limits import MAX_DATA_FILE_BYTES, MAX_ROWS
 from kcompile_runtime.errors import LimitError, SourceError, Span
 from kcompile_runtime.files import FilePath
@@ -44,9 +44,9 @@ class Table:
 def read_bytes(path: FilePath, max_bytes: int = MAX_DATA_FILE_BYTES) -> bytes:
     span = Span(str(path))
     try:
-        with Path(path).open("rb") as stream:
+        with open_unpacked(path) as stream:
             content = stream.read(max_bytes + 1)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, *UNPACKING_ERRORS) as error:
         reason = getattr(error, "strerror", None) or error
         raise SourceError(f"cannot read the file: {reason}", span) from None
     if len(content) > max_bytes:
