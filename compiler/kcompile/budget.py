@@ -17,6 +17,8 @@ DEFAULT_BYTES = 4 * 2**30
 DEFAULT_GROUND_SIZE = 10_000_000
 _POLL_SECONDS = 0.05
 _BYTES_WORTH_A_POLL = 2**20
+# An entry of a set or a dict, with its integer.
+_BYTES_PER_VALUE = 100
 _CHEAP_ITEMS_PER_CHECK = 256
 _RAISE = "raise --timeout or --max-memory"
 _SPLIT = "or pass --split to cover the rules with a few circuits"
@@ -51,6 +53,7 @@ class Budget:
         self.can_be_fuzzy: Callable[[], bool] = lambda: False
         """Whether `FuzzyLoss` would take the rules."""
         self._on_progress = on_progress
+        self._headroom = 0
         self._process = psutil.Process()
         self._initial_bytes = self._process.memory_info().rss
         self._started = self._polled = time.monotonic()
@@ -73,8 +76,17 @@ class Budget:
         if more_bytes > _BYTES_WORTH_A_POLL:
             self._require_room(more_bytes)
 
+    def expect_domain(self, size: int) -> None:
+        """Keep room from now on for one pass over so many values, which no check interrupts."""
+        self._headroom = max(self._headroom, _BYTES_PER_VALUE * size)
+        self._require_room(0)
+
+    def used_bytes(self) -> int:
+        """How far the process has grown since the budget began."""
+        return int(self._process.memory_info().rss - self._initial_bytes)
+
     def _require_room(self, more_bytes: int) -> None:
-        if self._process.memory_info().rss - self._initial_bytes + more_bytes > self.max_bytes:
+        if self.used_bytes() + max(more_bytes, self._headroom) > self.max_bytes:
             raise self.exceeded(f"the memory limit of {self.max_bytes / 2**20:,.0f} MB")
 
     def exceeded(self, limit: str) -> LimitError:

@@ -156,8 +156,8 @@ class Grounder:
         if domain and right.static:
             # The commonest comparison needs no table.
             codes = self._static(right, frame)
-            positions = self.frames.positions(domain)
-            masks = (1 << positions[code] if code in positions else 0 for code in codes)
+            positions = (self.frames.position(domain, code) for code in codes)
+            masks = (0 if position is None else 1 << position for position in positions)
             return map(build.literal, self._elements(left, frame), masks)
         pairs = zip(self._sums(left, frame), self._sums(right, frame), strict=True)
         return (sums.equal(build, *pair) for pair in pairs)
@@ -199,7 +199,8 @@ class Grounder:
     def _code_table(self, name: str) -> tuple[int, ...]:
         if name not in self._codes:
             domain = self.program.variables[name].domain
-            self._codes[name] = tuple(self.frames.positions(domain)) if domain else (0, 1)
+            codes = domain.codes(np.arange(domain.size or 0)).tolist() if domain else (0, 1)
+            self._codes[name] = tuple(codes)
         return self._codes[name]
 
     def _groups(self, term: Term, frame: Frame, ground: Any) -> list[list[Any]]:
@@ -224,8 +225,8 @@ class Grounder:
             position = None
             if index.op is Op.POSITION and index.args[0].op is Op.NUMBER:
                 # Long files have constant indices, for which numpy is slow.
-                positions = self.frames.positions(self.program.domains[index.value])
-                position = positions.get(index.args[0].value)
+                domain = self.program.domains[index.value]
+                position = self.frames.position(domain, index.args[0].value)
             if position is None:
                 position = evaluate(index, frame.scope)
             element = element * length + position

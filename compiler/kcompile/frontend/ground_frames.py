@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from kcompile.budget import Budget
@@ -45,8 +47,8 @@ class Frames:
         self._spent = self._rule = 0
         self._limit = budget.ground_size * _ENTRIES_PER_TERM
         self._free: dict[Term, frozenset[str]] = {}
-        self._positions: dict[Domain, dict[int, int]] = {}
         budget.stage = "grounding"
+        budget.expect_domain(max((it.choices for it in program.variables.values()), default=0))
         for index in self.logical_rules:
             self.work_on(index)
             self._measure(program.rules[index].body, self.root)
@@ -100,12 +102,13 @@ class Frames:
         """Whether a term reads no bound name, so that one grounding serves everywhere."""
         return term.op is not Op.EACH and not free_names(term, self._free)
 
-    def positions(self, domain: Domain) -> dict[int, int]:
-        """The position of each of a domain's codes."""
-        if domain not in self._positions:
-            codes = domain.codes(np.arange(domain.size or 0)).tolist()
-            self._positions[domain] = dict(zip(codes, range(len(codes)), strict=True))
-        return self._positions[domain]
+    def position(self, domain: Domain, code: Any) -> int | None:
+        """Where a domain has this code, if it does."""
+        if domain.named or isinstance(domain.values, range):
+            first = domain.values.start if isinstance(domain.values, range) else 0
+            is_inside = 0 <= code - first < (domain.size or 0) and code % 1 == 0
+            return int(code - first) if is_inside else None
+        return domain.position_by_value.get(code)
 
     def _measure(self, term: Term, frame: Frame) -> None:
         if term in frame.measured or not frame.size:

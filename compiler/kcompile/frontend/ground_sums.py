@@ -18,6 +18,7 @@ Table = tuple[Any, ...]
 
 _FEW_TERMS = 64
 _FEW_VALUES = 256
+_FEW_ENTRIES = 2**16
 _VALUES_PER_ITEM = 8
 
 
@@ -53,6 +54,7 @@ def add(formulas: Formulas, parts: Iterable[Sum]) -> Sum:
         for operand, table in more.items():
             work += len(table)
             if operand in tables:
+                formulas.spend(0)
                 table = tuple(map(operator.add, tables[operand], table))
             tables[operand] = table
     formulas.spend(work)
@@ -64,8 +66,10 @@ def scale(formulas: Formulas, value: Sum, factor: Number) -> Sum:
 
 
 def _termwise(formulas: Formulas, value: Sum, function: Callable[[Any], Any]) -> Sum:
-    formulas.spend(sum(map(len, value.tables.values())))
-    tables = {operand: tuple(map(function, table)) for operand, table in value.tables.items()}
+    tables = {}
+    for operand, table in value.tables.items():
+        formulas.spend(len(table))
+        tables[operand] = tuple(map(function, table))
     return Sum(function(value.constant), tables)
 
 
@@ -117,7 +121,7 @@ def within(
 ) -> Formula:
     """Whether the sum lies between the bounds, which `strict` leaves out. None is no bound."""
     tables = tuple(dict.fromkeys(value.tables.values()))
-    is_short = len(tables) <= _FEW_TERMS
+    is_short = len(tables) <= _FEW_TERMS and sum(map(len, tables)) <= _FEW_ENTRIES
     offset, unit, normal = (
         _normalise_few(tables) if is_short else _normalise(tables, formulas.spend)
     )
@@ -154,10 +158,11 @@ def _normalise(
     numerator, denominator = 0, 1
     # Many different fractions make the unit a very long number, so each table may take a while.
     for table, least in offsets.items():
-        spend(0)
-        gaps = {entry - least for entry in table}
-        denominator = math.lcm(denominator, *{gap.denominator for gap in gaps})
-        numerator = math.gcd(numerator, *[gap.numerator for gap in gaps])
+        for start in range(0, len(table), _FEW_ENTRIES):
+            spend(0)
+            gaps = {entry - least for entry in table[start : start + _FEW_ENTRIES]}
+            denominator = math.lcm(denominator, *{gap.denominator for gap in gaps})
+            numerator = math.gcd(numerator, *[gap.numerator for gap in gaps])
     unit = (numerator or 1) if denominator == 1 else Fraction(numerator, denominator)
     steps = {}
     for table, least in offsets.items():

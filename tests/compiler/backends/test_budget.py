@@ -44,6 +44,20 @@ def test_a_comparison_over_a_large_domain():
     refuses_near_the_limit(lambda it: compile_cnf(Cnf((40_000,) * 3, 3, 0, chain), "ddnnf", it))
 
 
+@pytest.mark.parametrize("megabytes", [4, 12, 20])
+def test_grounding_a_large_domain_stays_within_the_limit(monkeypatch, megabytes):
+    monkeypatch.setattr("kcompile.budget._POLL_SECONDS", 0)
+    monkeypatch.setattr(Budget, "used_bytes", lambda _: tracemalloc.get_traced_memory()[0])
+    program = parse_program("output a, b: 1..100000  rule: a < b")
+    tracemalloc.start()
+    try:
+        with pytest.raises(LimitError, match="memory limit"):
+            compile_program(program, Budget(max_bytes=megabytes * 2**20))
+        assert tracemalloc.get_traced_memory()[1] < megabytes * 2**20
+    finally:
+        tracemalloc.stop()
+
+
 def test_many_literals_of_a_large_domain():
     program = parse_program("output a: 1..50000 output b: bool rule: forall k in 1..49999: a != k")
     refuses_near_the_limit(lambda budget: encode(program, budget))
