@@ -50,6 +50,8 @@ def bounds_of(term: Term, program: Program, span: Span) -> Bounds:
             return (_repeated(args[:-1], end) for end in find(args[-1]))
         if op is Op.ADD or op is Op.SUM:
             return (add(ends, span) for ends in zip(*map(find, args), strict=True))
+        if op is Op.EXPANDED:
+            return find(args[0])
         if op is Op.NEGATE:
             return (negate(end, span) for end in reversed(find(args[0])))
         if op is Op.MODULO:
@@ -115,6 +117,8 @@ def step_of(terms: Sequence[Term], span: Span) -> Fraction:
             return abs(Fraction(term.value))
         if op is Op.EACH:
             return find(args[-1])
+        if op is Op.EXPANDED:
+            return find(args[0])
         if op in (Op.ADD, Op.SUM, Op.NEGATE, Op.MODULO):
             return _divisor(list(map(find, args)))
         if op is Op.MULTIPLY:

@@ -23,7 +23,7 @@ from kcompile_runtime.ir.terms import Op, Term
 
 _ARITHMETIC = frozenset(
     {Op.NUMBER, Op.BOUND, Op.RECODE, Op.ADD, Op.NEGATE, Op.MULTIPLY, Op.SUM}
-    | {Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO, Op.POWER}
+    | {Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO, Op.POWER, Op.EXPANDED}
 )
 
 
@@ -180,6 +180,8 @@ class Grounder:
             return map(cache(lambda element: Sum(0, {element: table})), elements)
         if op is Op.SUM or op is Op.ADD:
             return (sums.add(build, items) for items in self._items(term, frame))
+        if op is Op.EXPANDED:
+            return iter(self._sums(term.args[0], frame))
         if op is Op.NEGATE:
             return (sums.scale(build, value, -1) for value in self._sums(term.args[0], frame))
         if op is Op.RECODE:

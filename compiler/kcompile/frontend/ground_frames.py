@@ -119,6 +119,8 @@ class Frames:
             self._measure(term, self.root)
         elif term.op in _BINDING:
             self._measure(term.args[-1], self.inside(term, frame))
+        elif term.op is Op.EXPANDED:
+            self._measure(term.args[0], frame)
         elif not term.static and term.op is not Op.VARIABLE:
             for arg in term.args:
                 self._measure(arg, frame)

@@ -31,7 +31,8 @@ def piecewise_number(names: Names, piecewise: Piecewise) -> Value:
     return add([*parts, *piecewise.others], piecewise.span)
 
 
-def product(left: Value, right: Value, span: Span, names: Names) -> Value:
+def product(left: Value, right: Value, span: Span, names: Names, is_step: bool = False) -> Value:
+    """The product. One that `is_step` of another's staircase is only ever read as comparisons."""
     if left.term.static or right.term.static:
         return multiply(left, "*", right, span)
     if left.type is Sort.BOOL and right.type is Sort.BOOL:
@@ -43,16 +44,19 @@ def product(left: Value, right: Value, span: Span, names: Names) -> Value:
         if one.term.op is Op.MULTIPLY:
             # Inside, a price such as 70.17 would make thousands of steps.
             fixed, varying = sorted(one.term.args, key=lambda it: not it.static)
-            rest = product(Value(varying, Sort.INTEGER, one.span), other, span, names)
+            rest = product(Value(varying, Sort.INTEGER, one.span), other, span, names, is_step)
             return multiply(Value(fixed, sort_of([one]), left.span), "*", rest, span)
     value, factor = (right, left) if left.type is Sort.BOOL else (left, right)
 
     def share(level: Value) -> Value:
         reached = Value(compare(value, ">=", level, span), Sort.BOOL, span)
-        return product(reached, factor, span, names)
+        return product(reached, factor, span, names, is_step=True)
 
     bounds, step = bounds_of(value.term, names.program, span), step_of([value.term], span)
     term = _staircase(bounds, step, factor, share, names)
+    if not is_step:
+        written = Term(Op.MULTIPLY, (left.term, right.term), None, span)
+        term = Term(Op.EXPANDED, (term, written), None, span)
     return Value(term, sort_of([left, right]), left.span)
 
 
@@ -84,7 +88,34 @@ def _extreme_number(extreme: Extreme, names: Names) -> Value:
 
     step = step_of([value.term for value in values], span)
     term = _staircase(bounds, step, number(1, span), share, names)
+    if not term.static:
+        term = Term(Op.EXPANDED, (term, _as_maximum(extreme, bounds)), None, span)
     return add([*_emptiness_checks(extreme), Value(term, sort_of(values), span)], span)
+
+
+def _as_maximum(extreme: Extreme, bounds: Bounds) -> Term:
+    """The extreme as written. Items of one generator, such as an `abs`'s two, stay together."""
+
+    def term(op: Op, *args: Term) -> Term:
+        return Term(op, args, None, extreme.span)
+
+    def upright(value: Term) -> Term:
+        return value if extreme.is_largest else term(Op.NEGATE, value)
+
+    groups: dict[tuple[tuple[Term, ...], tuple[Term, ...]], list[Term]] = {}
+    for item in extreme.items:
+        body = upright(numeric(item.body).term)
+        groups.setdefault((item.binders, item.conditions), []).append(body)
+    floor = upright((bounds.low if extreme.is_largest else bounds.high).term)
+    items = []
+    for (binders, conditions), bodies in groups.items():
+        best = term(Op.MAXIMUM, *bodies)
+        if conditions:
+            above = term(Op.ADD, best, term(Op.NEGATE, floor))
+            counts = connect(Op.AND, list(conditions), extreme.span)
+            best = term(Op.ADD, floor, term(Op.MULTIPLY, counts, above))
+        items.append(term(Op.EACH, *binders, best) if binders else best)
+    return upright(term(Op.MAXIMUM, *items))
 
 
 def _some(item: Generator, test: Term) -> Term:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -17,12 +18,14 @@ from kcompile_runtime.formulas.blocks import Form
 from kcompile_runtime.formulas.lowering import Frame, Lowering, Operands, balanced
 from kcompile_runtime.formulas.plan import Do, Slots, Value, broadcast, grid, on_axis
 from kcompile_runtime.formulas.ranges import Range, check_size, halve
-from kcompile_runtime.ir.static import Scope, evaluate
+from kcompile_runtime.ir.static import Scope, check_magnitude, evaluate
 from kcompile_runtime.ir.terms import Op, Term
 
 MAX_COMBINATIONS = 20_000_000
 _MAPS = frozenset({Op.NEGATE, Op.MULTIPLY, Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO, Op.RECODE})
 _ORDERS = frozenset({Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL, Op.IN})
+_COMBINED = {Op.ADD: np.add, Op.MULTIPLY: np.multiply, Op.MAXIMUM: np.maximum}
+_LARGEST_INT64 = 2**62
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,10 @@ class ChanceLowering(Lowering):
         # The operand with the most outcomes goes last, where a complement can stand for most.
         order = sorted(range(len(parts)), key=lambda at: len(parts[at].values))
         picks = dict(zip(order, _outcomes([parts[at] for at in order]), strict=True))
-        values = [part.values[picks[at]] for at, part in enumerate(parts)]
+        tables = [part.values for part in parts]
+        if term.op in _ORDERS:
+            tables, _ = _over_one_unit(tables)
+        values = [table[picks[at]] for at, table in enumerate(tables)]
         true = np.asarray(self._static(term, values), bool) == holds
         factors = [(part.slots, picks[at]) for at, part in enumerate(parts)]
         last, depth = parts[order[-1]], true.ndim - 1
@@ -81,12 +87,18 @@ class ChanceLowering(Lowering):
             shape = (1,) * (frame.depth + 1 - value.ndim) + value.shape
             value = value.astype(np.int64) if value.dtype == bool else value
             return Chances(value.reshape(shape), self.builder.one)
+        if term.op is Op.EXPANDED:
+            return self.chances(term.args[1], frame)
+        if term.op is Op.MAXIMUM:
+            return self._maximum(term, frame)
         if term.op is Op.ADD or term.op is Op.SUM:
             return self._total(term, frame, ceiling)
         if term.op in _MAPS:
             parts = [self.chances(arg, frame) for arg in term.args]
-            varying = next(it for it, arg in zip(parts, term.args, strict=True) if not arg.static)
-            return replace(varying, values=self._static(term, [it.values for it in parts]))
+            varying = [part for part, arg in zip(parts, term.args, strict=True) if not arg.static]
+            if len(varying) == 2:
+                return self._combine(Op.MULTIPLY, *varying)
+            return replace(varying[0], values=self._static(term, [it.values for it in parts]))
         domain = self.program.variables[term.value].domain if term.op is Op.VARIABLE else None
         if domain is None:
             return self._bernoulli(term, frame)
@@ -107,36 +119,47 @@ class ChanceLowering(Lowering):
             parts = [np.where(values, yes.index(), no.index())]
         return Chances(values, Slots(0, parts, max(no.level, yes.level), no.learned or yes.learned))
 
+    def _items(self, terms: Sequence[Term], frame: Frame) -> list[tuple[Range | None, Chances]]:
+        """Each item's distribution, with its instances if it is a generator that has some."""
+        items: list[tuple[Range | None, Chances]] = []
+        for term in terms:
+            if term.op is not Op.EACH:
+                items.append((None, self.chances(term, frame)))
+            elif (each := self.over(term, frame, self.chances))[0] is not None:
+                items.append(each)
+        return items or [(None, self.chances(Term(Op.NUMBER, value=0), frame))]
+
     def _total(self, term: Term, frame: Frame, ceiling: Any) -> Chances:
-        items: list[tuple[Range | None, Chances]] = [
-            self.over(item, frame, self.chances)
-            if item.op is Op.EACH
-            else (None, self.chances(item, frame))
-            for item in term.args or [Term(Op.NUMBER, value=0)]
-        ]
+        items = self._items(term.args, frame)
         if any((it.values < 0).any() for _, it in items):
             ceiling = None
-        add = partial(self._add, ceiling=ceiling)
-        sums = []
-        for span, item in items:
-            if span is not None:
-                axes, mask, spread = span.padded()
-                item = item.select(spread)
-                if mask is not None:
-                    item = replace(item, values=item.values * mask)
-                item = halve(item, axes, frame.depth, Chances.select, add)
-            sums.append(item)
-        return balanced(add, sums)
+        return _fold(items, frame, partial(self._combine, Op.ADD, ceiling=ceiling), 0)
 
-    def _add(self, left: Chances, right: Chances, ceiling: Any) -> Chances:
-        """The distribution of a sum: a convolution over the values that can occur."""
+    def _maximum(self, term: Term, frame: Frame) -> Chances:
+        items: dict[int, tuple[Range | None, Chances]] = {}
+        for span, item in self._items(term.args, frame):
+            # A term and its negation, as in `abs`, have the same slots, and are drawn together.
+            key = id(span or item.slots)
+            if key in items:
+                item = replace(item, values=np.maximum(item.values, items[key][1].values))
+            items[key] = span, item
+        least = min(item.values.min() for _, item in items.values())
+        return _fold(list(items.values()), frame, partial(self._combine, Op.MAXIMUM), least)
+
+    def _combine(self, op: Op, left: Chances, right: Chances, ceiling: Any = None) -> Chances:
+        """The distribution of a sum, a product or a maximum of two independent expressions."""
         first, second = _outcomes([left, right])
-        values = self._static(Term(Op.ADD), [left.values[first], right.values[second]])
-        if ceiling is not None:
-            values = np.minimum(values, ceiling)
-        for certain, other in ((left, right), (right, left)):
+        (one, other), unit = _over_one_unit([left.values, right.values])
+        if op is Op.MULTIPLY:
+            unit *= unit
+            if int(abs(one).max()) * int(abs(other).max()) >= _LARGEST_INT64:
+                one, other = one.astype(object), other.astype(object)
+        values = _COMBINED[op](one[first], other[second])
+        if ceiling is not None and ceiling * unit < int(values.max()):
+            values = np.minimum(values, ceiling * unit)
+        for certain, varying in ((left, right), (right, left)):
             if self.builder.is_one(certain.slots):
-                return replace(other, values=values)
+                return replace(varying, values=_in_units(values, unit))
         order = np.argsort(values, axis=0, kind="stable")
         rising = np.take_along_axis(values, order, 0)
         ranks = np.zeros(values.shape, np.int64)
@@ -153,7 +176,8 @@ class ChanceLowering(Lowering):
         shape = broadcast(product.shape, values.shape)
         target = Slots(0, [ranks * math.prod(shape[1:]), *grid(shape[1:])])
         result = (len(distinct), *shape[1:])
-        return Chances(distinct, self.builder.scatter(Do.ADD, product, shape, target, result))
+        slots = self.builder.scatter(Do.ADD, product, shape, target, result)
+        return Chances(_in_units(distinct, unit), slots)
 
     def _static(self, term: Term, values: Sequence[Any]) -> Any:
         """What the term's operation makes of these values, exactly."""
@@ -162,6 +186,40 @@ class ChanceLowering(Lowering):
         shape = broadcast(*(value.shape for value in values))
         scope = Scope(self.program, codes, shape)
         return np.broadcast_to(evaluate(Term(term.op, args, term.value, term.span), scope), shape)
+
+
+def _fold(
+    items: Sequence[tuple[Range | None, Chances]],
+    frame: Frame,
+    join: Callable[[Chances, Chances], Chances],
+    neutral: Any,
+) -> Chances:
+    """Join the items, and all the instances of each."""
+    joined = []
+    for span, item in items:
+        if span is not None:
+            axes, mask, spread = span.padded()
+            item = item.select(spread)
+            if mask is not None:
+                item = replace(item, values=np.where(mask, item.values, np.asarray(neutral)))
+            item = halve(item, axes, frame.depth, Chances.select, join)
+        joined.append(item)
+    return balanced(join, joined)
+
+
+def _over_one_unit(tables: Sequence[Any]) -> tuple[list[Any], int]:
+    """The values as whole multiples of 1 / unit: millions of fractions would take minutes."""
+    unit = math.lcm(*{v.denominator for it in tables if it.dtype == object for v in it.flat})
+    wholes = []
+    for table in tables:
+        whole = table if unit == 1 else table.astype(object) * unit // 1
+        largest = check_magnitude(int(abs(whole).max()), None)
+        wholes.append(whole.astype(np.int64 if largest < _LARGEST_INT64 else object, copy=False))
+    return wholes, unit
+
+
+def _in_units(wholes: Any, unit: int) -> Any:
+    return wholes if unit == 1 else wholes.astype(object) * Fraction(1, unit)
 
 
 def _ceiling(term: Term, operands: Operands) -> Any:

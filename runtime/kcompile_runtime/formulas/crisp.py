@@ -64,6 +64,8 @@ class CrispLowering(RealLowering):
         op, args = term.op, term.args
         if term.static:
             return self._constant(evaluate(term, frame.scope))
+        if op is Op.EXPANDED:
+            return self.exact(args[0], frame)
         if op is Op.EACH:
             span, item = self.over(term, frame, self.exact)
             if span is None:

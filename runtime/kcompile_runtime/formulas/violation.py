@@ -98,7 +98,7 @@ class ViolationLowering(FuzzyLowering, RealLowering):
 
     def discrete(self, term: Term, frame: Frame) -> Value:
         """The expected value."""
-        if term.op not in (Op.VARIABLE, Op.RECODE, Op.FLOOR_DIVIDE, Op.MODULO):
+        if term.op not in (Op.VARIABLE, Op.RECODE, Op.FLOOR_DIVIDE, Op.MODULO, Op.EXPANDED):
             return self.formula(term, frame)
         chances = self.chances(term, frame)
         values = self.builder.constant(chances.values.astype(np.float64))

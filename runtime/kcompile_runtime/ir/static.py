@@ -233,7 +233,7 @@ def _show(domain: Domain, code: int) -> str:
 
 
 _AGGREGATES = frozenset(
-    {Op.FORALL, Op.EXISTS, Op.SUM, Op.EXACTLY_ONE, Op.AT_MOST_ONE, Op.ALL_DIFFERENT}
+    {Op.FORALL, Op.EXISTS, Op.SUM, Op.MAXIMUM, Op.EXACTLY_ONE, Op.AT_MOST_ONE, Op.ALL_DIFFERENT}
 )
 
 
@@ -248,6 +248,8 @@ def _aggregate(term: Term, scope: Scope) -> Any:
             groups[parent].append(value)
     if term.op is Op.SUM:
         return np.array([sum(group) for group in groups], object)
+    if term.op is Op.MAXIMUM:
+        return np.array([max(group, default=0) for group in groups], object)
     holds: dict[Op, Callable[[list[Any]], bool]] = {
         Op.FORALL: all,
         Op.EXISTS: any,

@@ -27,12 +27,14 @@ class Op(StrEnum):
     # A formula in arithmetic counts as 0 or 1.
     ADD = "add"  # two or more terms
     NEGATE = "negate"  # (term,)
-    MULTIPLY = "multiply"  # (left, right), at least one of them static
+    MULTIPLY = "multiply"  # (left, right), at least one of them static outside EXPANDED
     DIVIDE = "divide"  # (left, static right)
     FLOOR_DIVIDE = "floor_divide"  # (left, static right), as in Python
     MODULO = "modulo"  # (left, static right), as in Python
     POWER = "power"  # static (base, exponent), the latter a whole number from 0 up
     SUM = "sum"  # items; `count` too
+    EXPANDED = "expanded"  # (a number as a sum of comparisons, the same as a MULTIPLY or MAXIMUM)
+    MAXIMUM = "maximum"  # items; only in the second part of an EXPANDED, which fuzzy truths read
 
     EQUAL = "equal"  # (left, right), as are the next three; `>` and `>=` swap their sides
     NOT_EQUAL = "not_equal"

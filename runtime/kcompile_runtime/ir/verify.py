@@ -20,7 +20,9 @@ MAX_CIRCUIT_SIZE = 2**28
 
 _BINDERS = frozenset({Op.FOR_RANGE, Op.FOR_DOMAIN, Op.FOR_FACT, Op.WHERE})
 _BINDING = frozenset({Op.FORALL, Op.EXISTS, Op.EACH})
-_TAKING_ITEMS = frozenset({Op.SUM, Op.EXACTLY_ONE, Op.AT_MOST_ONE, Op.ALL_DIFFERENT, Op.PATH})
+_TAKING_ITEMS = frozenset(
+    {Op.SUM, Op.MAXIMUM, Op.EXACTLY_ONE, Op.AT_MOST_ONE, Op.ALL_DIFFERENT, Op.PATH}
+)
 _ARITIES = {
     op: arity
     for arity, ops in enumerate(
@@ -30,7 +32,7 @@ _ARITIES = {
             (
                 *(Op.MULTIPLY, Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO, Op.IMPLIES, Op.IFF),
                 *(Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL, Op.POWER),
-                *(Op.PATH, Op.INCREASING, Op.DECREASING, Op.FOR_RANGE),
+                *(Op.PATH, Op.INCREASING, Op.DECREASING, Op.FOR_RANGE, Op.EXPANDED),
             ),
         )
     )

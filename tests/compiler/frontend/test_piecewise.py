@@ -1,5 +1,7 @@
 """`abs`, `min`, `max` and products of variables mean what they do in Python."""
 
+import math
+import re
 from fractions import Fraction
 from itertools import product
 
@@ -52,16 +54,18 @@ RULES = [
 def test_circuits_checks_and_fuzzy_truths_agree_with_python(rule):
     text, holds = f"{DECLARATIONS}rule: {rule}", in_python(rule)
     assert_means(text, DOMAINS, holds)
+    assert_judged_as_written(text, holds)
 
+
+def assert_judged_as_written(text, holds, forall="mean"):
     rows = list(product(*DOMAINS))
-    expected = torch.tensor([holds(*row) for row in rows])
+    expected = torch.tensor([bool(holds(*row)) for row in rows])
     one_hot = [[v == it for v, values in zip(row, DOMAINS) for it in values] for row in rows]  # noqa: B905
     flat = torch.tensor(one_hot)[:, [*range(12), 13]].double()
     rules = kcompile.compile_text(text, circuit=False)
     assert rules.satisfied(flat.long()).equal(expected)
-    assert (kcompile.FuzzyLoss(rules, inputs="probs", reduction="none")(flat) < 1e-9).equal(
-        expected
-    )
+    fuzzy = kcompile.FuzzyLoss(rules, forall=forall, inputs="probs", reduction="none")
+    assert (fuzzy(flat) < 1e-9).equal(expected)
 
 
 FORMS = [
@@ -81,6 +85,50 @@ NUMBERS = st.recursive(
 def test_any_arithmetic(left, symbol, right):
     rule = f"y == 5 and b or any({left} {symbol} {right} for i in range(1, 3))"
     assert_means(f"{DECLARATIONS}rule: {rule}", DOMAINS, in_python(rule))
+    assert_judged_as_written(f"{DECLARATIONS}rule: {rule}", in_python(rule), forall="min")
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "y * (x[0] - 4 * x[1] + 2.5 * x[2] + b) <= 7",
+        "x[0] * y + b * x[1] == 2",
+        "(0.5 * y + 1) * (x[0] - b) * x[2] < 0",
+        "sum(abs(v - 0.5) for v in x) + y <= 1",
+        "sum(max(0, x[i] + i) for i in range(3)) < 3",
+        "abs(x[0] - y) * x[1] in (1, 4)",
+        "y * max(abs(v - 0.5) for v in x) >= 2",
+        "y * min(x[j] - j for j in range(3) if j != 1) == 4",
+        "(min(1, x[0], x[1]) + abs(y)) % 2 == 1",
+        "y * max([-1, *(j for j in range(3) if x[j] > 0)]) > 0",
+        "y * min([1, *(x[j] for j in range(1) if b)]) > 0",
+        "sum(x[i] * 3 for i in range(1) if b) == 3",
+    ],
+)
+def test_a_fuzzy_truth_is_the_probability_if_no_variable_repeats(rule):
+    text = re.sub(r"\[(-?1), \*\((.*)\)\]", r"\1, \2", rule)
+    rules = kcompile.compile_text(f"{DECLARATIONS}rule: {text}", circuit=False)
+    logits = torch.randn(13, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    chances = [*logits[:12].view(4, 3).softmax(1), (logits[12] * torch.tensor([-1, 1])).sigmoid()]
+    holds = in_python(rule)
+    expected = sum(
+        float(math.prod(row_chances))
+        for row, row_chances in zip(product(*DOMAINS), product(*chances), strict=True)
+        if holds(*row)
+    )
+    assert kcompile.FuzzyLoss(rules).truth(logits).item() == pytest.approx(expected, rel=1e-12)
+
+
+def test_a_fuzzy_product_of_wide_factors():
+    rules = kcompile.compile_text(
+        "output g: -20..20  output x[4]: 0..9\n"
+        "rule: g * (x[0] - 4 * x[1] + 2.5 * x[2] + 2 * x[3]) <= 7",
+        circuit=False,
+    )
+    g, *x = torch.cartesian_prod(torch.arange(-20, 21), *[torch.arange(10)] * 4).T
+    share = (g * (x[0] - 4 * x[1] + 2.5 * x[2] + 2 * x[3]) <= 7).double().mean()
+    truth = kcompile.FuzzyLoss(rules).truth(torch.zeros(81, dtype=torch.float64))
+    assert truth.item() == pytest.approx(share.item(), rel=1e-12)
 
 
 @pytest.mark.parametrize(
