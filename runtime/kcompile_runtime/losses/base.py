@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -47,6 +47,18 @@ class Loss(WithConstants):
 
     def reduce(self, losses: Tensor) -> Tensor:
         return reduced(losses, self.reduction)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Casting a model to half precision does not round what its loss holds fixed."""
+        held = (*self.buffers(), *self.parameters())
+        fixed = {tensor for tensor in held if not tensor.requires_grad}
+
+        def unrounded(tensor: Tensor) -> Tensor:
+            cast = fn(tensor)
+            is_rounded = cast.dtype.itemsize < min(tensor.dtype.itemsize, torch.float32.itemsize)
+            return tensor.to(cast.device) if is_rounded and tensor in fixed else cast
+
+        return super()._apply(unrounded, recurse)
 
 
 class RuleLoss(Loss):

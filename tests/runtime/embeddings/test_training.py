@@ -199,6 +199,17 @@ def test_every_form_of_input_gives_the_same_loss(encoder):
 
 
 @pytest.mark.parametrize("encoder", ENCODERS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_casting_a_model_does_not_round_its_loss(encoder, dtype):
+    loss, x = kcompile.EmbeddingLoss(rules_for(), trained(encoder), "none"), torch.randn(8, 6)
+    given = {"night": 0, "size": 1}
+    expected = loss(x, given)
+    torch.nn.ModuleList([loss]).to(dtype)
+    assert loss(x, given).equal(expected)
+    assert loss.double().centers.dtype == torch.float64
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
 def test_each_row_may_have_its_own_rules(encoder):
     rule_sets, embedder = [rules_for(), rules_for("rule: not a")], trained(encoder)
     x, which = torch.randn(4, 6), torch.tensor([1, 0, 0, 1])

@@ -42,6 +42,11 @@ def test_large_and_half_precision_features_lose_nothing():
         assert loss(101 * torch.arange(5.0)[:, None]) == 303**2
 
 
+def test_casting_does_not_round_fixed_weights():
+    loss = kcompile.LaplacianLoss(rules_of([(0, 1)]), "near", torch.tensor([100_001.0]))
+    assert loss.half()(torch.arange(5.0)[:, None]) == 100_001
+
+
 def test_weights_may_be_learned():
     loss = kcompile.LaplacianLoss(rules_of([(0, 2)]), "near", torch.nn.Parameter(torch.ones(1)))
     loss(torch.arange(5.0)[:, None]).backward()
