@@ -8,7 +8,7 @@ from pathlib import Path
 from kcompile.budget import DEFAULT_BYTES, DEFAULT_SECONDS, Budget
 from kcompile.frontend.log import ReadLog
 from kcompile.frontend.program import Constants, Labels, parse_program
-from kcompile.pipeline import compile_file, compile_program
+from kcompile.pipeline import compile_file, compile_program, require_rules
 from kcompile.quantities import parse_bytes, parse_seconds
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.files import FilePath, as_path
@@ -27,6 +27,7 @@ def compile(
     circuit: bool = True,
     part_of: bool = False,
     keep: Labels = None,
+    variables: int | None = None,
 ) -> Rules:
     """Compile a rule file, a DIMACS, SDD or NNF file, or an ontology.
 
@@ -39,6 +40,7 @@ def compile(
         circuit: False keeps only the rules as written, for the fuzzy and numeric losses.
         part_of: also read an ontology's `part_of` as an implication.
         keep: the classes of an ontology that become columns, or a file that lists them.
+        variables: their number, for a DIMACS, SDD or NNF file that does not state it.
     """
     if isinstance(path, str) and "\n" in path:
         raise InputError("compile takes a file's path", hint="pass rules as text to compile_text")
@@ -51,6 +53,7 @@ def compile(
         constants=constants,
         part_of=part_of,
         keep=keep,
+        variables=variables,
         backend=backend,
         split=split,
         circuit=circuit,
@@ -76,6 +79,8 @@ def compile_text(
     budget = _budget(timeout, max_memory)
     log = ReadLog(budget.check)
     program = parse_program(source, constants, folder=as_path(folder), log=log)
+    if circuit:
+        require_rules(program, log)
     compiled = compile_program(program, budget, backend=backend, split=split, circuit=circuit)
     return _rules(compiled, log)
 

@@ -10,9 +10,15 @@ from kcompile.cnf.conflict import require_satisfiable, unsatisfiable_error
 from kcompile.cnf.encode import encode
 from kcompile.cnf.flatten import to_clauses
 from kcompile.frontend.log import ReadLog
-from kcompile.frontend.program import Constants, Labels, check_options, read_program
+from kcompile.frontend.program import (
+    Constants,
+    Labels,
+    check_options,
+    is_circuit_file,
+    read_program,
+)
 from kcompile.summary import why_no_circuit
-from kcompile_runtime.errors import InputError, UnsatisfiableError, check_choice
+from kcompile_runtime.errors import InputError, SourceError, UnsatisfiableError, check_choice
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.formulas.lowering import needs_search
 from kcompile_runtime.ir.compiled import Compiled
@@ -27,6 +33,7 @@ def compile_file(
     constants: Constants = None,
     part_of: bool = False,
     keep: Labels = None,
+    variables: int | None = None,
     backend: str = "auto",
     split: bool = False,
     circuit: bool = True,
@@ -34,13 +41,16 @@ def compile_file(
     """Any kind of input. A circuit file keeps its circuit, as it holds nothing else."""
     path = Path(path)
     _check_strategy(backend, split, circuit)
-    if path.suffix.lower() in (".sdd", ".nnf"):
+    if is_circuit_file(path):
         from kcompile.formats import read_circuit_file
 
-        check_options(path, constants, part_of, keep)
-        log.files += [path, path.with_suffix(".vtree")]
-        return read_circuit_file(path, budget)
-    program = read_program(path, constants, part_of=part_of, keep=keep, log=log)
+        check_options(path, constants, part_of, keep, variables)
+        return read_circuit_file(path, budget, log, variables)
+    program = read_program(
+        path, constants, part_of=part_of, keep=keep, variables=variables, log=log
+    )
+    if circuit:
+        require_rules(program, log)
     return compile_program(program, budget, backend=backend, split=split, circuit=circuit)
 
 
@@ -69,6 +79,13 @@ def compile_program(
     if len(circuits) > 1:
         require_satisfiable(program, clauses, budget)
     return Compiled(program, circuits, encoding.indicator_rules, clauses)
+
+
+def require_rules(program: Program, log: ReadLog) -> None:
+    """Refuse an ontology whose circuit would give a loss of 0 for every input."""
+    if log.no_rules and not program.rules:
+        hint = f"{log.no_rules.hint}; for the ontology methods alone, pass --no-circuit"
+        raise SourceError(log.no_rules.cause, log.no_rules.span, hint)
 
 
 def _check_strategy(backend: str, split: bool, circuit: bool) -> None:

@@ -13,11 +13,15 @@ from kcompile_runtime.errors import ArtifactError, InputError, Span
 FilePath = str | os.PathLike[str]
 
 FOREIGN_SUFFIXES = (".cnf", ".nnf", ".sdd")
-TEXT_SUFFIXES = (
-    *(".kr", ".rules", ".csv", ".tsv", ".txt", ".dimacs", ".vtree", ".json", ".svg", ".py"),
-    *(".obo", ".owl", ".rdf", ".ttl", ".nt"),
+ONTOLOGY_SUFFIXES = (
+    *(".obo", ".owl", ".rdf", ".rdfs", ".xml", ".owx", ".ofn", ".omn"),
+    *(".ttl", ".nt", ".n3", ".nq", ".trig", ".jsonld"),
 )
-"""Compiled rules under such a name would mislead, and might replace a source."""
+TEXT_SUFFIXES = (
+    *(".kr", ".rules", ".csv", ".tsv", ".txt", ".dimacs", ".wcnf", ".vtree", ".json", ".svg"),
+    *(".py", ".gz", ".bz2", ".xz", *ONTOLOGY_SUFFIXES),
+)
+"""Compiled rules under such a name would mislead."""
 
 
 def as_path(path: object) -> Path:

@@ -31,6 +31,7 @@ from kcompile_runtime.kernels.interface import Outcome, Task
 from kcompile_runtime.kernels.operators import Call
 from kcompile_runtime.kernels.steps import row_values
 from kcompile_runtime.preparation import Preparable
+from kcompile_runtime.replacing import check_replaceable
 from kcompile_runtime.scores import Columns, Scores
 from kcompile_runtime.tensors import Given, Layout, Tensors, widest
 
@@ -109,11 +110,16 @@ class Rules(WithConstants, Preparable):
             )
         return self
 
-    def save(self, path: FilePath) -> None:
-        """Write the rules for `load`, with their current weights."""
+    def save(self, path: FilePath, *, force: bool = False) -> None:
+        """Write the rules for `load`, with their current weights.
+
+        It replaces only another circuit file, unless `force` is set.
+        """
         if (suffix := as_path(path).suffix.lower()) in (*FOREIGN_SUFFIXES, *TEXT_SUFFIXES):
             hint = "end the name in .pt; the kcompile command writes .cnf, .nnf and .sdd"
             raise InputError(f"save cannot write a {suffix} file", hint=hint)
+        if not force:
+            check_replaceable(path, "circuit")
         if not self.weights.isfinite().all():
             raise InputError("a learned weight is not finite, so the rules cannot be saved")
         weights = iter(self.weights.tolist())

@@ -95,7 +95,7 @@ def test_the_summary_says_why_there_is_no_circuit(run, folder, text, options, re
 def test_an_error_leaves_the_output_alone(run, folder, text, options, message):
     (folder / "bad.kr").write_text(text)
     (folder / "c.pt").write_text("old")
-    status, out, err = run(f"bad.kr -o c.pt {options}")
+    status, out, err = run(f"bad.kr -o c.pt --force {options}")
     assert (status, out, (folder / "c.pt").read_text()) == (1, "", "old")
     assert message in err
 
@@ -106,7 +106,7 @@ def test_no_input_is_overwritten(run, folder, output):
     (folder / "over.kr").write_text('output y[1]: bool include "x.cnf" over y')
     (folder / "link.pt").symlink_to("x.cnf")
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    assert run(f"over.kr -o {output}")[0] == 1
+    assert run(f"over.kr -o {output} --force")[0] == 1
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 

@@ -82,7 +82,7 @@ def _read_rules(arguments: Namespace, budget: Budget) -> Compiled:
     path: Path = arguments.file
     if path.suffix.lower() == ".pt":
         if any(source_keywords(arguments).values()):
-            cause = "-D, --keep and --part-of cannot change a compiled file"
+            cause = "-D, --keep, --part-of and --variables cannot change a compiled file"
             raise InputError(cause, hint="pass the file that it was compiled from")
         compiled = read_artifact(path)
     else:

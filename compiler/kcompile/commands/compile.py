@@ -18,12 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="rules (.kr), DIMACS (.cnf), a circuit (.sdd, .nnf) or an ontology (.obo, .owl, .ttl)",
     )
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        required=True,
-        help="the file to write: circuit.pt, or .cnf, .nnf or .sdd for other tools",
+    options.add_output_options(
+        parser, "the file to write: circuit.pt, or .cnf, .nnf or .sdd for other tools"
     )
     options.add_source_options(parser)
     parser.add_argument(
@@ -53,12 +49,15 @@ def run(arguments: Namespace) -> int:
     started = time.monotonic()
     output: Path = arguments.output
     suffix = output.suffix.lower()
-    written = [output, output.with_suffix(".vtree")] if suffix == ".sdd" else [output]
+    written = {output: suffix[1:] if suffix in FOREIGN_SUFFIXES else "circuit"}
+    if suffix == ".sdd":
+        written[output.with_suffix(".vtree")] = "vtree"
     # These formats are made from the rules, so they also serve rules too hard to compile.
     exported = suffix in (".cnf", ".sdd")
-    options.check_output(output, [arguments.file])
     if suffix in TEXT_SUFFIXES:
         raise InputError(f"cannot write a {suffix} file", hint="end -o in .pt, .cnf, .nnf or .sdd")
+    for path, kind in written.items():
+        options.check_output(path, kind, [arguments.file], arguments.force)
     with options.open_budget(arguments, arguments.quiet) as budget:
         budget.needs_one_circuit = suffix in FOREIGN_SUFFIXES
         log = ReadLog(budget.check)
@@ -71,8 +70,8 @@ def run(arguments: Namespace) -> int:
             circuit=not (arguments.no_circuit or exported),
             **options.source_keywords(arguments),
         )
-        for path in written:
-            options.check_output(path, log.files)
+        for path, kind in written.items():
+            options.check_output(path, kind, log.files, arguments.force)
         silent = arguments.quiet and not arguments.json
         summary = None if silent else summarize(compiled, log.notes + log.doubts)
         if suffix in FOREIGN_SUFFIXES:

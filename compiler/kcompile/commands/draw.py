@@ -13,7 +13,7 @@ _MOST_BOXES = 1000
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="a compiled file (.pt)")
-    parser.add_argument("-o", "--output", type=Path, required=True, help="the .svg file to write")
+    options.add_output_options(parser, "the .svg file to write")
     parser.add_argument(
         "--boxes",
         type=_box_count,
@@ -29,9 +29,9 @@ def run(arguments: Namespace) -> int:
     if path.suffix in (".kr", ".rules"):
         hint = f"compile it first: kcompile {path} -o circuit.pt"
         raise ArtifactError("draw reads a compiled file, not a rule file", Span(str(path)), hint)
-    options.check_output(output, [path])
     if output.suffix.lower() != ".svg":
         raise InputError(f"draw writes SVG, so it cannot write {output}", hint="end -o in .svg")
+    options.check_output(output, "drawing", [path], arguments.force)
     from kcompile.drawing.svg import draw
     from kcompile_runtime.artifact import read_artifact
     from kcompile_runtime.files import write_atomically

@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "files", type=Path, nargs="+", metavar="FILE", help="rule sets, compiled (.pt) or not"
     )
-    parser.add_argument("-o", "--output", type=Path, required=True, help="such as embedder.pt")
+    options.add_output_options(parser, "such as embedder.pt")
     parser.add_argument(
         "--validation", type=Path, nargs="+", metavar="FILE", help="held-out rule sets"
     )
@@ -62,9 +62,9 @@ def run(arguments: Namespace) -> int:
     started = time.monotonic()
     output: Path = arguments.output
     inputs = [*arguments.files, *(arguments.validation or ()), *filter(None, [arguments.features])]
-    options.check_output(output, inputs)
     if output.suffix.lower() not in (".pt", ".pth", ""):
         raise InputError(f"cannot write a {output.suffix} file", hint="end -o in .pt")
+    options.check_output(output, "embedder", inputs, arguments.force)
     rules = _read_rules(arguments.files, arguments)
     names = ["form", "typed", *(name.replace("-", "_") for name, *_ in _SETTINGS)]
 
@@ -78,7 +78,9 @@ def run(arguments: Namespace) -> int:
         progress=False if arguments.quiet else None,
         **{name: getattr(arguments, name) for name in names if name in arguments},
     )
-    embedder.save(output)
+    # Training is long, and another job may have written the file since.
+    options.check_output(output, "embedder", inputs, arguments.force)
+    embedder.save(output, force=True)
     if not arguments.quiet:
         print(
             f"wrote {output} in {time.monotonic() - started:.1f} s",
@@ -104,7 +106,7 @@ def _read_rules(paths: Sequence[Path], arguments: Namespace) -> list[Rules]:
             log = ReadLog(budget.check)
             compiled = compile_file(path, budget, log, **options.source_keywords(arguments))
         options.warn([] if arguments.quiet else log.doubts)
-        options.check_output(arguments.output, log.files)
+        options.check_output(arguments.output, "embedder", log.files, arguments.force)
         rule_sets.append(Rules(compiled))
     return rule_sets
 

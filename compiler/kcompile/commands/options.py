@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kcompile.quantities import parse_bytes, parse_seconds
 from kcompile_runtime.errors import ArtifactError, InputError, Span, printable
+from kcompile_runtime.replacing import check_replaceable
 
 if TYPE_CHECKING:
     from kcompile.budget import Budget
@@ -32,6 +33,12 @@ def add_source_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--keep", metavar="LABELS", help="of an ontology, keep only the classes in this list"
     )
+    parser.add_argument(
+        "--variables",
+        type=int,
+        metavar="N",
+        help="their number, for a .cnf, .sdd or .nnf file that does not state it",
+    )
 
 
 def source_keywords(arguments: Namespace) -> dict[str, Any]:
@@ -40,6 +47,7 @@ def source_keywords(arguments: Namespace) -> dict[str, Any]:
         "constants": dict(arguments.constants),
         "part_of": arguments.part_of,
         "keep": arguments.keep,
+        "variables": arguments.variables,
     }
 
 
@@ -72,8 +80,15 @@ def warn(doubts: Iterable[str]) -> None:
         print(printable(f"warning: {doubt}"), file=sys.stderr)
 
 
-def check_output(output: Path, inputs: Iterable[Path]) -> None:
-    """Refuse an output that cannot be written, or that would replace an input."""
+def add_output_options(parser: ArgumentParser, description: str) -> None:
+    parser.add_argument("-o", "--output", type=Path, required=True, help=description)
+    parser.add_argument(
+        "--force", action="store_true", help="replace the output even if it is another kind of file"
+    )
+
+
+def check_output(output: Path, kind: str, inputs: Iterable[Path], force: bool) -> None:
+    """Refuse an output that cannot be written, is an input, or would replace another `kind`."""
     span = Span(str(output))
     try:
         if output.is_dir():
@@ -84,6 +99,8 @@ def check_output(output: Path, inputs: Iterable[Path]) -> None:
             raise ArtifactError("this file is an input, and would be lost", span, "change -o")
     except OSError as error:
         raise ArtifactError(f"cannot write the file: {error.strerror}", span) from None
+    if not force:
+        check_replaceable(output, kind, "--force")
 
 
 def _constant(text: str) -> tuple[str, str]:

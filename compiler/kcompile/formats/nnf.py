@@ -16,15 +16,21 @@ from kcompile_runtime.ir.circuit import Circuit
 _D4_NODES = ("o", "a", "t", "f")
 
 
+def is_d4(lines: Lines) -> bool:
+    return lines.all[0].keyword in _D4_NODES
+
+
 def read_nnf(lines: Lines, variables: int | None) -> Circuit:
     """c2d's header counts the variables. In d4's files the highest is the last, unless told."""
-    if lines.all[0].keyword in _D4_NODES:
-        return _read_d4(lines, variables)
-    return _read_c2d(lines)
+    return (_read_d4 if is_d4(lines) else _read_c2d)(lines, variables)
 
 
-def _read_c2d(lines: Lines) -> Circuit:
-    graph = Graph(lines, max(lines.header("nnf", "NODES EDGES VARIABLES")[2], 0))
+def _read_c2d(lines: Lines, stated: int | None) -> Circuit:
+    variables = max(lines.header("nnf", "NODES EDGES VARIABLES")[2], 0)
+    if stated not in (None, variables):
+        cause = f"the header declares {variables:,} variables, not {stated:,}"
+        raise lines.error(lines.all[0].number, cause)
+    graph = Graph(lines, variables)
     nodes: list[int] = []
     for number, keyword, values in lines.body():
         if keyword == "L" and len(values) == 1:

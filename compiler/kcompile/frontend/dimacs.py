@@ -1,14 +1,16 @@
-"""Reading DIMACS CNF. Each clause becomes a rule."""
+"""Reading DIMACS CNF and WCNF. Each clause becomes a rule."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from kcompile.frontend.file_formats import format_suffix
 from kcompile.frontend.limits import MAX_DOMAIN_SIZE
 from kcompile.frontend.log import ReadLog
 from kcompile.frontend.operators import connect
@@ -17,104 +19,163 @@ from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Domain, Fact, Kind, Role, Variable
 from kcompile_runtime.ir.terms import Op, Term
 
-_HEADER = re.compile(r"p\s+cnf\s+([0-9]{1,18})\s+([0-9]{1,18})(?:\s+[c#].*)?", re.IGNORECASE)
+_HEADER = re.compile(
+    r"p\s+(?:cnf|(wcnf))\s+([0-9]{1,18})\s+([0-9]{1,18})"
+    r"(?(1)(?:\s+([0-9]{1,30}(?:\.[0-9]{0,30})?))?)(?:\s+[c#].*)?",
+    re.IGNORECASE,
+)
+_CLAUSE_WEIGHT = re.compile(r"[0-9]{1,30}(\.[0-9]{0,30})?")
 _LITERAL = re.compile(r"[-+]?[0-9]{1,18}")
 _COMMENT_MARKS = "cC#"
 _LINES_BETWEEN_CHECKS = 4096
 # Model counters read these comments as part of the problem.
-_SHOW = re.compile(r"\s*c\s+(?:p\s+show|ind)((?:\s+[0-9]{1,18})++)\s*")
+_SHOW = re.compile(r"\s*c\s+(?:p\s+show|ind)\s+(?=[-+]?[0-9])", re.IGNORECASE)
 _WEIGHT = re.compile(r"\s*c\s+(?:p\s+weight|weights)\s+[-+.]?[0-9]")
-# These files can look just like CNF.
-_OTHER_SUFFIXES = {".wcnf": "weighted clauses", ".dnf": "a disjunction of terms"}
 _OTHER_LINES = {
     "x": "xor clauses are not read; write them with 'xor' in a rule file",
-    "h": "MaxSAT files are not read; write soft rules in a rule file",
+    "h": "a MaxSAT file's name must end in .wcnf",
     "w": "weights are not read; the network's outputs weigh the literals",
     **dict.fromkeys("ae", "quantifiers are not read"),
 }
 
 
+class Clause(NamedTuple):
+    """A hard clause has no weight."""
+
+    literals: list[int]
+    span: Span
+    weight: float | None = None
+
+
 class Dimacs(NamedTuple):
     """`span` is the header's place, or the file's if it has no header.
 
-    If any variables are `shown`, the others are to be hidden.
+    If any variables are `shown`, the file is about those, and the others are to be hidden.
     """
 
     variables: int
-    clauses: list[tuple[list[int], Span]]
+    clauses: list[Clause]
     span: Span
     shown: Sequence[int] = ()
 
 
-def numbered_variable(count: int) -> Variable:
-    """`output x[1..count]: bool`, which stands for the variables of another tool's file."""
-    return Variable("x", Role.OUTPUT, Kind.BOOL, (Domain(f"1..{count}", range(1, count + 1)),))
+class _Header(NamedTuple):
+    """`top` is the least weight of a hard clause, or None if clauses have no weights."""
+
+    variables: int
+    clauses: int
+    top: Decimal | None
+
+
+def numbered_variable(numbers: Sequence[int]) -> Variable:
+    """`output x[numbers]: bool`, for the variables of another tool's file. The numbers ascend."""
+    first, last = numbers[0], numbers[-1]
+    if last - first + 1 == len(numbers):
+        domain = Domain(f"{first}..{last}", range(first, last + 1))
+    else:
+        domain = Domain("shown variables", tuple(numbers))
+    return Variable("x", Role.OUTPUT, Kind.BOOL, (domain,))
+
+
+def doubt_last_variable(file: str, highest: int, log: ReadLog) -> None:
+    log.doubt(
+        Span(file),
+        f"the file does not state its number of variables, so the columns end at {highest:,}, the "
+        "highest that occurs; state it with --variables N, or variables=N in Python",
+    )
 
 
 def is_dimacs(path: Path) -> bool:
-    return path.suffix.lower() in (".cnf", ".dimacs")
+    return format_suffix(path) in (".cnf", ".dimacs", ".wcnf")
 
 
 def has_header(text: str) -> bool:
     return any(_HEADER.fullmatch(line.strip()) for line in text.split("\n"))
 
 
-def dimacs_program(dimacs: Dimacs) -> Program:
+def dimacs_program(text: str, file: str, log: ReadLog, variables: int | None = None) -> Program:
+    """The file on its own. `variables` is their number, for a file without a header."""
+    dimacs = parse_dimacs(text, file, log, variables)
     if not dimacs.variables:
         raise SourceError("the file has no variables", dimacs.span)
-    variable = numbered_variable(dimacs.variables)
-    domains = {axis.name: axis for axis in variable.axes if isinstance(axis, Domain)}
-    return Program(domains, {}, {variable.name: variable}, tuple(clause_rules(dimacs, variable)))
+    if not (dimacs.span.line or variables or dimacs.shown):
+        doubt_last_variable(file, dimacs.variables, log)
+    arrays = [numbered_variable(dimacs.shown or range(1, dimacs.variables + 1))]
+    if others := dimacs.shown and dimacs.variables - len(dimacs.shown):
+        domain = Domain(f"0..{others - 1}", range(others))
+        arrays.append(Variable("other", Role.HIDDEN, Kind.BOOL, (domain,)))
+    domains = {
+        axis.name: axis for array in arrays for axis in array.axes if isinstance(axis, Domain)
+    }
+    rules = tuple(clause_rules(dimacs, *arrays))
+    return Program(domains, {}, {array.name: array for array in arrays}, rules)
 
 
-def parse_dimacs(text: str, file: str, log: ReadLog, elements: int | None = None) -> Dimacs:
-    """The file's projection applies if it shows as many variables as an array has `elements`."""
-    if content := _OTHER_SUFFIXES.get(suffix := Path(file).suffix.lower()):
-        hint = "if it is plain CNF, rename it to end in .cnf"
-        raise SourceError(f"a {suffix} file holds {content}, which is not read", Span(file), hint)
-    comments: list[tuple[int, str]] = []
-    dimacs = _parse_clauses(text, file, log, comments)
-    if weighted := next((number for number, line in comments if _WEIGHT.match(line)), 0):
-        log.doubts.append(f"{file}:{weighted}: {_OTHER_LINES['w']}")
-    lists = {number: match[1] for number, line in comments if (match := _SHOW.fullmatch(line))}
-    listed = set(map(int, " ".join(lists.values()).split()))
-    shown = sorted(k for k in listed if 0 < k <= dimacs.variables)
-    if 0 < len(shown) < dimacs.variables:
-        if len(shown) == elements:
-            return dimacs._replace(shown=shown)
-        log.doubts.append(
-            f"{file}:{min(lists)}: this line shows {len(shown):,} of the {dimacs.variables:,} "
-            "variables, but all are kept; to hide the others, include the file in a rule file "
-            f"over a bool array of size {len(shown)}"
-        )
-    return dimacs
+def parse_dimacs(text: str, file: str, log: ReadLog, variables: int | None = None) -> Dimacs:
+    """The clauses, and the projection if the file has one."""
+    comments: list[Span] = []
+    dimacs = _parse_clauses(text, file, log, comments, variables)
+    if weights := next((span for span in comments if _WEIGHT.match(span.source_line)), None):
+        log.doubt(weights, _OTHER_LINES["w"])
+    counted = bool(dimacs.span.line or variables)
+    shown = _shown(comments, dimacs.variables if counted else MAX_DOMAIN_SIZE)
+    return dimacs._replace(variables=max([dimacs.variables, *shown[-1:]]), shown=shown)
 
 
-def _parse_clauses(text: str, file: str, log: ReadLog, comments: list[tuple[int, str]]) -> Dimacs:
-    """Adds each comment that starts with a word, and its line's number, to `comments`."""
-    header: Dimacs | None = None
-    promised, most = 0, MAX_DOMAIN_SIZE
-    clauses: list[tuple[list[int], Span]] = []
-    literals: list[int] = []
-    start = Span(file)
+def _shown(comments: list[Span], most: int) -> list[int]:
+    """The variables that `c p show` and `c ind` lines list, in ascending order."""
+    listed: set[int] = set()
+    last = None
+    for span in comments:
+        if start := _SHOW.match(span.source_line):
+            last = span
+            for word in span.source_line[start.end() :].split():
+                if word[0] in _COMMENT_MARKS:
+                    break
+                if not _LITERAL.fullmatch(word) or not 0 <= int(word) <= most:
+                    cause = f"a projection lists variables from 1 to {most:,}, not '{word[:40]}'"
+                    raise SourceError(cause, span)
+                listed.add(int(word))
+    if last and listed <= {0}:
+        raise SourceError("the projection lists no variable", last, "delete the line to keep all")
+    return sorted(listed - {0})
+
+
+def _parse_clauses(
+    text: str, file: str, log: ReadLog, comments: list[Span], variables: int | None
+) -> Dimacs:
+    """Adds each comment that starts with a word to `comments`."""
+    header: _Header | None = None
+    header_span = Span(file)
+    most = variables or MAX_DOMAIN_SIZE
+    top = Decimal("inf") if format_suffix(file) == ".wcnf" else None
+    clauses: list[Clause] = []
+    literals: list[int] | None = None
     for number, line in enumerate(text.split("\n"), 1):
         if number % _LINES_BETWEEN_CHECKS == 0:
             log.check()
         words = line.split()
         if not words or words[0][0] in _COMMENT_MARKS:
             if len(words) > 2 and words[1].isalpha():
-                comments.append((number, line))
+                comments.append(Span(file, number, 0, line))
             continue
         if words == ["%"]:
             break
         span = Span(file, number, 0, line)
         if words[0] in ("p", "P"):
-            if header or clauses or literals:
-                raise SourceError("the header must come once, before the clauses", span)
-            most, promised = _header(span)
-            header = Dimacs(most, clauses, span)
+            found = _header(span, variables)
+            if header is None and not clauses:
+                header, header_span, most, top = found, span, found.variables, found.top
+            elif header is None:
+                raise SourceError("the header must come before the clauses", span)
+            elif found != header:
+                raise SourceError(f"this header differs from that in line {header_span.line}", span)
             continue
         for at, word in enumerate(words):
+            if literals is None and top is not None and word[0] not in _COMMENT_MARKS + "%":
+                literals = []
+                clauses.append(Clause(literals, span, _weight(word, top, span, at)))
+                continue
             if not _LITERAL.fullmatch(word):
                 if word[0] in _COMMENT_MARKS + "%":
                     break
@@ -126,34 +187,47 @@ def _parse_clauses(text: str, file: str, log: ReadLog, comments: list[tuple[int,
                 bound = "the header declares" if header else "the limit is"
                 cause = f"variable {abs(literal)} is out of range: {bound} {most:,}"
                 raise SourceError(cause, _at(span, at))
-            if not literals:
-                start = span
+            if literals is None:
+                literals = []
+                clauses.append(Clause(literals, span))
             if literal:
                 literals.append(literal)
             else:
-                clauses.append((literals, start))
-                literals = []
-    if literals:
-        clauses.append((literals, start))
+                literals = None
     if header is None:
-        used = (abs(literal) for clause, _ in clauses for literal in clause)
-        return Dimacs(max(used, default=0), clauses, Span(file))
-    if len(clauses) != promised:
+        used = (abs(literal) for clause in clauses for literal in clause.literals)
+        return Dimacs(variables or max(used, default=0), clauses, header_span)
+    if len(clauses) != header.clauses:
         raise SourceError(
-            f"the header declares {promised:,} clauses, but the file has {len(clauses):,}",
-            header.span,
+            f"the header declares {header.clauses:,} clauses, but the file has {len(clauses):,}",
+            header_span,
             "check that the file is whole and each clause ends in 0, then correct the header",
         )
-    return header
+    return Dimacs(header.variables, clauses, header_span)
 
 
-def _header(span: Span) -> tuple[int, int]:
+def _header(span: Span, stated: int | None) -> _Header:
     match = _HEADER.fullmatch(span.source_line.strip())
     if not match:
-        raise SourceError("expected the header 'p cnf VARIABLES CLAUSES'", span)
-    if int(match[1]) > MAX_DOMAIN_SIZE:
+        raise SourceError("expected the header 'p cnf VARIABLES CLAUSES', or 'p wcnf …'", span)
+    weighted, variables, clauses, top = match.groups()
+    if int(variables) > MAX_DOMAIN_SIZE:
         raise LimitError(f"the variables are past the limit of {MAX_DOMAIN_SIZE:,}", span)
-    return int(match[1]), int(match[2])
+    if stated not in (None, int(variables)):
+        raise SourceError(f"the header declares {int(variables):,} variables, not {stated:,}", span)
+    if not weighted and format_suffix(span.file) == ".wcnf":
+        hint = "if it is plain CNF, rename it to end in .cnf"
+        raise SourceError("the header of a .wcnf file starts with 'p wcnf'", span, hint)
+    return _Header(int(variables), int(clauses), Decimal(top or "inf") if weighted else None)
+
+
+def _weight(word: str, top: Decimal, span: Span, at: int) -> float | None:
+    if word == "h":
+        return None
+    if not _CLAUSE_WEIGHT.fullmatch(word):
+        raise SourceError(f"expected 'h' or a clause's weight, not '{word[:40]}'", _at(span, at))
+    # Floats would round a 64-bit weight just below the top up to it.
+    return None if Decimal(word) >= top else float(word)
 
 
 def _at(span: Span, word: int) -> Span:
@@ -173,8 +247,10 @@ def clause_rules(
             f"the file has {dimacs.variables:,} variables, "
             f"but '{variable.name}' has only {variable.elements:,} elements",
             dimacs.span,
+            f"its projection fits an array of {len(dimacs.shown):,}" if dimacs.shown else None,
         )
-    used = np.array(sorted({abs(it) for clause, _ in dimacs.clauses for it in clause}), np.int64)
+    occurring = {abs(literal) for clause in dimacs.clauses for literal in clause.literals}
+    used = np.array(sorted(occurring), np.int64)
     parts = [(variable, used, used - 1)]
     if hidden:
         is_shown, before = np.isin(used, dimacs.shown), np.searchsorted(dimacs.shown, used)
@@ -192,11 +268,11 @@ def clause_rules(
             terms[-k] = Term(Op.NOT, (terms[k],))
             texts[k] = f"{array.name}[{', '.join(axis.label(at) for axis, at in pairs)}]"
             texts[-k] = f"not {texts[k]}"
-    for number, (clause, span) in enumerate(dimacs.clauses, 1):
+    for number, (clause, span, weight) in enumerate(dimacs.clauses, 1):
         distinct = dict.fromkeys(clause)
         body = connect(Op.OR, [terms[literal] for literal in distinct], span)
         text = " or ".join(texts[literal] for literal in distinct) or "false"
-        yield Rule(f"clause {number}", body, None, span, text)
+        yield Rule(f"clause {number}", body, weight, span, text)
 
 
 def _place(axis: Domain | Fact, position: int) -> Term:

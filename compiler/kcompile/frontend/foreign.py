@@ -29,8 +29,9 @@ def include_rules(statement: Statement, symbols: Symbols, log: ReadLog) -> Itera
     array = _array_over(statement, symbols)
     if array and not is_ontology(path):
         read_options(options, source, ["over"])
-        dimacs, hidden = parse_dimacs(read_text(path), str(path), log, array.elements), None
-        if dimacs.shown:
+        dimacs, hidden = parse_dimacs(read_text(path), str(path), log), None
+        # An array for all of the file's variables asks for them, whatever its projection.
+        if len(dimacs.shown) == array.elements < dimacs.variables:
             others = symbols.unnamed_domain(range(dimacs.variables - array.elements))
             name = f"{path.name} over {array.name}"
             # Each include hides variables of its own.
@@ -41,14 +42,14 @@ def include_rules(statement: Statement, symbols: Symbols, log: ReadLog) -> Itera
         return list(clause_rules(dimacs, array, hidden))
     part_of = read_options(options, source, ["over", "part_of"]).get("part_of", False)
     if array is None:
-        ontology = read_ontology(path, part_of=part_of, check=log.check)
+        ontology = read_ontology(path, part_of=part_of, log=log)
     else:
         labels, *more = array.axes
         if more or not isinstance(labels, Domain) or not labels.named:
             cause = f"'{array.name}' must be indexed by one domain, of the ontology's names"
             raise SourceError(cause, span)
         keep = [str(label) for label in labels.values or ()]
-        ontology = _moved(read_ontology(path, part_of=part_of, keep=keep, check=log.check), array)
+        ontology = _moved(read_ontology(path, part_of=part_of, keep=keep, log=log), array)
     declarations: Iterable[Mapping[str, Declared]]
     declarations = (ontology.domains, ontology.facts, ontology.variables)
     for name, declared in (item for table in declarations for item in table.items()):

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kcompile.frontend.dimacs import is_dimacs
+from kcompile.frontend.file_formats import format_suffix, refuse_unread_format
 from kcompile.frontend.limits import MAX_INCLUDE_DEPTH, MAX_RULE_FILE_BYTES
 from kcompile.frontend.log import ReadLog
-from kcompile.frontend.ontology import SUFFIXES as ONTOLOGY_SUFFIXES
 from kcompile.frontend.syntax import Node, Source, Statement, parse, spelling
 from kcompile.frontend.tables import read_text
 from kcompile_runtime.errors import LimitError, SourceError, listing
+from kcompile_runtime.files import ONTOLOGY_SUFFIXES
 
-_RULE_SUFFIXES = (".kr", ".rules")
+RULE_SUFFIXES = (".kr", ".rules")
 
 
 def open_source(path: Path) -> Source:
@@ -21,7 +22,7 @@ def open_source(path: Path) -> Source:
 
 
 def is_ontology(path: Path) -> bool:
-    return path.suffix.lower() in ONTOLOGY_SUFFIXES
+    return format_suffix(path) in ONTOLOGY_SUFFIXES
 
 
 def over(statement: Statement) -> Node | None:
@@ -54,7 +55,9 @@ def all_statements(source: Source, log: ReadLog, path: Path | None) -> list[Stat
                 continue
             _, token, *options = statement.tree.children
             included, span = source.existing_path(token, log), source.span(token)
-            if is_ontology(included) or (over(statement) and included.suffix not in _RULE_SUFFIXES):
+            refuse_unread_format(included)
+            has_rules = format_suffix(included) in RULE_SUFFIXES
+            if is_ontology(included) or (over(statement) and not has_rules):
                 yield statement
                 continue
             read_options(options, source, [])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kcompile_runtime.errors import Span
+from kcompile_runtime.errors import SourceError, Span
 
 _MOST_DOUBTS = 20
 
@@ -23,6 +23,8 @@ class ReadLog:
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    no_rules: SourceError | None = None
+    """Set by an ontology that yields no rule, for callers that need one."""
 
     def doubt(self, span: Span, text: str) -> None:
         line = f"{Span(span.file, span.line)}: {text}"

@@ -8,9 +8,10 @@ from os import PathLike
 from pathlib import Path
 
 from kcompile.frontend.checker import check_program
-from kcompile.frontend.dimacs import dimacs_program, has_header, is_dimacs, parse_dimacs
-from kcompile.frontend.includes import all_statements, is_ontology, open_source
-from kcompile.frontend.limits import MAX_RULE_FILE_BYTES
+from kcompile.frontend.dimacs import dimacs_program, has_header, is_dimacs
+from kcompile.frontend.file_formats import format_suffix, refuse_unread_format
+from kcompile.frontend.includes import RULE_SUFFIXES, all_statements, is_ontology, open_source
+from kcompile.frontend.limits import MAX_DOMAIN_SIZE, MAX_RULE_FILE_BYTES
 from kcompile.frontend.log import ReadLog
 from kcompile.frontend.meanings import parse_number
 from kcompile.frontend.ontology import read_ontology
@@ -31,16 +32,18 @@ def read_program(
     *,
     part_of: bool = False,
     keep: Labels = None,
+    variables: int | None = None,
     log: ReadLog | None = None,
 ) -> Program:
     """A rule file, a DIMACS file or an ontology. `keep` is its labels, or a file of them."""
     path, log = Path(path), log or ReadLog()
     log.files.append(path)
-    check_options(path, constants, part_of, keep)
-    if path.suffix.lower() in (".pt", ".sdd", ".nnf"):
+    check_options(path, constants, part_of, keep, variables)
+    refuse_unread_format(path)
+    if format_suffix(path) in (".pt", ".sdd", ".nnf"):
         hint = "pass the rule file; 'kcompile info' and kcompile.load read compiled files"
         raise SourceError("this is a circuit, not a file of rules", Span(str(path)), hint)
-    if path.suffix.lower() in (".csv", ".tsv"):
+    if format_suffix(path) in (".csv", ".tsv"):
         hint = "a rule file names its tables, and 'kcompile audit' takes the rules first"
         raise SourceError("this is a table, not a file of rules", Span(str(path)), hint)
     with room_to_build():
@@ -48,12 +51,12 @@ def read_program(
             if isinstance(keep, str | PathLike):
                 log.files.append(Path(keep))
                 keep = [label for _, label in read_lines(keep)]
-            return read_ontology(path, part_of=part_of, keep=keep, check=log.check)
+            return read_ontology(path, part_of=part_of, keep=keep, log=log)
         if is_dimacs(path):
-            return dimacs_program(parse_dimacs(read_text(path), str(path), log))
+            return dimacs_program(read_text(path), str(path), log, variables)
         source = open_source(path)
-        if path.suffix.lower() == ".txt" and has_header(source.text) and not constants:
-            return dimacs_program(parse_dimacs(source.text, str(path), log))
+        if format_suffix(path) not in RULE_SUFFIXES and has_header(source.text) and not constants:
+            return dimacs_program(source.text, str(path), log)
         return _check_source(source, constants, log, path)
 
 
@@ -74,13 +77,27 @@ def parse_program(
         return _check_source(source, constants, log or ReadLog(), None)
 
 
-def check_options(path: Path, constants: Constants, part_of: bool, keep: Labels) -> None:
+def is_circuit_file(path: Path) -> bool:
+    return format_suffix(path) in (".sdd", ".nnf")
+
+
+def check_options(
+    path: Path, constants: Constants, part_of: bool, keep: Labels, variables: int | None
+) -> None:
     """Refuse options that this kind of file would ignore."""
     if (part_of or keep is not None) and not is_ontology(path):
         hint = 'in a rule file, write: include "go.obo" over label with part_of'
         raise InputError("part_of and keep apply only to an ontology", hint=hint)
-    if constants and (is_ontology(path) or is_dimacs(path) or path.suffix in (".sdd", ".nnf")):
+    if constants and (is_ontology(path) or is_dimacs(path) or is_circuit_file(path)):
         raise InputError(f"constants apply only to a rule file, and {path} is not one")
+    if variables is None:
+        return
+    if not (is_dimacs(path) or is_circuit_file(path)):
+        raise InputError("variables applies only to a .cnf, .wcnf, .sdd or .nnf file")
+    if type(variables) is not int or not 1 <= variables <= MAX_DOMAIN_SIZE:
+        raise InputError(
+            f"variables must be an int from 1 to {MAX_DOMAIN_SIZE:,}, not {variables!r}"
+        )
 
 
 def _check_source(source: Source, constants: Constants, log: ReadLog, path: Path | None) -> Program:

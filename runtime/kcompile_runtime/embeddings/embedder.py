@@ -17,6 +17,7 @@ from kcompile_runtime.errors import InputError
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.losses.base import as_rules
+from kcompile_runtime.replacing import check_replaceable
 from kcompile_runtime.rules import Rules
 from kcompile_runtime.tensors import Given, Tensors
 
@@ -93,9 +94,12 @@ class Embedder(nn.Module, ABC, Generic[Prepared]):
         sides = (self.encode(side.to(center), atoms, self.vectors(atoms)) for side in pairs)
         return auc(*(self.distance(center, side) for side in sides))
 
-    def save(self, path: FilePath) -> None:
+    def save(self, path: FilePath, *, force: bool = False) -> None:
+        """Write the embedder. It replaces only another embedder file, unless `force` is set."""
         from kcompile_runtime.embeddings.storage import save_embedder
 
+        if not force:
+            check_replaceable(path, "embedder")
         save_embedder(self, path)
 
     def vectors(self, atoms: Atoms) -> Tensor:

@@ -1,9 +1,11 @@
+import gzip
 import random
 from itertools import product
 
 import pytest
 from pysdd.sdd import SddManager
 
+import kcompile
 from kcompile.budget import Budget
 from kcompile.formats import read_circuit_file
 from kcompile_runtime.errors import KCompileError, SourceError, UnsatisfiableError
@@ -59,6 +61,30 @@ def test_each_dialect_as_it_may_be_saved(read, name, text):
 def test_a_vtree_beside_the_file_adds_the_free_variables(read, tmp_path):
     (tmp_path / "a.vtree").write_text(VTREE)
     assert read("a.sdd", SDD).model_count() == read("a.nnf", D4).model_count() == 8
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.sdd", SDD), ("a.nnf", D4)])
+def test_the_number_of_variables_can_be_stated(tmp_path, name, text):
+    path = tmp_path / f"{name}.gz"
+    path.write_bytes(gzip.compress(text.encode()))
+    rules = kcompile.compile(path, variables=5)
+    assert (len(rules.columns), rules.model_count()) == (5, 16)
+    with pytest.raises(SourceError, match="literal -3 names none"):
+        kcompile.compile(path, variables=2)
+    with pytest.warns(UserWarning, match="columns end at 3.*--variables"):
+        kcompile.compile(path)
+    (tmp_path / "a.vtree.gz").write_bytes(gzip.compress(VTREE.encode()))
+    assert kcompile.compile(path).model_count() == 8
+
+
+@pytest.mark.parametrize(
+    ("name", "variables", "cause"),
+    [("a.nnf", 4, "declares 3 variables, not 4"), ("a.nnf", 0, "from 1"), ("a.kr", 3, "only to")],
+)
+def test_a_number_of_variables_that_cannot_apply(tmp_path, name, variables, cause):
+    (tmp_path / name).write_text(C2D)
+    with pytest.raises(KCompileError, match=cause):
+        kcompile.compile(tmp_path / name, variables=variables)
 
 
 def test_false_elements_and_true_subs_are_dropped(read):

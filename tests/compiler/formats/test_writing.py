@@ -121,7 +121,6 @@ def test_a_name_stays_inside_its_comment(tmp_path):
 def test_hidden_variables_of_a_cnf_can_be_hidden_again(tmp_path):
     text = "output a, b: bool\nhidden h, g: bool\nrule: h or g -> a\nrule: b -> h"
     write_foreign(Compiled(parse_program(text)), tmp_path / "x.cnf", Budget())
-    with pytest.warns(UserWarning, match="over a bool array of size 2"):
-        assert kcompile.compile(tmp_path / "x.cnf").model_count() == 7
+    assert kcompile.compile(tmp_path / "x.cnf").model_count() == 3
     again = kcompile.compile_text('output y[2]: bool include "x.cnf" over y', folder=tmp_path)
     assert again.model_count() == 3

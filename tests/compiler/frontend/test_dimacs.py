@@ -1,6 +1,11 @@
+import bz2
+import gzip
+import lzma
+import math
 from itertools import product
 
 import pytest
+import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -17,7 +22,7 @@ GAPS = st.sampled_from([" ", "\t", "\n", "  \n\n", "\nc a comment 1 2 0\n", " c 
 
 
 def clauses_of(text):
-    return [clause for clause, _ in parse_dimacs(text, "x.cnf", ReadLog()).clauses]
+    return [clause.literals for clause in parse_dimacs(text, "x.cnf", ReadLog()).clauses]
 
 
 @given(CLAUSES, st.data(), st.sampled_from(["", "\n%\n0\n"]))
@@ -49,10 +54,16 @@ def test_an_empty_clause_is_false(tmp_path):
         ("p cnf 2 3\n1 0\n2 0", "x.cnf:1: .*declares 3 clauses, but the file has 2"),
         ("p cnf 2 1\n1 -3 0", "x.cnf:2:3: .*variable 3 .* the header declares 2"),
         ("p cnf 2 1\n1 x 0", "x.cnf:2:3: .*not 'x'"),
-        ("p wcnf 2 1 9\n1 0", "expected the header"),
+        ("p dnf 2 1\n1 0", "expected the header"),
+        ("p wcnf 2 1 9\n-1 2 0", "x.cnf:2:1: .*a clause's weight, not '-1'"),
+        ("p cnf 2 1\np cnf 3 1\n1 0", "x.cnf:2: .*differs from that in line 1"),
+        ("p cnf 2 1\n1 0\np cnf 2 1\n2 0", "declares 1 clauses, but the file has 2"),
+        ("p cnf 2 0\nc ind 3 0", "x.cnf:2: .*from 1 to 2, not '3'"),
+        ("p cnf 2 0\nc ind 1, 2", "not '1,'"),
+        ("p cnf 2 0\nc p show 0", "lists no variable"),
         ("p cnf 2 1\nx1 -2 0", "xor clauses are not read"),
         ("p cnf 2 1\nx -1 2 0", "xor clauses are not read"),
-        ("h 1 2 0\n5 -1 0", "MaxSAT files are not read"),
+        ("h 1 2 0\n5 -1 0", "must end in .wcnf"),
         ("p cnf 2 1\nw 1 0.3\n1 2 0", "weights are not read"),
         ("p cnf 2 1\na 1 0\n1 2 0", "quantifiers are not read"),
         ("1 0\np cnf 1 1", "before the clauses"),
@@ -75,18 +86,16 @@ def test_over_an_array(tmp_path):
         parse_program('output y[4]: bool include "x.cnf"', folder=tmp_path)
 
 
-@pytest.mark.parametrize(("name", "text"), [("x.wcnf", "2 -1 0"), ("x.dnf", "p cnf 2 1\n1 2 0")])
+@pytest.mark.parametrize(("name", "text"), [("x.wcnf", "p cnf 2 0"), ("x.dnf", "p cnf 2 1\n1 2 0")])
 def test_files_that_only_look_like_cnf(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    with pytest.raises(SourceError, match="which is not read"):
+    with pytest.raises(SourceError, match="if it is plain CNF, rename it"):
         parse_program(f'output y[2]: bool include "{name}" over y', folder=tmp_path)
 
 
 @pytest.mark.parametrize(
     ("comment", "doubts"),
     [
-        ("c p show 1 3 0", ["x.cnf:2: this line shows 2 of the 3 variables"]),
-        ("c ind 3 0\nc ind 2 0", ["x.cnf:2: this line shows 2 of the 3 variables"]),
         ("c p weight -1 0.4 0", ["x.cnf:2: weights are not read"]),
         ("c weights 0.6 0.4 1 1 1 1", ["x.cnf:2: weights are not read"]),
         ("c p show 1 2 3 0\nc ind and others\nc weights are unused", []),
@@ -99,7 +108,7 @@ def test_comments_that_a_counter_obeys_are_never_passed_over_in_silence(comment,
 
 
 @given(CLAUSES, st.sets(st.integers(1, 5), min_size=1, max_size=4).map(sorted))
-def test_an_array_of_the_shown_variables_hides_the_others(tmp_path_factory, clauses, shown):
+def test_a_projection_hides_the_other_variables(tmp_path_factory, clauses, shown):
     folder = tmp_path_factory.mktemp("shown")
     lines = [f"p cnf 5 {len(clauses)}", *(f"c p show {k} 0" for k in reversed(shown))]
     lines += [" ".join(map(str, [*clause, 0])) for clause in clauses]
@@ -113,3 +122,74 @@ def test_an_array_of_the_shown_variables_hides_the_others(tmp_path_factory, clau
     text = f'output y[{len(shown)}]: bool include "x.cnf" over y include "x.cnf" over y'
     [circuit] = kcompile.compile_text(text, folder=folder).compiled.circuits
     assert models(circuit) == expected
+    kcompile.compile(folder / "x.cnf").save(folder / "x.pt")
+    direct = kcompile.load(folder / "x.pt")
+    assert list(direct.columns) == [f"x[{k}]" for k in shown]
+    assert models(direct.compiled.circuits[0]) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "p cnf 10 0\nc ind 1 2 3 4 5 0",
+        "c ind 1 2 0\np cnf 10 1\nc again\np  cnf 10 1\nC IND 3 4 5\n1 6 0",
+        "c p show 1 2 3 4 5 0 c the inputs\n1 10 0",
+    ],
+)
+def test_a_projection_counts_the_shown_variables(tmp_path, text):
+    (tmp_path / "x.cnf").write_text(text)
+    assert kcompile.compile(tmp_path / "x.cnf").model_count() == 32
+
+
+def test_an_array_for_every_variable_keeps_them_all(tmp_path):
+    (tmp_path / "x.cnf").write_text("p cnf 3 1\nc ind 1 0\n2 3 0")
+    rules = kcompile.compile_text('output y[3]: bool include "x.cnf" over y', folder=tmp_path)
+    assert rules.model_count() == 6
+
+
+def test_the_number_of_variables_of_a_file_without_a_header(tmp_path):
+    (tmp_path / "x.cnf").write_text("1 2 0")
+    assert kcompile.compile(tmp_path / "x.cnf", variables=4).model_count() == 12
+    with pytest.warns(UserWarning, match="--variables"):
+        assert kcompile.compile(tmp_path / "x.cnf").model_count() == 3
+    with pytest.raises(SourceError, match="variable 2 is out of range"):
+        kcompile.compile(tmp_path / "x.cnf", variables=1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "p wcnf 3 4 9\n9 1 2 0\n2 -1 0\n3 -2\n3 0\n1.5 -3 0",
+        "c no header\nh 1 2 0\n2 -1 0\n3 -2 3 0 1.5 -3 0",
+    ],
+)
+def test_a_weighted_clause_is_a_soft_rule(tmp_path, text):
+    (tmp_path / "x.wcnf").write_text(text)
+    rules = kcompile.compile(tmp_path / "x.wcnf", variables=3)
+    rows = [row for row in product((0, 1), repeat=3) if row[0] or row[1]]
+    costs = [2 * a + 3 * (b > c) + 1.5 * c for a, b, c in rows]
+    expected = math.log(sum(math.exp(-cost) for cost in costs) / 8)
+    assert rules.log_prob(torch.zeros(3)).item() == pytest.approx(expected)
+    assert rules.predict(torch.zeros(3)).tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize(("suffix", "packer"), [("gz", gzip), ("bz2", bz2), ("XZ", lzma)])
+def test_compressed_files(tmp_path, suffix, packer):
+    path, packed = tmp_path / f"x.cnf.{suffix}", packer.compress(b"p cnf 2 1\n1 2 0\n")
+    path.write_bytes(packed)
+    assert kcompile.compile(path).model_count() == 3
+    text = f'output y[2]: bool include "{path.name}" over y'
+    assert kcompile.compile_text(text, folder=tmp_path).model_count() == 3
+    for damaged in (packed[:-9], packed[:12] + bytes(40), b"p cnf 1 0"):
+        path.write_bytes(damaged)
+        with pytest.raises(SourceError, match="cannot read the file"):
+            kcompile.compile(path)
+
+
+@pytest.mark.parametrize("name", ["x.zip", "x.tar.gz", "x.smt2", "x.json", "x.vtree", "x.opb.xz"])
+def test_formats_that_are_not_read_are_named(tmp_path, name):
+    (tmp_path / name).write_bytes(b"\xff")
+    with pytest.raises(SourceError, match=r"file holds .*, which is not read"):
+        kcompile.compile(tmp_path / name)
+    with pytest.raises(SourceError, match=r"file holds .*, which is not read"):
+        kcompile.compile_text(f'include "{name}"', folder=tmp_path)

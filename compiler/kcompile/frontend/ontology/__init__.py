@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from kcompile.frontend.file_formats import format_suffix
+from kcompile.frontend.log import ReadLog
 from kcompile_runtime.files import FilePath
 
 if TYPE_CHECKING:
     from kcompile_runtime.ir.program import Program
-
-SUFFIXES = (".obo", ".owl", ".rdf", ".ttl", ".nt")
 
 
 def read_ontology(
@@ -19,20 +18,21 @@ def read_ontology(
     *,
     part_of: bool = False,
     keep: Sequence[str] | None = None,
-    check: Callable[[], None] = lambda: None,
+    log: ReadLog | None = None,
 ) -> Program:
     """A bool output for each class, the rules among them, and the EL++ normal forms.
 
     With `part_of`, a part implies its whole. With `keep`, only those classes are outputs, in that
-    order, and the rules are what the ontology's rules entail about them. Every stage calls `check`
-    often, which may raise to stop it.
+    order, and the rules are what the ontology's rules entail about them. Every stage calls
+    `log.check` often, which may raise to stop it.
     """
     from kcompile.frontend.ontology.axioms import Ontology
     from kcompile.frontend.ontology.obo import read_obo
     from kcompile.frontend.ontology.owl import read_owl
     from kcompile.frontend.ontology.translate import translate
 
-    read = read_obo if Path(path).suffix.lower() == ".obo" else read_owl
-    ontology = Ontology(str(path), check)
+    read = read_obo if format_suffix(path) == ".obo" else read_owl
+    log = log or ReadLog()
+    ontology = Ontology(str(path), log.check)
     read(ontology)
-    return translate(ontology, part_of, keep)
+    return translate(ontology, part_of, keep, log)

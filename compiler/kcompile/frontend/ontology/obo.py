@@ -25,6 +25,17 @@ _ROLE_FLAGS = (
     *("is_functional", "is_inverse_functional"),
 )
 _FLAGS = frozenset({"is_obsolete", "is_metadata_tag", "is_class_level", *_ROLE_FLAGS})
+_SPELLINGS = {tag.replace("_", gap): tag for tag in (*_NAMES, *_FLAGS) for gap in ("", "-", "_")}
+# Relations that the format itself defines. As in "relationship: is_a X", each means its tag.
+_BUILT_IN_RELATIONS = {
+    **dict.fromkeys(("isa", "subclassof", "subpropertyof"), "is_a"),
+    **dict.fromkeys(("disjointfrom", "disjointwith"), "disjoint_from"),
+    **dict.fromkeys(("equivalentto", "equivalentclass"), "equivalent_to"),
+    "instanceof": "instance_of",
+    "unionof": "union_of",
+    "inverseof": "inverse_of",
+}
+_RELATION_NOISE = re.compile(r"^(obo_rel|obo|rdfs|owl):|[-_ ]")
 _BUILT_IN = {"owl:Thing": TOP, "owl:Nothing": BOTTOM}
 # OBO 1.2 reserves these for domains and ranges. They are no terms.
 _RESERVED = re.compile(r"xsd:\w+|OBO:(TYPE|TERM|TERM_OR_TYPE|INSTANCE)")
@@ -88,6 +99,7 @@ def _stanzas(ontology: Ontology) -> Iterator[tuple[str, int, list[_Clause]]]:
     for number, text in _lines(read_text(ontology.file)):
         tag, colon, rest = text.partition(":")
         tag = tag.rstrip().lower()
+        tag = _SPELLINGS.get(tag, tag)
         if colon and (tag in _NAMES or tag in _FLAGS):
             if kind == "header":
                 raise fault(f"'{tag}:' must follow a line such as [Term]")
@@ -100,7 +112,7 @@ def _stanzas(ontology: Ontology) -> Iterator[tuple[str, int, list[_Clause]]]:
             if tag in _NAMES or names[0].lower() == "true":
                 found = _QUALIFIER.findall(parsed[2] or "")
                 qualifiers = {key: _unescaped(value.strip('"')) for key, value in found}
-                clauses.append(_Clause(tag, names, qualifiers, number))
+                clauses.append(_without_built_in_relation(_Clause(tag, names, qualifiers, number)))
         elif header := _STANZA.fullmatch(text):
             yield kind, start, clauses
             kind, start, clauses = header[1].lower(), number, []
@@ -113,6 +125,16 @@ def _stanzas(ontology: Ontology) -> Iterator[tuple[str, int, list[_Clause]]]:
             words = _words(parsed[1])[: 1 if tag == "xref" else None]
             clauses.append(_Clause("alias", [" ".join(words)], {}, number))
     yield kind, start, clauses
+
+
+def _without_built_in_relation(clause: _Clause) -> _Clause:
+    if clause.tag in ("relationship", "intersection_of") and len(clause.names) == 2:
+        meant = _BUILT_IN_RELATIONS.get(_RELATION_NOISE.sub("", clause.names[0].lower()))
+        if meant and clause.tag == "relationship":
+            return clause._replace(tag=meant, names=clause.names[1:])
+        if meant == "is_a":
+            return clause._replace(names=clause.names[1:])
+    return clause
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
@@ -173,7 +195,7 @@ class _Reader:
             if tag == "relationship" and clause.names[0] in self.annotations:
                 continue
             left, right = self._subject(term, clause.qualifiers), self._concept(clause)
-            if tag == "relationship" and clause.qualifiers.get("not_necessary") == "true":
+            if clause.qualifiers.get("not_necessary") == "true":
                 ontology.left_out["relationship that is not necessary"] += 1
             elif tag == "equivalent_to":
                 ontology.equate(left, right, line)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kcompile.frontend.ontology.axioms import Ontology, Shape, digest
+from kcompile.frontend.ontology.conversion_worker import DISJOINT_MARK
 from kcompile.frontend.ontology.triples import OWL, RDF, Triples, read_triples, text_of
 from kcompile_runtime.errors import LimitError, SourceError, Span
 from kcompile_runtime.ontology.forms import ANONYMOUS, BOTTOM, TOP, nominal
@@ -40,6 +41,11 @@ _ROLE_PREDICATES = frozenset(
     {RDFS + "subPropertyOf", RDFS + "domain", RDFS + "range"}
     | {OWL + "equivalentProperty", OWL + "propertyChainAxiom"}
 )
+_CLASS_PREDICATES = {
+    "subclassof": RDFS + "subClassOf",
+    "equivalentclass": OWL + "equivalentClass",
+    "disjointwith": OWL + "disjointWith",
+}
 
 
 def read_owl(ontology: Ontology) -> None:
@@ -91,14 +97,16 @@ class _Reader:
         if predicate == RDFS + "subClassOf":
             ontology.include(concept(subject), concept(value))
         elif predicate == OWL + "equivalentClass":
-            ontology.equate(concept(subject), concept(value))
+            if not self._is_data(value):
+                ontology.equate(concept(subject), concept(value))
         elif predicate == OWL + "disjointWith":
             # Files often state both directions, and they are one axiom.
             if subject <= value or subject not in self._values(value, predicate):
                 ontology.separate([concept(subject), concept(value)])
         elif predicate == OWL + "disjointUnionOf":
             members = [concept(it) for it in self._list(value)]
-            ontology.equate(concept(subject), ontology.either(members))
+            if not subject.startswith(DISJOINT_MARK):
+                ontology.equate(concept(subject), ontology.either(members))
             ontology.separate(members)
         elif predicate in _CONSTRUCTORS and not _is_blank(subject):
             ontology.equate(concept(subject), self._construct(predicate, value, 0))
@@ -111,6 +119,10 @@ class _Reader:
             concept(subject)
         elif predicate == _TYPE and value == OWL + "ObjectProperty":
             self._role(subject)
+        elif predicate.startswith((OWL, RDF, RDFS)):
+            meant = _CLASS_PREDICATES.get(predicate.rpartition("#")[2].lower())
+            if meant:
+                raise self._fault(f"there is no <{predicate}>; write <{meant}>")
 
     def _read_assertion(
         self, subject: str, predicate: str, value: str, classes: set[str], roles: set[str]

@@ -9,6 +9,7 @@ from functools import cache
 
 import numpy as np
 
+from kcompile.frontend.log import ReadLog
 from kcompile.frontend.ontology.axioms import Axiom, Ontology, Shape
 from kcompile.frontend.ontology.boolean import Pair, Theory, Weakener, part_of_roles
 from kcompile.frontend.ontology.normalize import normalize
@@ -23,7 +24,9 @@ _CONNECTIVES = {Shape.AND: Op.AND, Shape.OR: Op.OR, Shape.NOT: Op.NOT}
 _TEXT_LENGTH = 300
 
 
-def translate(ontology: Ontology, part_of: bool, keep: Sequence[str] | None) -> Program:
+def translate(
+    ontology: Ontology, part_of: bool, keep: Sequence[str] | None, log: ReadLog
+) -> Program:
     axioms = _drop_obsolete(ontology)
     if not ontology.classes:
         raise SourceError(
@@ -38,12 +41,14 @@ def translate(ontology: Ontology, part_of: bool, keep: Sequence[str] | None) -> 
     entailed, empty = entailed_inclusions(forms, ontology.check)
     theory, left_out = Weakener(ontology).theory(axioms)
     plain = theory.is_a | set(entailed)
+    wholes = part_of_roles(ontology, forms.roles)
     if part_of:
-        theory, left_out = Weakener(ontology, part_of_roles(ontology, forms.roles)).theory(axioms)
+        theory, left_out = Weakener(ontology, wholes).theory(axioms)
     for left, right in entailed:
         theory.add(left, right)
     if part_of:
         left_out["disjointness that part_of crosses"] = theory.drop_crossed_disjointness(plain)
+    has_rules = bool(theory.is_a or theory.disjoint or theory.others)
     hidden: list[str] = []
     if keep is not None:
         theory, hidden = theory.project(columns)
@@ -53,6 +58,11 @@ def translate(ontology: Ontology, part_of: bool, keep: Sequence[str] | None) -> 
     facts = builder.facts + replace(forms, rows={**forms.rows, "empty": empty}).facts()
     if counts := left_out + ontology.left_out:
         facts.append(left_out_fact(counts))
+    if not has_rules:
+        log.no_rules = _no_rules(ontology, counts, not part_of and bool(wholes))
+        log.doubt(builder.span, f"{log.no_rules.cause}; {log.no_rules.hint}")
+    elif not rules:
+        log.doubt(builder.span, "the ontology yields no rule among the kept classes")
     axes = [axis for it in builder.variables for axis in it.axes if isinstance(axis, Domain)]
     return Program(
         {it.name: it for it in axes + [domain for fact in facts for domain in fact.domains]},
@@ -60,6 +70,20 @@ def translate(ontology: Ontology, part_of: bool, keep: Sequence[str] | None) -> 
         {variable.name: variable for variable in builder.variables},
         tuple(rules),
     )
+
+
+def _no_rules(ontology: Ontology, left_out: Counter[str], unused_parts: bool) -> SourceError:
+    cause = "the ontology yields no rule"
+    if left_out:
+        kinds = ", ".join(f"{kind} ({count:,})" for kind, count in sorted(left_out.items()))
+        cause += f", and these axioms are left out: {kinds}"
+    if unused_parts:
+        hint = "to make a part imply its whole, pass --part-of, or include it 'with part_of'"
+    elif left_out["import"]:
+        hint = "imports are not followed: merge them in first"
+    else:
+        hint = "rules come from subclass, equivalence and disjointness axioms"
+    return SourceError(cause, Span(ontology.file), hint)
 
 
 def _drop_obsolete(ontology: Ontology) -> list[Axiom]:

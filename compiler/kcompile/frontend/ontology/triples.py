@@ -1,13 +1,14 @@
-"""Reading RDF/XML and Turtle. Nothing but the named file is ever opened."""
+"""An ontology in any syntax of RDF or OWL as triples. Nothing but the named file is ever opened."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from pathlib import Path
 from xml.etree import ElementTree
 from xml.parsers.expat import ErrorString
 
+from kcompile.frontend.file_formats import format_suffix
+from kcompile.frontend.ontology.conversion import as_rdf_xml
 from kcompile.frontend.tables import clean_text, read_bytes, read_text
 from kcompile_runtime.errors import LimitError, SourceError, Span, printable
 from kcompile_runtime.extras import require
@@ -19,27 +20,29 @@ Triples = dict[str, dict[str, list[str]]]
 
 # Without a base in the file, its own address would put this machine's folders into the names.
 _BASE = "kcompile:/"
-_TURTLE_START = re.compile(rb"(\xef\xbb\xbf)?\s*(#|@prefix|@base|(?i:prefix|base)\s|<\w+://)")
+_RDF_SYNTAXES = {
+    **dict.fromkeys((".ttl", ".nt", ".n3"), "TURTLE"),
+    ".trig": "TRIG",
+    ".nq": "N_QUADS",
+    ".jsonld": "JSON_LD",
+}
+_OPENING = rb"(?:\xef\xbb\xbf)?(?:\s|#[^\r\n]*+)*+"
+# Editors save every syntax under .owl, so the opening words decide, in this order.
 # Turtle too has lines such as "Prefix : <…>" and "Ontology:Dog a owl:Class".
-_OTHER_SYNTAX = re.compile(
-    rb"^(\xef\xbb\xbf)?((Prefix|Ontology)\s*\(|Prefix:\s*[\w-]*:|Ontology:\s)", re.MULTILINE
-)
+_SYNTAX_STARTS = {
+    "ofn": re.compile(_OPENING + rb"(Prefix|Ontology)\s*\("),
+    "omn": re.compile(_OPENING + rb"(Prefix:\s*[\w.-]*:|Ontology:\s)"),
+    "TURTLE": re.compile(rb"(\xef\xbb\xbf)?\s*(#|@prefix|@base|(?i:prefix|base)\s|<\w+://)"),
+    "JSON_LD": re.compile(_OPENING + rb'(\[\s*)?\{\s*"@'),
+}
 # RDF/XML lets these attributes go without their prefix.
 _BARE_ATTRIBUTES = frozenset({"ID", "about", "resource", "parseType", "type"})
-_CONVERT = "save it as RDF/XML or Turtle, for example with Protégé or 'robot convert'"
 
 
 def read_triples(file: str, check: Callable[[], None]) -> Triples:
     oxigraph = require("pyoxigraph", "ontology")
-    content = read_bytes(file)
-    if _OTHER_SYNTAX.search(content[:200]):
-        raise SourceError(
-            "OWL's functional and Manchester syntaxes are not read", Span(file), _CONVERT
-        )
-    # Editors save every syntax under .owl.
-    turtle = Path(file).suffix.lower() in (".ttl", ".nt") or _TURTLE_START.match(content)
-    text = read_text(file) if turtle else _plain_xml(content, file)
-    syntax = oxigraph.RdfFormat.TURTLE if turtle else oxigraph.RdfFormat.RDF_XML
+    text, syntax_name = _as_rdf(file, check)
+    syntax, is_xml = getattr(oxigraph.RdfFormat, syntax_name), syntax_name == "RDF_XML"
 
     def name(term: object) -> str:
         if isinstance(term, oxigraph.NamedNode):
@@ -52,14 +55,14 @@ def read_triples(file: str, check: Callable[[], None]) -> Triples:
     # Unless lenient, the parser refuses xml:lang="" and every odd link in an annotation.
     # In Turtle, the same checks are what finds a missing ">".
     try:
-        quads = oxigraph.parse(text, syntax, base_iri=_BASE, lenient=not turtle)
+        quads = oxigraph.parse(text, syntax, base_iri=_BASE, lenient=is_xml)
         for subject, predicate, value, _ in quads:
             check()
             statements = triples.setdefault(name(subject), {})
             statements.setdefault(name(predicate), {})[name(value)] = None
     except SyntaxError as error:
         span = Span(file)
-        if turtle and error.lineno:
+        if not is_xml and error.lineno:
             span = Span(file, error.lineno, error.offset or 0, text.split("\n")[error.lineno - 1])
         cause = re.sub(r"^Parser error (at|between) [^:]*: ", "", error.msg)
         raise SourceError(f"not valid {syntax.name}: {printable(cause)}", span) from None
@@ -71,10 +74,31 @@ def text_of(node: str) -> str:
     return node[1 : node.rindex('"')] if node.startswith('"') else node
 
 
-def _plain_xml(content: bytes, file: str) -> str:
-    """The document with its encoding and entities resolved, which the RDF parser does in part."""
+def _as_rdf(file: str, check: Callable[[], None]) -> tuple[str, str]:
+    """The file's text in a syntax of RDF, and Oxigraph's name for that syntax."""
+    content, suffix = read_bytes(file), format_suffix(file)
+    found = (syntax for syntax, start in _SYNTAX_STARTS.items() if start.match(content))
+    syntax = next(found, suffix[1:] if suffix in (".ofn", ".omn") else None)
+    if syntax in ("ofn", "omn"):
+        content = as_rdf_xml(read_text(file), syntax, file, check)
+    elif syntax := _RDF_SYNTAXES.get(suffix, syntax):
+        return read_text(file), syntax
+    root = _parse_xml(content, file)
+    if root.tag == f"{{{OWL}}}Ontology" and not any(RDF in name for name in root.attrib):
+        root = _parse_xml(as_rdf_xml(_owl_xml_text(root, file), "owx", file, check), file)
+    if not root.tag.startswith("{"):
+        cause = f"this XML file is neither RDF/XML nor OWL/XML: its root is <{root.tag}>"
+        raise SourceError(cause, Span(file))
+    for element in root.iter():
+        if element.keys():
+            _mend_attributes(element)
+    return _xml_text(root, file), "RDF_XML"
+
+
+def _parse_xml(content: bytes, file: str) -> ElementTree.Element:
+    """Resolves the encoding and the entities, which the RDF and OWL parsers do in part."""
     try:
-        root = ElementTree.fromstring(content.lstrip())
+        return ElementTree.fromstring(content.lstrip())
     except ElementTree.ParseError as error:
         line, column = error.position
         line += content[: len(content) - len(content.lstrip())].count(b"\n")
@@ -82,11 +106,17 @@ def _plain_xml(content: bytes, file: str) -> str:
         raise SourceError(cause, Span(file, line, column + 1)) from None
     except (LookupError, ValueError) as error:
         raise SourceError(f"not valid XML: {error}", Span(file, 1)) from None
-    if root.tag == f"{{{OWL}}}Ontology" and f"{{{RDF}}}about" not in root.attrib:
-        raise SourceError("OWL/XML is not read", Span(file), _CONVERT)
+
+
+def _owl_xml_text(root: ElementTree.Element, file: str) -> str:
+    """The document with OWL as its default namespace, as Horned-OWL expects it."""
     for element in root.iter():
-        if element.keys():
-            _mend_attributes(element)
+        element.tag = element.tag.removeprefix(f"{{{OWL}}}")
+    root.set("xmlns", OWL)
+    return _xml_text(root, file)
+
+
+def _xml_text(root: ElementTree.Element, file: str) -> str:
     try:
         return clean_text(ElementTree.tostring(root, "unicode"))
     except RecursionError:

@@ -6,6 +6,7 @@ import pytest
 
 import kcompile
 from kcompile.cli import main
+from kcompile.frontend.log import ReadLog
 from kcompile.frontend.ontology import read_ontology
 from kcompile_runtime.ontology.forms import NormalForms, left_out, short_name
 from tests.compiler.frontend.ontology.generated import HEADER
@@ -75,8 +76,13 @@ def pairs(program, name):
         OBO.replace(" ! ", "!"),
         OBO.replace("name: cellule é", "name: two \\\n  whole lines\nexact_synonym: odd"),
         OBO + "[Term]\nid: X:2\nis_a: X:1\n",
+        OBO.replace("is_a:", "relationship: is_a"),
+        OBO.replace("is_a:", "relationship: OBO_REL:is_a") + "[Typedef]\nid: OBO_REL:is_a",
+        OBO.replace("is_a:", "relationship: rdfs:subClassOf"),
+        OBO.replace("disjoint_from:", "relationship: disjoint_from"),
+        OBO.replace("is_a:", "is-a:").replace("disjoint_from", "disjointFrom"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_obo_as_people_save_it(write, text):
     program = read_ontology(write("o.obo", text))
@@ -109,6 +115,7 @@ def test_a_part_of_a_disjoint_class_stays_possible(write):
     [
         ("intersection_of: b\nintersection_of: c", 4),
         ("union_of: b\nunion_of: c", 4),
+        ("intersection_of: is_a b\nintersection_of: c", 4),
         ("intersection_of: b", 6),
         ("equivalent_to: b", 4),
         ("intersection_of: b\nintersection_of: r c", 6),
@@ -118,8 +125,9 @@ def test_a_part_of_a_disjoint_class_stays_possible(write):
     ],
 )
 def test_obo_clauses(write, clauses, count):
-    path = write("o.obo", f"[Term]\nid: b\n[Term]\nid: c\n[Term]\nid: a\n{clauses}")
-    assert kcompile.compile(path, part_of=True).model_count() == count
+    tail = "\n[Term]\nid: d\nis_a: e"
+    path = write("o.obo", f"[Term]\nid: b\n[Term]\nid: c\n[Term]\nid: a\n{clauses}{tail}")
+    assert kcompile.compile(path, part_of=True).model_count() == 3 * count
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "iso-8859-1"])
@@ -223,10 +231,15 @@ NESTED = ":A rdfs:subClassOf " + "[ owl:complementOf " * 70 + ":B" + " ]" * 70 +
         ("o.ttl", HEADER + ":A owl:unionOf _:x . _:x rdf:first :B ; rdf:rest _:x .", "never ends"),
         ("o.ttl", HEADER + NESTED, "64 deep"),
         ("o.owl", "\n<a>\n<b></a>", "o.owl:3:.*not valid XML"),
-        ("o.owl", "Prefix(:=<http://a/>)\nOntology()", "RDF/XML or Turtle"),
-        ("o.owl", '<Ontology xmlns="http://www.w3.org/2002/07/owl#"/>', "OWL/XML"),
+        ("o.ofn", "Prefix(:=<http://a/>)\nOntology(\nSubClassOf(:A))", "o.ofn:3: .*functional"),
+        ("o.ofn", "Ontology(\nSubClassOf(q:A q:B))", "o.ofn:2: .*undefined prefix"),
+        ("o.omn", "Ontology:\nClass: <http://a/A>\n SubClass B", "o.omn:3: .*Manchester"),
+        ("o.owx", '<Ontology xmlns="http://www.w3.org/2002/07/owl#"><A/></Ontology>', "OWL/XML"),
+        ("o.ofn", "Ontology(SubClassOf(" + "ObjectComplementOf(" * 10**5, "nests too deeply"),
+        ("o.xml", "<labels><dog/></labels>", "neither RDF/XML nor OWL/XML"),
+        ("o.ttl", HEADER + ":A owl:subClassOf :B .", "write <.*rdf-schema#subClassOf>"),
     ],
-    ids=range(16),
+    ids=range(21),
 )
 def test_faults_are_named(write, name, text, message):
     with pytest.raises(kcompile.KCompileError, match=message):
@@ -257,9 +270,8 @@ def test_a_missing_parser_names_the_extra(write, monkeypatch):
 def test_every_stage_of_reading_can_be_stopped(write, name):
     path, callers = write(name, OBO if name == "o.obo" else RICH), set()
     keep = read_ontology(path).domains["Term"].values[:2]
-    read_ontology(
-        path, keep=keep, check=lambda: callers.add(sys._getframe(1).f_globals["__name__"])
-    )
+    log = ReadLog(lambda: callers.add(sys._getframe(1).f_globals["__name__"]))
+    read_ontology(path, keep=keep, log=log)
     stages = {"obo"} if name == "o.obo" else {"triples", "owl"}
     stages |= {"normalize", "reason", "boolean", "eliminate"}
     assert stages <= {caller.rpartition(".")[2] for caller in callers}

@@ -6,7 +6,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import kcompile
-from kcompile.frontend.ontology import eliminate
+from kcompile.frontend.ontology import eliminate, read_ontology
+from kcompile.pipeline import compile_program
 from tests.compiler.frontend.ontology import generated
 from tests.compiler.frontend.ontology.generated import BASE, CLASSES, HEADER, possible_rows
 
@@ -18,7 +19,8 @@ def folder(tmp_path_factory):
 
 def compile_as(folder, name, text, **options):
     (folder / name).write_text(text, encoding="utf-8")
-    return kcompile.compile(folder / name, **options)
+    # The command refuses an ontology without rules, whose meaning is under test here too.
+    return kcompile.Rules(compile_program(read_ontology(folder / name, **options)))
 
 
 def allowed_rows(folder, text, **options):

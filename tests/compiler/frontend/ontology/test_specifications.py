@@ -123,6 +123,5 @@ def test_turtle_that_starts_like_another_syntax(read, prefix):
 
 
 @pytest.mark.parametrize("start", ["Prefix: : <http://example.org/>", "Ontology: <urn:o>"])
-def test_manchester_syntax_is_named(read, start):
-    with pytest.raises(kcompile.SourceError, match="Manchester"):
-        read("o.owl", f"{start}\nClass: A")
+def test_manchester_syntax_is_recognised(read, start):
+    assert read("o.owl", f"{start}\nClass: <{BASE}A>").domains["Term"].values == (f"{BASE}A",)
