@@ -95,7 +95,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     picture = (tmp_path / "r.svg").read_bytes()
     assert {"cat", "not dog"} <= set(texts(picture))
     for arguments, message in [
-        (["r.pt", "-o", "r.pt"], "would be lost"),
+        (["r.pt", "-o", "r.pt"], "cannot write r.pt"),
         (["r.pt", "-o", "r.png"], "end -o in .svg"),
         (["r.kr", "-o", "r.svg"], "compile it first"),
         (["bare.pt", "-o", "r.svg"], "no circuit"),
