@@ -30,15 +30,15 @@ def solve(
     """The same as `descend` for PREDICT, by a solver, where no single circuit has all the rules."""
     from kcompile_runtime.solving import most_probable
 
-    values = torch.zeros(len(logits), dtype=torch.float64)
-    positions = torch.zeros(len(logits), len(compiled.sizes), dtype=torch.int64)
+    values = torch.zeros(len(logits), dtype=torch.float64, device="cpu")
+    positions = torch.zeros(len(logits), len(compiled.sizes), dtype=torch.int64, device="cpu")
     for row, weights in enumerate(_log_weights(logits.detach().cpu().double(), runs).numpy()):
         if np.isnan(weights).any():
             values[row] = torch.nan
         elif (best := most_probable(compiled, weights, seconds)) is None:
             values[row] = -inf
         else:
-            positions[row, : len(best)] = torch.as_tensor(best)
+            positions[row, : len(best)] = torch.as_tensor(best, device="cpu")
     one_hot = positions[:, columns.variables.cpu()] == columns.values.cpu()
     return values, one_hot.to(logits)
 
@@ -94,7 +94,7 @@ def _log_weights(logits: Tensor, runs: tuple[Run, ...]) -> Tensor:
     ):
         part = part.unflatten(1, (it.variables, it.width))
         if it.source is Source.OBSERVED:
-            part = (part == torch.arange(it.size)).to(part).log()
+            part = (part == torch.arange(it.size, device=part.device)).to(part).log()
         elif it.source is not Source.CHOICE:
             part = torch.cat([torch.zeros_like(part), part], -1)
         top = part.amax(-1, keepdim=True)

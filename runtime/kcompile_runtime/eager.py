@@ -6,15 +6,19 @@ torch has no public way to ask these questions, so the private calls are all her
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._C import (  # type: ignore[attr-defined]
+    DispatchKey,
     _are_functorch_transforms_active,
     _DisableFuncTorch,
+    _dispatch_tls_is_dispatch_key_included,
     _get_tracing_state,
     _has_storage,
+    _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
     _set_tracing_state,
@@ -26,10 +30,18 @@ from torch.func import debug_unwrap
 from torch.nn import Parameter
 from torch.utils._python_dispatch import _disable_current_modes
 
+_PRE_DISPATCH = DispatchKey.PreDispatch
+
 
 def is_recorded() -> bool:
     """Whether a tracer or a dispatch mode watches the operations, and would miss raw writes."""
-    return is_compiling() or _is_tracing() or _len_torch_dispatch_stack() > 0
+    return (
+        is_compiling()
+        or _is_tracing()
+        or _len_torch_dispatch_stack() > 0
+        # Modes that run before dispatch have a stack of their own.
+        or _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
 
 
 def is_traced() -> bool:
@@ -66,13 +78,19 @@ def is_eager(tensor: Tensor) -> bool:
     return not (is_recorded() or is_transformed()) and has_memory(tensor)
 
 
+def cpu_by_default() -> AbstractContextManager[object]:
+    """Undo the user's default device, for work that belongs on the CPU."""
+    # Any default device, even the CPU, is a mode that slows every call to torch.
+    return torch.device("cpu") if _is_torch_function_mode_enabled() else nullcontext()
+
+
 @contextmanager
 def unrecorded() -> Iterator[None]:
-    """Make ordinary tensors, which no tracer or transform knows of."""
+    """Make ordinary CPU tensors, which no tracer or transform knows of."""
     state = _get_tracing_state()
     _set_tracing_state(None)
     try:
-        with _disable_current_modes(), _DisableFuncTorch():
+        with _disable_current_modes(), _DisableFuncTorch(), cpu_by_default():
             yield
     finally:
         _set_tracing_state(state)

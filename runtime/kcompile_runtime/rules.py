@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import reduce
 from math import inf
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from kcompile_runtime import decoding, display
 from kcompile_runtime.artifact import read_artifact, write_artifact
-from kcompile_runtime.constants import WithConstants
+from kcompile_runtime.checkpoints import Checkpointed, Numbering, output_columns, soft_rule_names
 from kcompile_runtime.eager import known_scalar
 from kcompile_runtime.errors import (
     InputError,
@@ -41,13 +41,15 @@ if TYPE_CHECKING:
 Form = TypeVar("Form", Tensor, dict[str, Tensor])
 
 
-class Rules(WithConstants, Preparable):
+class Rules(Checkpointed, Preparable):
     """Compiled rules. Get them from `load`, `compile` or `compile_text`.
 
     `x` is one tensor `[..., columns]` or a dict with a tensor for each output. It holds logits,
     unless `inputs` is "probs" or "log_probs". `given` is a dict of the observed variables.
     """
 
+    is_shared = True
+    matched_by_name: ClassVar = {"soft rules": "learned_weights"}
     learned_weights: nn.Parameter | None
     _written_weights: Tensor
     _indicator_weights: Tensor
@@ -105,10 +107,22 @@ class Rules(WithConstants, Preparable):
         if not len(self.weights):
             raise UnsupportedError("no rule has a weight", hint="write 'rule NAME weight 1: …'")
         if self.learned_weights is None:
-            self.learned_weights = nn.Parameter(
-                self.weights.to(torch.get_default_dtype(), copy=True)
-            )
+            device, default = self.weights.device, torch.get_default_device()
+            if device.type == "cpu" and default.type != "meta":
+                device = default
+            start = self.weights.to(device, torch.get_default_dtype(), copy=True)
+            self.learned_weights = nn.Parameter(start)
         return self
+
+    def initial_state(self) -> dict[str, Tensor]:
+        written = self._as_made["_written_weights"]
+        return {} if self.learned_weights is None else {"learned_weights": written}
+
+    def numbering(self) -> Numbering:
+        numbering = {"columns": output_columns(self.program)}
+        if self.learned_weights is not None:
+            numbering["soft rules"] = soft_rule_names(self.program)
+        return numbering
 
     def save(self, path: FilePath, *, force: bool = False) -> None:
         """Write the rules for `load`, with their current weights.

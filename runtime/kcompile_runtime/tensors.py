@@ -267,8 +267,10 @@ def as_tensor(name: str, value: Any, domain: Domain | None = None) -> Tensor:
         if hasattr(value, "__array__"):
             # torch takes no reversed or read-only array, and reads a pandas column by its labels.
             value = np.array(value)
-        tensor = torch.as_tensor(value)
-        return torch.as_tensor(value, dtype=torch.float64) if tensor.is_floating_point() else tensor
+        tensor = torch.as_tensor(value, device="cpu")
+        if tensor.is_floating_point():
+            return torch.as_tensor(value, dtype=torch.float64, device="cpu")
+        return tensor
     except (TypeError, ValueError, RuntimeError):
         hint = None
         if domain and domain.named:

@@ -48,7 +48,10 @@ def with_gradient(function, x):
 def test_a_trace_holds_the_computation(name, learns):
     function = query(name)
     with torch.set_grad_enabled(learns):
-        traces = [make_fx(lambda x: function(x))(logits(0))]
+        function(logits(0))  # A loss remembers how it ran last.
+        traces = [
+            make_fx(lambda x: function(x), pre_dispatch=pre)(logits(0)) for pre in (True, False)
+        ]
         if hasattr(torch.jit, "trace"):
             traces.append(torch.jit.trace(lambda x: function(x), logits(0)))
     for traced in traces:

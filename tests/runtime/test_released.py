@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import kcompile
+from tests.runtime.stateful import BUILDERS, NAMES, result
 
 RELEASED = Path(__file__).parent / "released"
 X = 4 * torch.arange(22, dtype=torch.float64).sin().view(2, 11)
@@ -55,6 +56,25 @@ def test_an_embedder_of_format_1_opens_whole(encoder, of_rules, of_prediction, a
 def test_modules_that_0_1_0_pickled_give_what_they_gave():
     cases = torch.load(RELEASED / "modules_0_1_0.pt", weights_only=False)
     assert len(cases) == 13
-    for module, arguments, result in cases:
-        assert_close(module(*arguments), result)
-        assert_close(module.to("cpu")(*arguments), result)
+    for module, arguments, expected in cases:
+        assert_close(module(*arguments), expected)
+        assert_close(module.to("cpu")(*arguments), expected)
+
+
+@pytest.mark.parametrize("release", ["0_1_0", "0_2_0"])
+def test_a_released_state_dict_loads_whole(release):
+    cases = torch.load(RELEASED / f"states_{release}.pt", weights_only=True)
+    assert len(cases) == 10
+    for kind, (state, expected) in cases.items():
+        module = BUILDERS[kind](NAMES)
+        module.load_state_dict(state)
+        assert_close(result(kind, module), expected)
+
+
+def test_modules_that_0_2_0_pickled_give_what_they_gave_and_save_it():
+    cases = torch.load(RELEASED / "modules_0_2_0.pt", weights_only=False)
+    assert len(cases) == 10
+    for kind, (module, expected) in cases.items():
+        fresh = BUILDERS[kind](NAMES)
+        fresh.load_state_dict(module.state_dict())
+        assert_close((result(kind, module), result(kind, fresh)), (expected, expected))

@@ -107,7 +107,7 @@ def test_copies_and_casts_keep_the_value():
     expected = loss(x, GIVEN)
     for clone in (copy.deepcopy(loss), pickle.loads(pickle.dumps(loss)), loss.half().to("cpu")):
         assert torch.equal(clone(x, GIVEN), expected)
-    assert not loss.state_dict()
+    assert list(loss.state_dict()) == ["rules._extra_state"]
 
 
 def test_learned_weights_are_saved(tmp_path):

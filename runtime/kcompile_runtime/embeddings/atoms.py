@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from kcompile_runtime.constants import WithConstants
+from kcompile_runtime.eager import cpu_by_default
 from kcompile_runtime.errors import UnsupportedError
 from kcompile_runtime.formulas.reading import bool_chances, choice_chances
 from kcompile_runtime.ir.circuit import Circuit
@@ -119,7 +120,8 @@ class Models:
 
     def best(self, weights: Tensor) -> Tensor:
         """For each row of `weights`, a model whose atoms have the largest total weight."""
-        return self._rules.predict(self._pad(weights, 0))[:, : weights.shape[1]]
+        with cpu_by_default():
+            return self._rules.predict(self._pad(weights, 0))[:, : weights.shape[1]]
 
     def sample(self, logits: Tensor) -> Tensor:
         """One exact sample for each row of `logits`."""

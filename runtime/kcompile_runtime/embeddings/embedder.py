@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from kcompile_runtime.checkpoints import Checkpointed, Numbering
+from kcompile_runtime.eager import cpu_by_default
 from kcompile_runtime.embeddings.atoms import Atoms
 from kcompile_runtime.embeddings.triplets import Pairs, auc, draw_pairs, nothing_to_separate
 from kcompile_runtime.embeddings.vocabulary import Vocabulary
@@ -45,7 +47,7 @@ class Epoch(NamedTuple):
     validation_auc: float
 
 
-class Embedder(nn.Module, ABC, Generic[Prepared]):
+class Embedder(Checkpointed, ABC, Generic[Prepared]):
     """Maps rule sets and predictions into one space. `train_embedder` makes one.
 
     A variable is known by its column's name, so any rule set over known names can be embedded.
@@ -61,6 +63,18 @@ class Embedder(nn.Module, ABC, Generic[Prepared]):
         self.vocabulary = vocabulary
         self.dimension = dimension
         self.history: list[Epoch] = []
+
+    def numbering(self) -> Numbering:
+        return {"columns": list(self.vocabulary.positions)}
+
+    def weights(self) -> dict[str, Tensor]:
+        """What its file holds."""
+        return {**dict(self.named_parameters()), **dict(self.named_buffers())}
+
+    def trained(self) -> Self:
+        """Finish training or loading: `reset_parameters` comes back to the present weights."""
+        self.start_here(*self.weights())
+        return self.eval()
 
     @property
     def kept(self) -> Epoch:
@@ -86,7 +100,8 @@ class Embedder(nn.Module, ABC, Generic[Prepared]):
     def separation(self, rules: Rules | FilePath) -> float:
         """The AUC on fresh valid assignments and near misses: 1 is perfect, and 0.5 is chance."""
         compiled = as_rules(rules).compiled
-        pairs = draw_pairs(compiled, _CHECKED_PAIRS, far=0)
+        with cpu_by_default():
+            pairs = draw_pairs(compiled, _CHECKED_PAIRS, far=0)
         if pairs is None:
             raise nothing_to_separate()
         center = self.encode_rules(self.prepare([compiled]))

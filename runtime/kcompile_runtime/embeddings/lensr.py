@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from kcompile_runtime.eager import cpu_by_default
 from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
 from kcompile_runtime.embeddings.embedder import Embedder, Groups
 from kcompile_runtime.embeddings.gcn import (
@@ -77,7 +78,9 @@ class LensrEmbedder(Embedder[_Prepared]):
 
     def prepare(self, rule_sets: Sequence[Compiled]) -> _Prepared:
         """The graphs, and each node's row among the types' features and then the names' vectors."""
-        batch = GraphBatch([graph_of(it, self.form) for it in rule_sets], self.type_features.device)
+        with cpu_by_default():
+            graphs = [graph_of(compiled, self.form) for compiled in rule_sets]
+            batch = GraphBatch(graphs, self.type_features.device)
         known = [self.vocabulary.find(atoms_of(it).names) for it in rule_sets]
         names = nn.utils.rnn.pad_sequence(known, batch_first=True)[batch.graph, batch.column]
         return batch, torch.where(batch.column < 0, batch.types, len(NodeType) + names)

@@ -23,7 +23,9 @@ def save_embedder(embedder: Embedder[Any], path: FilePath) -> None:
         "names": list(embedder.vocabulary.positions),
         "history": embedder.history,
     }
-    weights = {name: it.cpu().float().numpy() for name, it in embedder.state_dict().items()}
+    weights = {
+        name: held.detach().cpu().float().numpy() for name, held in embedder.weights().items()
+    }
     write_container(path, _KIND, _VERSION, content, weights)
 
 
@@ -33,7 +35,8 @@ def load_embedder(path: FilePath) -> Embedder[Any]:
         raise InputError(f"expected an embedder or the path of one, not {type(path).__name__}")
     content, arrays = read_container(path, _KIND, _VERSION)
     try:
-        names, weights = content["names"], {name: torch.tensor(it) for name, it in arrays.items()}
+        names = content["names"]
+        weights = {name: torch.tensor(array, device="cpu") for name, array in arrays.items()}
         if len({name for name in names if isinstance(name, str)}) != len(names):
             raise ValueError("its columns' names are not distinct texts")
         if not all(it.dtype is torch.float32 and it.isfinite().all() for it in weights.values()):
@@ -48,4 +51,4 @@ def load_embedder(path: FilePath) -> Embedder[Any]:
             raise ValueError("it records no training")
     except MALFORMED as error:
         raise damaged(path, error) from None
-    return embedder.eval()
+    return embedder.trained()

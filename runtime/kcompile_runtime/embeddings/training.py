@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from kcompile_runtime.eager import cpu_by_default
 from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
 from kcompile_runtime.embeddings.embedder import Embedder, Epoch, RuleSets, as_rule_sets
 from kcompile_runtime.embeddings.encoders import make_embedder
@@ -70,7 +71,12 @@ def train_embedder(
             hint="use SemanticLoss or FuzzyLoss",
         )
     names, mixing = arrange(list(declared), features)
-    with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+    with (
+        torch.random.fork_rng([]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        cpu_by_default(),
+    ):
         torch.default_generator.manual_seed(seed)
         embedder = make_embedder(encoder, names, mixing, dimension=dimension, **lensr_options)
         pairs = 2 * _FEWEST_STEPS_PER_EPOCH * embedder.pairs_per_step
@@ -79,7 +85,7 @@ def train_embedder(
         embedder.initialize([group for batch in batches for group in batch.groups])
         rate = learning_rate or embedder.learning_rate
         _fit(embedder, batches, checks, epochs or embedder.epochs, patience, rate, progress)
-    return embedder.eval()
+    return embedder.trained()
 
 
 class TripletBatch:

@@ -50,7 +50,7 @@ def arrange(
     if not isinstance(features, Mapping | None):
         raise InputError(f"features must be a dict by column name, not {type(features).__name__}")
     if not features:
-        return list(declared), torch.zeros(0, 0)
+        return list(declared), torch.zeros(0, 0, device="cpu")
     vectors = dict(zip(features, _read_vectors(features), strict=True))
     trained = [name for name in declared if name in features]
     if not trained:
@@ -68,7 +68,7 @@ def _read_vectors(features: Mapping[str, Any]) -> Iterator[Tensor]:
     length = 0
     for name, feature in features.items():
         try:
-            vector = torch.as_tensor(feature).detach().to("cpu", torch.float32)
+            vector = torch.as_tensor(feature, device="cpu").detach().float()
         except (TypeError, ValueError, RuntimeError):
             raise InputError(f"the feature of {name!r} must be a vector of numbers") from None
         length = length or vector.numel()

@@ -55,7 +55,7 @@ class Judge:
     def obeyed(self, rules: Rules, batch: Batch, given: Given) -> Tensor:
         """Whether each row obeys all of the rules, which are the hard ones: `[rows]`."""
         call = Call(batch)
-        ones = torch.ones(len(self.evaluator.indices))
+        ones = torch.ones(len(self.evaluator.indices), device="cpu")
         holds = self._values(call, ones) == len(ones)
         if self.groups and rules.compiled.exact:
             return holds & _accepted(rules, batch, given)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from kcompile_runtime.checkpoints import Checkpointed
 from kcompile_runtime.errors import InputError, check_count
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.geometric import TransE, scatter, softmax
@@ -19,7 +20,7 @@ from kcompile_runtime.tensors import check_scores
 _MARGIN = 0.3
 
 
-class KnowledgeContext(nn.Module):
+class KnowledgeContext(Checkpointed):
     """Joins to an input's features a summary of the triples within `hops` of its entities.
 
     With k = width · [head; relation; tail] for each such triple, the summary is
@@ -39,6 +40,7 @@ class KnowledgeContext(nn.Module):
         self.query = nn.Linear(in_features, 3 * width)
         self.width, self.hops = width, hops
         self.out_features = in_features + 3 * width
+        self.follow_parameters()
 
     def forward(self, features: Tensor, entities: Tensor) -> Tensor:
         """`[..., in_features]` and nodes `[..., n]`, padded with -100, to `[..., out_features]`."""

@@ -30,8 +30,13 @@ class GatedFusion(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self.expert.eval()
+        self.expert.requires_grad_(False).eval()  # `from_pretrained` thaws what it loads.
         return self
+
+    def reset_parameters(self) -> None:
+        """Draw the projection and the gate anew. The expert stays as it is."""
+        self.project.reset_parameters()
+        self.gate.reset_parameters()
 
     def forward(self, hidden: Tensor, /, *inputs: Any, **keywords: Any) -> Tensor:
         """Fuse `hidden`, `[..., features]`, with what the expert makes of the other arguments."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from kcompile_runtime.checkpoints import Checkpointed
 from kcompile_runtime.constants import WithConstants
 from kcompile_runtime.errors import InputError, check_count, check_number
 from kcompile_runtime.files import FilePath
@@ -30,7 +31,7 @@ class _Links(NamedTuple):
     mentioned: Tensor
 
 
-class GraftNet(WithConstants):
+class GraftNet(Checkpointed):
     """Scores the entities up to `hops` facts or sentences away from a question's topics.
 
     Questions and `sentences` are tokens below `vocabulary`, padded on the right with 0.
@@ -57,10 +58,10 @@ class GraftNet(WithConstants):
         self.graph = graph = FactGraph(rules, fact)
         self.words = nn.Embedding(vocabulary, width, padding_idx=0)
         if sentences is None and mentions is None:
-            sentences = mentions = torch.zeros(0, 1, dtype=torch.long)
+            sentences = mentions = torch.zeros(0, 1, dtype=torch.long, device="cpu")
         if sentences is None or mentions is None:
             raise InputError("linked text needs both sentences and mentions")
-        sentences = self._read_tokens(sentences, "sentences")
+        sentences = self._read_tokens(sentences, "sentences").cpu()
         mentions = graph.read_nodes(mentions, "mentions")
         if mentions.shape != sentences.shape:
             raise InputError(
@@ -84,6 +85,7 @@ class GraftNet(WithConstants):
             _Layer(width, 2 * len(graph.relations), has_text) for _ in range(hops)
         )
         self.answer = nn.Linear(width, 1)
+        self.follow_parameters()
 
     def retrieve(self, topics: Tensor, size: int = 100, tolerance: float = 1e-5) -> Subgraphs:
         """The subgraph around each row of `topics`. Nothing here is learned: call it once.
@@ -99,7 +101,7 @@ class GraftNet(WithConstants):
 
     def forward(self, questions: Tensor, subgraphs: Subgraphs) -> Tensor:
         """A logit for each of `subgraphs.nodes`. Padding gets a huge negative one."""
-        questions = self._read_tokens(questions, "questions")
+        questions = self._read_tokens(questions, "questions").to(self.words.weight.device)
         if not isinstance(subgraphs, Subgraphs):
             raise InputError(f"subgraphs must come from retrieve, not {type(subgraphs).__name__}")
         if len(questions) != len(subgraphs):
@@ -157,7 +159,7 @@ class GraftNet(WithConstants):
         tokens = read_numbers(tokens, role, "tokens", self.words.num_embeddings, padded=False)
         if tokens.dim() != 2 or not tokens.shape[1]:
             raise InputError(f"{role} must have shape [{role}, length], not {list(tokens.shape)}")
-        return tokens.to(self.words.weight.device)
+        return tokens
 
     def _link(self, subgraphs: Subgraphs, present: Tensor) -> _Links:
         """The facts among each question's nodes, and their mentions in its sentences."""
@@ -191,7 +193,7 @@ class GraftNet(WithConstants):
         )
 
 
-class _Layer(nn.Module):
+class _Layer(WithConstants):
     """One hop.
 
     Each node shares its rank among its edges and mentions, by a softmax of how well they match
@@ -208,6 +210,9 @@ class _Layer(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.update = nn.Linear(2 * width, width)
         self.condition = nn.Linear(width, width, bias=False)
+
+    def initial_state(self) -> dict[str, Tensor]:
+        return {"relations": torch.randn(self.relations.shape)}
 
     def forward(
         self, asked: Tensor, state: Tensor, rank: Tensor, text: Tensor, links: _Links

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from kcompile_runtime.checkpoints import Checkpointed, Numbering
 from kcompile_runtime.constants import WithConstants
 from kcompile_runtime.errors import InputError, did_you_mean, listing
 from kcompile_runtime.files import FilePath
@@ -37,7 +38,7 @@ def fact_graph(rules: Rules | FilePath, name: str) -> Data:
     )
 
 
-class FactGraph(WithConstants):
+class FactGraph(Checkpointed):
     """An edge for each `(head, tail)` or `(head, relation, tail)` of a fact, in the fact's order.
 
     A node is an entity's position in its domain. If heads and tails have different domains, the
@@ -60,6 +61,10 @@ class FactGraph(WithConstants):
         types = fact.rows[:, 1].copy() if middle else np.zeros(fact.size, np.int64)
         self.keep(edge_index=ends, edge_type=types)
 
+    def numbering(self) -> Numbering:
+        relations = self.relations if self.arity == 3 else ()
+        return {"entities": list(map(str, self.entities)), "relations": list(map(str, relations))}
+
     def extra_repr(self) -> str:
         return f"{self.name!r}, entities={len(self.entities)}, edges={len(self.edge_type)}"
 
@@ -72,7 +77,8 @@ class FactGraph(WithConstants):
                     f"expected a list of entities for each input, not {row!r}",
                     hint="one input with one entity is written [[entity]]",
                 )
-            rows.append(torch.tensor([self._node(entity) for entity in row], dtype=torch.long))
+            nodes = [self._node(entity) for entity in row]
+            rows.append(torch.tensor(nodes, dtype=torch.long, device="cpu"))
         if not rows:
             return self.edge_type.new_zeros(0, 0)
         return pad_sequence(rows, True, UNKNOWN).to(self.edge_type.device)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from kcompile_runtime.checkpoints import Checkpointed
 from kcompile_runtime.errors import InputError, UnsupportedError, check_count, check_number
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.formulas.spaces import LOG_ZERO, LOGARITHMIC, PLAIN, safe_log
@@ -24,7 +25,7 @@ _INFINITE = 1e15
 _SUM_TOLERANCE = 0.02  # Enough for probabilities that were stored in bfloat16.
 
 
-class DistillationLoss(RuleLoss):
+class DistillationLoss(RuleLoss, Checkpointed):
     """(1 - π) CE(labels) + π T² CE(teacher), summed over the outputs.
 
     The teacher is q(y) ∝ p(y) exp(-Σ weight x violations) over the assignments that obey the hard
@@ -65,7 +66,7 @@ class DistillationLoss(RuleLoss):
                 hint="use FuzzyLoss for unsized domains, and NumericLoss for reals",
             )
         self.zero_infinity = zero_infinity
-        self.register_buffer("epoch", torch.tensor(0))
+        self.register_buffer("epoch", torch.tensor(0, device=self.rules.weights.device))
         outputs = Program({}, {}, {it.name: it for it in self.rules.layout.outputs}, ())
         self.columns = Columns(outputs, Layout(outputs))
         self._elements = sum(it.elements for it in program.discrete(Role.OUTPUT))
@@ -74,6 +75,9 @@ class DistillationLoss(RuleLoss):
             self.rules.learn_weights()
         numeric = [rule for rule in program.rules if program.is_numeric(rule)]
         self.announce_left_out(numeric, "NumericLoss", partial)
+
+    def initial_state(self) -> dict[str, Tensor]:
+        return {"epoch": torch.tensor(0)}
 
     def checked(self, option: str, value: Any) -> Any:
         if option == "imitation" or (option == "decay" and value is not None):

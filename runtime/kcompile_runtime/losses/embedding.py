@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from typing import Any
+from hashlib import sha256
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from kcompile_runtime.checkpoints import Checkpointed, Numbering
 from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
 from kcompile_runtime.embeddings.embedder import Embedder, RuleSets, as_rule_sets
 from kcompile_runtime.embeddings.storage import load_embedder
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.files import FilePath
+from kcompile_runtime.ir.program import Program
 from kcompile_runtime.losses.base import RuleLoss, without_autocast
 from kcompile_runtime.tensors import Given, Tensors, require
 
 
-class EmbeddingLoss(RuleLoss):
+class EmbeddingLoss(RuleLoss, Checkpointed):
     """`embedder.distance(q(rules), q(prediction))` for each row.
 
     The loss keeps a frozen copy of the embedder, and embeds the rules once. Given a list of rule
@@ -27,6 +30,7 @@ class EmbeddingLoss(RuleLoss):
     fixed = ("rules",)
     centers: Tensor
     vectors: Tensor
+    _rule_sets: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -58,7 +62,16 @@ class EmbeddingLoss(RuleLoss):
         with without_autocast(next(frozen.parameters()).device):
             self.register_buffer("centers", frozen.embed_rules(rule_sets))
             self.register_buffer("vectors", frozen.vectors(self.atoms))
-        self.atoms.to(self.vectors.device)
+        self._rule_sets = tuple(map(_summary, programs))
+        self.start_here("centers", "vectors")
+        self.follow_parameters()
+
+    def numbering(self) -> Numbering:
+        return {"columns": list(self.atoms.names), "rule sets": list(self._rule_sets)}
+
+    def train(self, mode: bool = True) -> Self:
+        self.embedder.requires_grad_(False)  # `from_pretrained` thaws what it loads.
+        return super().train(mode)
 
     def forward(self, x: Tensors, given: Given = None, which: Tensor | None = None) -> Tensor:
         probabilities = self.atoms.probabilities(self.rules, x, given, self.inputs)
@@ -83,3 +96,9 @@ class EmbeddingLoss(RuleLoss):
         which = which.long()
         require((which >= 0) & (which < count), which, f"which must be from 0 to {count - 1}")
         return torch.nn.functional.embedding(which, self.centers)
+
+
+def _summary(program: Program) -> str:
+    """Tells rule sets apart by their hard rules' text, in any order."""
+    texts = sorted(rule.text for rule in program.rules if rule.weight is None)
+    return "digest " + sha256("\0".join(texts).encode()).hexdigest()[:12]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
+from kcompile_runtime.checkpoints import Checkpointed, Numbering
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.knowledge.graph import FactGraph
@@ -12,7 +13,7 @@ from kcompile_runtime.rules import Rules
 from kcompile_runtime.tensors import as_tensor, check_scores, require, result_dtype
 
 
-class LaplacianLoss(Loss):
+class LaplacianLoss(Loss, Checkpointed):
     """weight · ‖x_i - x_j‖² for each pair (i, j) of a fact, whose sum is trace(Xᵀ L X).
 
     `weights` has one for each pair, in the fact's order. Unreduced, the loss is `[..., pairs]`.
@@ -47,6 +48,12 @@ class LaplacianLoss(Loss):
             self.weights = weights
         else:
             self.register_buffer("weights", weights)
+        if weights is not None:
+            self.start_here("weights")
+
+    def numbering(self) -> Numbering:
+        fact = self.rules.program.facts[self.graph.name]
+        return {} if self.weights is None else {"pairs": list(map(fact.label, range(fact.size)))}
 
     def forward(self, features: Tensor) -> Tensor:
         """`features` is `[..., entities, any]`, with a row for each node of the fact's graph."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from kcompile_runtime.constants import WithConstants
+from kcompile_runtime.checkpoints import Checkpointed, Numbering
 from kcompile_runtime.errors import (
     InputError,
     UnsatisfiableError,
@@ -87,7 +87,7 @@ class _Claim(NamedTuple):
     vacant: Tensor | None = None
 
 
-class BoxEmbedding(WithConstants):
+class BoxEmbedding(Checkpointed):
     """A box for each concept, a point for each individual, and an affine relation for each role.
 
     A role relates x to every y with |scale * x + shift - y| <= slack, in each dimension. The
@@ -126,13 +126,27 @@ class BoxEmbedding(WithConstants):
                 self.forms.append(form)
                 self.keep(**{f"_{form}": rows.T.copy()})
 
-        centers = 0.3 * torch.randn(len(concepts), dimensions)
         # Corners as parameters let two boxes share a face exactly, as a definition needs.
-        self.low = nn.Parameter(centers - 0.7 * self.solid)
-        self.high = nn.Parameter(centers + 0.7)
-        self.log_scale = nn.Parameter(torch.zeros(len(roles), dimensions))
-        self.shift = nn.Parameter(0.3 * torch.randn(len(roles), dimensions))
-        self.slack = nn.Parameter(torch.full((len(roles), dimensions), 0.3))
+        self.low = nn.Parameter(torch.empty(len(concepts), dimensions))
+        self.high = nn.Parameter(torch.empty(len(concepts), dimensions))
+        self.log_scale = nn.Parameter(torch.empty(len(roles), dimensions))
+        self.shift = nn.Parameter(torch.empty(len(roles), dimensions))
+        self.slack = nn.Parameter(torch.empty(len(roles), dimensions))
+        self.initialize_own()
+        self.follow_parameters()
+
+    def initial_state(self) -> dict[str, Tensor]:
+        centers = 0.3 * torch.randn(self.low.shape)
+        return {
+            "low": centers - 0.7 * self._as_made["solid"],
+            "high": centers + 0.7,
+            "log_scale": torch.zeros(self.log_scale.shape),
+            "shift": 0.3 * torch.randn(self.shift.shape),
+            "slack": torch.full(self.slack.shape, 0.3),
+        }
+
+    def numbering(self) -> Numbering:
+        return {"concepts": list(self.concepts), "roles": list(self.roles)}
 
     def corners(self) -> Box:
         """The box of each of `concepts`. Those that `empty` marks stand for no points at all."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from kcompile_runtime.constants import WithConstants
+from kcompile_runtime.checkpoints import Checkpointed, Numbering
 from kcompile_runtime.errors import InputError, check_count
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.losses.base import as_rules, without_autocast
@@ -20,7 +20,7 @@ _NEAR_ZERO = 1e-12
 _DEEPEST_START = 16
 
 
-class HyperbolicHead(WithConstants):
+class HyperbolicHead(Checkpointed):
     """Stands in for `nn.Linear(in_features, columns)`. Add `penalty()` to the training loss.
 
     A label's point c gives the ball of radius r = (1 - ‖c‖²) / (2‖c‖) around o = c (1 + r / ‖c‖),
@@ -39,8 +39,17 @@ class HyperbolicHead(WithConstants):
         self.rules = as_rules(rules)
         self.keep(**taxonomy(self.rules)._asdict())
         self.encoder = nn.Linear(in_features, dimensions)
-        self.labels = nn.Parameter(_nested(self.implications, self.rules.layout.width, dimensions))
-        self.log_sharpness = nn.Parameter(torch.tensor(math.log(40)))
+        self.labels = nn.Parameter(torch.empty(self.rules.layout.width, dimensions))
+        self.log_sharpness = nn.Parameter(torch.empty(()))
+        self.initialize_own()
+        self.follow_parameters()
+
+    def initial_state(self) -> dict[str, Tensor]:
+        labels = _nested(self._as_made["implications"], *self.labels.shape)
+        return {"labels": labels, "log_sharpness": torch.tensor(math.log(40))}
+
+    def numbering(self) -> Numbering:
+        return {"columns": self.rules.columns}
 
     def regions(self) -> tuple[Tensor, Tensor]:
         """Each column's ball: centres `[columns, dimensions]` and radii `[columns]`."""
