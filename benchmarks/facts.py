@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-RULES = 'fact triple(Entity, Relation, Entity) from "kb.tsv"\n'
+RULES = 'fact triple(Entity, Relation, Entity) from "kb.tsv" without header\n'
 LOAD = "import sys, kcompile; kcompile.load(sys.argv[1]).graph('triple')"
 
 
@@ -69,7 +69,7 @@ def time_modules(path: Path) -> None:
 
     np.savetxt(path.with_name("pairs.csv"), context.graph.edge_index.T.numpy(), "%d", ",")
     source = path.with_name("pairs.kr")
-    source.write_text('fact pair(Node, Node) from "pairs.csv"')
+    source.write_text('fact pair(Node, Node) from "pairs.csv" without header')
     smooth = kcompile.LaplacianLoss(kcompile.compile(source), "pair")
     rows = torch.randn(len(smooth.graph.entities), 16, requires_grad=True)
     time_call("LaplacianLoss", lambda: smooth(rows).backward())

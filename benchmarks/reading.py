@@ -23,7 +23,7 @@ def triples(size: int, folder: Path) -> str:
     pick = random.Random(0).randrange
     rows = (f"e{pick(size // 5)}\tr{pick(100)}\te{pick(size // 5)}\n" for _ in range(size))
     (folder / "triples.tsv").write_text("".join(rows))
-    return 'fact triple(Entity, Relation, Entity) from "triples.tsv"'
+    return 'fact triple(Entity, Relation, Entity) from "triples.tsv" without header'
 
 
 WORKLOADS = {

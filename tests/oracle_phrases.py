@@ -153,6 +153,11 @@ class Phrases:
         needless = phrase.level < ATOM and self.rng.random() < 0.1
         return f"({phrase.text})" if phrase.level < level or needless else phrase.text
 
+    def beside(self, sign, phrase, level):
+        """The text as an operand. Next to some signs, a comparison may need brackets."""
+        compares = any(mark in phrase.text for mark in (*COMPARISONS, " in "))
+        return self.at(phrase, ATOM if compares and sign in "&|^~!¬" else level)
+
     def fresh(self):
         self.names += 1
         return f"i{self.names}"
@@ -314,11 +319,13 @@ class Phrases:
             level, spellings, function = rng.choice(CONNECTIVES)
             left, right = self.formula(scope, depth - 1), self.formula(scope, depth - 1)
             levels = (level + 1, level) if level == IMPLIES else (level + (level == IFF), level + 1)
-            sides = self.at(left, levels[0]), self.at(right, levels[1])
-            return combined(f" {rng.choice(spellings)} ".join(sides), level, function, left, right)
+            sign = rng.choice(spellings)
+            sides = self.beside(sign, left, levels[0]), self.beside(sign, right, levels[1])
+            return combined(f" {sign} ".join(sides), level, function, left, right)
         if kind == 6:
             inner = self.formula(scope, depth - 1)
-            text = rng.choice(["not ", "~", "!", "¬"]) + self.at(inner, NOT)
+            sign = rng.choice(["not ", "~", "!", "¬"])
+            text = sign + self.beside(sign, inner, NOT)
             return combined(text, NOT, operator.not_, inner)
         if kind == 7:
             word, test = rng.choice([("forall", all), ("∀", all), ("exists", any), ("∃", any)])

@@ -178,10 +178,11 @@ def test_a_terminal_shows_progress_and_ctrl_c_stops_it(folder):
 
 @pytest.mark.parametrize("command", ["audit doubt.kr labels.csv", "check doubt.kr --ground same"])
 def test_doubts_are_told_where_there_is_no_summary(run, folder, command):
-    (folder / "doubt.kr").write_text("output a, b, c: bool\nrule same: a == b | c")
-    (folder / "labels.csv").write_text("a,b,c\n1,1,0\n")
+    (folder / "w.cnf").write_text("p cnf 2 1\nc p weight 1 0.3 0\n1 2 0\n")
+    (folder / "doubt.kr").write_text('output x[2]: bool include "w.cnf" over x rule same: x[0]')
+    (folder / "labels.csv").write_text("x_0,x_1\n1,1\n")
     status, _, error = run(command)
-    assert status == 0 and error.startswith("warning: doubt.kr:2: '==' applies before")
+    assert status == 0 and error.startswith("warning: w.cnf:2: ")
 
 
 def test_audit_names_arguments_that_it_cannot_use(run, folder):

@@ -13,8 +13,9 @@ TABLE = 'Title,\nchild,parent\ndog,animal\n\n"a, ""b""",dog\n'
 USES = [
     ('output y[2, 2]: bool include "data.cnf" over y', DIMACS),
     ('output y[2]: bool include "data.cnf" over y', "c p show 2 4 0\nc weights 1\n" + DIMACS),
-    ('domain L = {dog, animal, \'a, "b"\'} fact f(L, L) from "data.cnf"', TABLE),
-    ('fact f(E, R, E) from "data.cnf"', 'head\trelation\ttail\na\tr\t"b"\n1\tr\t2\n'),
+    ('domain L = {dog, animal, \'a, "b"\'} fact f(L, L) from "data.cnf" with header', TABLE),
+    ('fact f(L, L) from "data.cnf" columns (parent, child)', TABLE),
+    ('fact f(E, R, E) from "data.cnf" with header', 'head\trelation\ttail\na\tr\t"b"\n1\tr\t2\n'),
     ('fact f(0..9, {5, 7}) from "data.cnf"', "sep=;\nu;v\n0;5\n1.0;07\n"),
     ('fact f(E) from "data.cnf" with header', "name,\n1,\n2,\n"),
     ('domain D from "data.cnf" output y: D', '\ufeffdog\r\n"é"\r\n01\r\n'),

@@ -13,8 +13,8 @@ from kcompile.frontend import domains
 from kcompile.frontend.containers import columns_of, untupled
 from kcompile.frontend.defines import Define
 from kcompile.frontend.expressions import Context, check
-from kcompile.frontend.facts import Cells, Column, make_fact, scaled_column, table_cells
-from kcompile.frontend.includes import read_options
+from kcompile.frontend.facts import Cells, Column, make_fact, scaled_column
+from kcompile.frontend.file_clauses import fact_cells, list_cells
 from kcompile.frontend.limits import MAX_AXES, MAX_COLUMNS
 from kcompile.frontend.log import ReadLog
 from kcompile.frontend.meanings import (
@@ -35,7 +35,6 @@ from kcompile.frontend.meanings import (
 from kcompile.frontend.slips import check_type
 from kcompile.frontend.symbols import Declared, Symbols
 from kcompile.frontend.syntax import Node, Source, Statement, spelling
-from kcompile.frontend.tables import read_table
 from kcompile_runtime.errors import InputError, LimitError, SourceError, Span, listing
 from kcompile_runtime.ir.symbols import Domain, Fact, Kind, Role, Variable
 from kcompile_runtime.ir.terms import Op
@@ -146,9 +145,7 @@ class Declarations:
             return self._data_domain(name, span) if name in self._uses else Domain(name, None)
         node = statement.tree.children[2]
         if getattr(node, "data", None) == "file":
-            path = source.existing_path(node.children[1], self._log)
-            has_header = read_options(node.children[2:], source, ["header"]).get("header")
-            return Domain(name, domains.listed_values(path, name, has_header, self._log))
+            return Domain(name, domains.listed_values(list_cells(node, source, self._log), span))
         meaning = resolved(self._check(node, source))
         if isinstance(meaning, Whole) and isinstance(meaning.of, Domain):
             return Domain(name, meaning.of.values)
@@ -193,6 +190,10 @@ class Declarations:
                 cause = f"'{axis.name}' has a real column, so it cannot index an array"
                 hint = f"compute a fact without it, as in '{{(a, b) for (a, b, _) in {axis.name}}}'"
                 raise SourceError(cause, span, hint)
+        if role is Role.OUTPUT:
+            axis_domains = [column for axis in variable.axes for column in columns_of(axis)]
+            for labels in filter(None, [domain, *axis_domains]):
+                self._check_labels(labels, name)
         self._columns += math.prod(abs(size) for size in variable.shape) * variable.width
         if self._columns > MAX_COLUMNS:
             cause = (
@@ -200,6 +201,26 @@ class Declarations:
             )
             raise LimitError(cause, span)
         return variable
+
+    def _check_labels(self, domain: Domain, output: str) -> None:
+        """A slip in the data must not add a column to the network."""
+        # Another name for a domain shares its values.
+        given = (self.symbols.program.domains.get(name) for name in self._without_values)
+        origin = next((other for other in given if other and other.values is domain.values), None)
+        if origin is None or not (pair := domains.look_alikes(origin)):
+            return
+        uses = [
+            (self._cells[fact], at) for fact, at in self._uses[origin.name] if fact in self._cells
+        ]
+        counts = [sum(cells.columns[at].count(label) for cells, at in uses) for label in pair]
+        usual, rare = pair if counts[0] >= counts[1] else pair[::-1]
+        cells, at = next((cells, at) for cells, at in uses if rare in cells.columns[at])
+        raise SourceError(
+            f"'{rare}' and '{usual}' differ only in case or spacing, "
+            f"and would be two labels of '{output}'",
+            cells.span(cells.columns[at].index(rare), at),
+            f"spell them alike; if both are meant, declare the values of {origin.name}",
+        )
 
     def _type(self, node: Node, source: Source) -> tuple[Kind, Domain | None]:
         if getattr(node, "data", None) == "index" and node.children[0] in tuple(_TYPES):
@@ -278,9 +299,7 @@ class Declarations:
             columns = [self._column(node, source) for node in tree.children[2].children]
             node = tree.children[3]
             if getattr(node, "data", None) == "file":
-                table = read_table(source.existing_path(node.children[1], self._log), len(columns))
-                has_header = read_options(node.children[2:], source, ["header"]).get("header")
-                self._cells[name] = table_cells(table, columns, has_header, self._log)
+                self._cells[name] = fact_cells(node, source, columns, self._log)
             else:
                 self._cells[name] = self._written_cells(self._check(node, source), columns)
         return self._cells[name]

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kcompile.frontend.containers import untupled
 from kcompile.frontend.defines import check_depth
-from kcompile.frontend.facts import is_heading
+from kcompile.frontend.facts import Cells, plain_labels
 from kcompile.frontend.indices import is_sized
 from kcompile.frontend.limits import MAX_COMPUTED_TUPLES, MAX_DOMAIN_SIZE, MAX_VALUE_DIGITS
-from kcompile.frontend.log import ReadLog
 from kcompile.frontend.meanings import (
     Generator,
     Group,
@@ -29,9 +27,9 @@ from kcompile.frontend.meanings import (
     resolved,
     scalar,
 )
-from kcompile.frontend.tables import read_lines
 from kcompile_runtime.errors import LimitError, SourceError, Span, listing
 from kcompile_runtime.ir.static import Scope, bind, check_magnitude, evaluate
+from kcompile_runtime.ir.symbols import Domain
 from kcompile_runtime.ir.terms import Op, Term, free_names
 
 if TYPE_CHECKING:
@@ -168,18 +166,25 @@ def label_values(labels: Sequence[str], span: Span) -> Values:
 
 def data_values(labels: Collection[str], span: Span) -> Values:
     """Sorted, so that the order of a file's rows does not matter."""
+    labels = set(plain_labels(labels))
     are_integers = all(plain_integer(label) is not None for label in labels)
     return label_values(sorted(labels, key=int) if are_integers else sorted(labels), span)
 
 
-def listed_values(path: Path, name: str, has_header: bool | None, log: ReadLog) -> Values:
-    lines = read_lines(path)[bool(has_header) :]
-    if has_header is None and lines and is_heading(lines[0][1], name):
-        log.may_be_header(str(path), lines[0][0])
-    labels = [label for _, label in lines]
+def listed_values(cells: Cells, span: Span) -> Values:
+    labels = plain_labels(cells.columns[0])
     if len(set(labels)) < len(labels):
-        _check_distinct(labels, [Span(str(path), line, 1, label) for line, label in lines])
-    return label_values(labels, Span(str(path)))
+        _check_distinct(labels, [cells.span(row, 0) for row in range(len(labels))])
+    return label_values(labels, span)
+
+
+def look_alikes(domain: Domain) -> tuple[str, str] | None:
+    """Two values that differ only in case or in the number of spaces, if there are any."""
+    seen: dict[str, str] = {}
+    for label in map(str, domain.values or ()) if domain.named else ():
+        if (other := seen.setdefault(" ".join(label.casefold().split()), label)) != label:
+            return other, label
+    return None
 
 
 def _check_distinct(labels: Sequence[str], spans: Sequence[Span]) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from lark import Token
 
-from kcompile.frontend import operators, slips
+from kcompile.frontend import operators, precedence, slips
 from kcompile.frontend.containers import (
     contains,
     holds,
@@ -65,13 +65,22 @@ class Context(NamedTuple):
     symbols: Symbols
     source: Source
     local: Mapping[str, Meaning]
+    noted: dict[int, Meaning] | None = None
+    """If present, it collects each checked node's meaning by the node's `id`."""
+
+    def noting(self) -> Context:
+        return self if self.noted is not None else self._replace(noted={})
 
 
 def check(node: Node, context: Context) -> Meaning:
     if isinstance(node, Token):
-        return _token(node, context)
-    with context.symbols.nested(node, context.source):
-        return _FORMS[node.data](node, context)
+        meaning = _token(node, context)
+    else:
+        with context.symbols.nested(node, context.source):
+            meaning = _FORMS[node.data](node, context)
+    if context.noted is not None:
+        context.noted[id(node)] = meaning
+    return meaning
 
 
 def _token(token: Token, context: Context) -> Meaning:
@@ -90,23 +99,26 @@ def _numeral(word: Word) -> Value:
     return number(parse_number(word.text, word.span), word.span)
 
 
-def _operands(node: Node) -> list[Node]:
-    """A chain's operands, through any brackets around parts of it."""
-    operands, waiting = [], [node]
+def _flattened(node: Node) -> tuple[list[Node], list[Node]]:
+    """A chain's operands, through any brackets around parts of it, and those parts with itself."""
+    operands, parts, waiting = [], [], [node]
     while waiting:
         child = waiting.pop()
         if getattr(child, "data", None) == node.data:
-            waiting.extend(reversed(child.children))
+            parts.append(child)
+            waiting.extend(child.children[::-2])
         else:
             operands.append(child)
-    return operands
+    return operands, parts
 
 
 def _chain(node: Node, context: Context) -> Value:
-    operands = _operands(node)
+    operands, parts = _flattened(node)
+    contests = [contest for part in parts for contest in precedence.chain_contests(part)]
+    context = context.noting() if contests else context
     meanings = [check(operand, context) for operand in operands]
     span, terms = meanings[0].span, list(map(formula, meanings))
-    slips.check_chain(operands, terms, context)
+    precedence.require_one_reading(contests, context.noted or {}, context.source)
     return Value(connect(_CHAINS[node.data], terms, span), Sort.BOOL, span)
 
 
@@ -117,8 +129,11 @@ def _arrow(node: Node, context: Context) -> Value:
 
 
 def _negation(node: Node, context: Context) -> Value:
-    slips.check_negation(node, context)
-    return truth(Op.NOT, [formula(check(node.children[1], context))], context.source.span(node))
+    contests = precedence.negation_contests(node)
+    context = context.noting() if contests else context
+    operand = formula(check(node.children[1], context))
+    precedence.require_one_reading(contests, context.noted or {}, context.source)
+    return truth(Op.NOT, [operand], context.source.span(node))
 
 
 def _comparison(node: Node, context: Context) -> Meaning:
@@ -156,7 +171,7 @@ def _compared(node: Node, sides: list[Meaning], context: Context) -> Value:
                 raise SourceError("there is no '<-'", span, "write 'b -> a' for 'a if b'")
             sign = _PLAIN_SIGNS.get(symbol, symbol)
             if sign[0] in "<>" and (domain := shared_domain([left, right])):
-                slips.check_order([left, right], domain, span, context)
+                slips.check_order(domain, span)
             tests.append(compare_sides(left, sign, right, span))
         else:
             test = contains(right, left, span, context.symbols)

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from kcompile.frontend.tables import Table
+from kcompile.frontend.facts import position_of
+from kcompile.frontend.tables import Table, folded
 from kcompile_runtime.errors import SourceError, Span, did_you_mean, listing
 from kcompile_runtime.ir.symbols import Domain, Kind, Variable
 
@@ -37,7 +38,7 @@ class LabelTable:
         self._loose: dict[str, list[int]] = defaultdict(list)
         for at, name in enumerate(self.header):
             self._exact[name].append(at)
-            self._loose[_folded(name)].append(at)
+            self._loose[folded(name)].append(at)
 
     def read(self, variables: Sequence[Variable]) -> dict[str, Any]:
         """Each variable's values, `[rows, *shape]`, as an assignment holds them."""
@@ -82,7 +83,7 @@ class LabelTable:
 
     def _find(self, names: Sequence[str]) -> int | None:
         for name in names:
-            places = self._exact.get(name) or self._loose.get(_folded(name))
+            places = self._exact.get(name) or self._loose.get(folded(name))
             if places and len(places) > 1:
                 raise SourceError(f"{len(places)} columns are named '{name}'", self._header_span())
             if places:
@@ -121,10 +122,6 @@ class _BadCell(Exception):
     """The cell, what was expected, and a hint."""
 
 
-def _folded(name: str) -> str:
-    return "".join(name.casefold().replace("_", " ").split())
-
-
 def _integer(cell: str) -> int | None:
     """`4` or `4.0`. `4.000` could be four thousand, so it is neither."""
     whole, _, fraction = cell.partition(".")
@@ -150,8 +147,8 @@ def _choice(domain: Domain, cell: str) -> int:
         number = _integer(cell)
         if number is not None and number in known:
             return number
-    elif cell in known:
-        return known[cell]
+    elif (position := position_of(cell, domain)) is not None:
+        return position
     elif len(alike := [it for it in known if str(it).casefold() == cell.casefold()]) == 1:
         return known[alike[0]]
     hint = did_you_mean(cell, map(str, known)) if domain.named else None

@@ -30,9 +30,3 @@ class ReadLog:
         line = f"{Span(span.file, span.line)}: {text}"
         if len(self.doubts) < _MOST_DOUBTS and line not in self.doubts:
             self.doubts.append(line)
-
-    def may_be_header(self, file: str, line: int, skipped: bool = False) -> None:
-        self.doubts.append(
-            f"{file}:{line}: read as {'a header' if skipped else 'data'}; write 'with header' or "
-            "'without header' after the file's name to say whether it is a header"
-        )

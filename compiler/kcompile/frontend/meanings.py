@@ -165,7 +165,7 @@ def why_not_numbers(domain: Domain) -> str | None:
         return None
     return (
         f"the values of {domain.name} are names, since '{odd[0][:40]}' is not a plain integer; "
-        "if that is a table's heading, add 'with header', "
+        "if that is a list's heading, add 'with header', "
         "and a fact's column of decimals is declared as in 'fact price(Item, real)'"
     )
 

@@ -64,4 +64,4 @@ def _filled(template: Any, run: list[Token]) -> Any:
         _filled(it, run) if isinstance(it, Tree) else it and run[it.start_pos]
         for it in template.children
     ]
-    return Tree(template.data, children)
+    return type(template)(template.data, children)

@@ -13,7 +13,7 @@ from importlib.util import cache_from_source
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
+from lark import Lark, Token, Transformer, Tree, UnexpectedCharacters, UnexpectedToken
 
 import kcompile_grammars
 from kcompile.frontend.defines import too_deep
@@ -62,6 +62,16 @@ class Source:
     def one_line(self, start: int, end: int) -> str:
         """A stretch of the text, without comments and line breaks."""
         return _STRING_OR_GAP.sub(lambda match: match[1] or " ", self.text[start:end]).strip()
+
+
+class Bracketed(Tree[Token]):
+    """A form that stands in round brackets."""
+
+
+class _MarkBrackets(Transformer[Token, Node]):
+    def brackets(self, children: list[Node]) -> Node:
+        (inner,) = children
+        return Bracketed(inner.data, inner.children) if isinstance(inner, Tree) else inner
 
 
 class Statement(NamedTuple):
@@ -147,4 +157,6 @@ def _parser() -> Lark:
     tables = Path(cache_from_source(kcompile_grammars.__file__)).with_name("rules.lark.tables")
     with suppress(OSError):
         tables.parent.mkdir(exist_ok=True)
-    return Lark(grammar, parser="lalr", lexer="basic", cache=str(tables))
+    return Lark(
+        grammar, parser="lalr", lexer="basic", cache=str(tables), transformer=_MarkBrackets()
+    )

@@ -11,8 +11,8 @@ from lark import Token
 from kcompile_runtime.errors import SourceError, Span, did_you_mean
 
 STATEMENTS = ("const", "domain", "output", "given", "hidden", "fact", "define", "include", "rule")
-_RESERVED = {*STATEMENTS, "not", "and", "xor", "or", "in", "forall", "exists", "for", "where"}
-_RESERVED |= {"true", "false"}
+RESERVED = {*STATEMENTS, "not", "and", "xor", "or", "in", "forall", "exists", "for", "where"}
+RESERVED |= {"true", "false"}
 _FACTORS = ("NAME", "LPAR")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _DESCRIPTIONS = {
@@ -59,6 +59,7 @@ _HABITS = {
     r"^\s*domain\s+\w+\s*(?::|=[^(\[{]*,)": "write 'domain Tag = {a, b}'",
     r"^\s*define\b[^=]*:": "write '=' before the definition",
     r"^\s*fact\s+\w+\s*(?:=|from|\([^)]*:)": "list the columns' domains: 'fact edge(Node, Node)'",
+    r"""["']\s+columns\s*(?:[^\s(].*|$)""": "write 'columns (child, parent)'",
     r"^\s*[A-Z_]+(?=\s*=\s*[-\d.\[])": "write 'const' before it",
     r"""^\s*["']{3}""": "a comment starts with '#'",
     r"\|[^|]+\|\s*[<>=]": "write abs(x) for the absolute value",
@@ -172,7 +173,7 @@ def _hint(
         return f"write '{_OTHER_SPELLINGS[token]}'"
     if token == "for" and "FORALL" in accepted:
         return "write 'forall i in D: ...'"
-    if token in _RESERVED and "NAME" in accepted:
+    if token in RESERVED and "NAME" in accepted:
         return f"'{token}' is reserved; as a name, write it in quotes: \"{token}\""
     if "RULE" in accepted and starts_line:
         usual = (

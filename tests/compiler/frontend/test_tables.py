@@ -43,7 +43,8 @@ def tuples(fact):
     ],
 )
 def test_ways_to_save_a_fact(read, content):
-    program = read(LABELS + 'fact parent(Label, Label) from "data"', content)
+    option = "with header" if "child" in content or "Kind" in content else ""
+    program = read(LABELS + f'fact parent(Label, Label) from "data" {option}', content)
     assert tuples(program.facts["parent"]) == PAIRS
 
 
@@ -85,7 +86,7 @@ def test_one_column(read):
 
 def test_domains_from_the_data(read):
     statements = """
-        fact triple(Entity, Relation, Entity) from "data"
+        fact triple(Entity, Relation, Entity) from "data" with header
         fact extra(Entity, Year) = {(zebra, 2001), (zebra, 1999)}
     """
     content = 'head\trelation\ttail\n"Weird" Al\tsings\t01\nNA\tsings\t"a ""b"""\n'
@@ -95,14 +96,153 @@ def test_domains_from_the_data(read):
     assert tuples(program.facts["triple"]) == ['"Weird" Al, sings, 01', 'NA, sings, a "b"']
 
 
+@pytest.mark.parametrize("domains", ["", "domain N = {dog, animal}"])
+@pytest.mark.parametrize("first", ["object,entity", "parent,child", "dogs,Animal", "cat,pet"])
+def test_a_first_row_that_could_be_either_asks_for_a_clause(read, domains, first):
+    statement, content = f'{domains} fact f(N, N) from "data"', f"{first}\ndog,animal\n"
+    with pytest.raises(SourceError, match="could be a header or data") as caught:
+        read(statement, content)
+    clause = f"columns ({first.replace(',', ', ')})"
+    assert caught.value.span.line == 1
+    for option in (clause, "with header"):
+        assert f"'{option}'" in caught.value.hint
+        assert tuples(read(f"{statement} {option}", content).facts["f"]) == ["dog, animal"]
+    if not domains:
+        assert read(f"{statement} without header", content).facts["f"].size == 2
+
+
 @pytest.mark.parametrize(
-    ("option", "rows", "doubts"), [("", 3, 1), ("with header", 2, 0), ("without header", 3, 0)]
+    ("statement", "content", "rows"),
+    [
+        ("fact f(N, N)", "object,entity\ndog,object", ["object, entity", "dog, object"]),
+        ("domain N = {object, entity} fact f(N, N)", "object,entity", ["object, entity"]),
+        ("fact f(N, N)", "1,2.0\n2,3.0", ["1, 2", "2, 3"]),
+        ("fact f(N, N)", "von,nach\n1,2", ["1, 2"]),
+        ("fact f(N, Year)", "film,made\nAlien,1979", ["Alien, 1979"]),
+        ("fact f(Film, Made_By)", "film,made by\nAlien,Scott", ["Alien, Scott"]),
+        ("fact f(N, N)", ",u,v\n0,5,6\n1,6,7", ["5, 6", "6, 7"]),
+        ("domain N = {x, 1} fact f(N, N)", "x,1\n1,1", ["x, 1", "1, 1"]),
+    ],
 )
-def test_a_header_that_only_the_user_can_tell(read, option, rows, doubts):
+def test_a_first_row_that_is_certain(read, statement, content, rows):
+    assert tuples(read(f'{statement} from "data"', content).facts["f"]) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("root,1\n1,2\n", "could be a header or data"),
+        ("a,b\nc,d\na,b\n", "could be a header or data"),
+        (",parent,child\n0,animal,dog\n", "which column is which"),
+        ("a,b,c\nd,e,f\n", "this row has 3"),
+    ],
+)
+def test_nothing_is_guessed(read, content, cause):
+    with pytest.raises(SourceError, match=cause):
+        read('fact f(N, N) from "data"', content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "parent,child\nanimal,dog\nplant,oak tree\n",
+        ",child,parent\n0,dog,animal\n1,oak tree,plant\n",
+        'sep=;\nNote;" PARENT ";Chi ld\n;animal;dog\na, b;plant;oak\u00a0tree\u00a0\n',
+        '"Kinds" of 2020, all\nparent,none\n\nchild\tparent\tn\ndog\tanimal\noak tree\tplant\t1',
+        "# child,parent\n\u200bdog,animal,\n,\noak tree,plant,\n",
+        'child  parent\ndog animal\n"oak tree" plant\n',
+    ],
+)
+def test_columns_picks_by_heading(read, content):
+    statements = """
+        domain Leaf from "data" columns (child)
+        fact f(N, N) from "data" columns ("Child", parent,)
+    """
+    program = read(statements, content)
+    assert tuples(program.facts["f"]) == ["dog, animal", "oak tree, plant"]
+    assert program.domains["Leaf"].values == ("dog", "oak tree")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "name\nelm\noak, old\n",
+        'Trees\n\nName,\nelm,\n"oak, old",',
+        "Name\nid;name\n1;elm\n2;oak, old",
+    ],
+)
+def test_columns_on_a_list(read, content):
+    assert read('domain D from "data" columns (name)', content).domains["D"].values == (
+        "elm",
+        "oak, old",
+    )
+
+
+@pytest.mark.parametrize(
+    ("option", "content", "line", "cause"),
+    [
+        ("columns (a, bee)", "Title\na,be\n1,2", 2, "no column 'bee'"),
+        ("columns (a, b)", "", 1, "no column 'a'"),
+        ("columns (a, b)", "a,b,b\n1,2,3", 1, "2 columns are named 'b'"),
+        ("columns (a, b)", "a,b,c\n1,2,3\n1,2,3,4", 3, "this row has 4"),
+        ("columns (a, b)", "c,a,b\n1,2", 2, "this row has 2"),
+        ("columns (a, b)", "c,b,a\n1,,3", 2, "column 'b' is empty"),
+        ("columns (a, b)", "a,b\nx,y\na,b", 3, "repeats the header"),
+        ("with header", "a,b\nx,y\na,b", 3, "repeats the header"),
+        ("columns (a)", "a,b", 2, "needs 2 here"),
+        ("columns (a, b) without header", "a,b", 2, "cannot go with"),
+        ("without header", ",a,b\n0,x,y", 1, "above an index"),
+    ],
+)
+def test_faulty_columns(read, option, content, line, cause):
+    with pytest.raises(SourceError, match=cause) as caught:
+        read(f'fact f(N, N) from "data" {option}', content)
+    assert caught.value.span.line == line
+
+
+def test_columns_is_still_a_name():
+    text = "const columns = 2 output x[columns]: bool rule columns: forall columns in x: columns"
+    assert parse_program(text).variables["x"].shape == (2,)
+
+
+@pytest.mark.parametrize(
+    ("domain", "content", "values"),
+    [
+        ("", "1,2.0\n2,3.0", range(1, 4)),
+        ("", "leaf,2.0\n2,3.0", ("2", "3", "leaf")),
+        ("", "1.5,2.0\n1,1.0", ("1", "1.5", "2.0")),
+        ("domain N = {leaf, 2, 3}", "leaf,2.0\n2,3.0", ("leaf", "2", "3")),
+        ("domain N = {1.5, 2.0}", "1.5,2\n2.0,2.00", ("1.5", "2.0")),
+    ],
+)
+def test_ids_that_pandas_wrote_as_floats(read, domain, content, values):
+    program = read(f'{domain} fact f(N, N) from "data" without header', content)
+    assert (program.domains["N"].values, program.facts["f"].size) == (values, 2)
+
+
+@pytest.mark.parametrize("output", ["x[N]: bool", "x: N", "x[f]: bool", "x: M domain M = N"])
+def test_an_outputs_labels_may_differ_in_case_only_if_declared(read, output):
+    fact, content = 'fact f(N, N) from "data"', "dog,animal\ncat,animal\nhusky,dog\npug,Dog\n"
+    with pytest.raises(SourceError, match=r"data:4.*'Dog' and 'dog' differ only in case"):
+        read(f"{fact} output {output}", content)
+    declared = "domain N = {dog, Dog, animal, cat, husky, pug}"
+    for statements in (fact, f"{declared} {fact} output {output}"):
+        assert read(statements, content).domains["N"].size == 6
+
+
+def test_a_list_has_a_header_only_if_told(read):
     log = ReadLog()
-    content = "film,director\nAlien,Scott\nDune,Lynch\n"
-    program = read(f'fact by(A, B) from "data" {option}', content, log)
-    assert (program.facts["by"].size, len(log.doubts)) == (rows, doubts)
+    assert read('domain Label from "data"', "label\ndog", log).domains["Label"].size == 2
+    assert not log.doubts
+    for content in ("label\ndog", ",label\n0,dog"):
+        assert read('domain D from "data" with header', content).domains["D"].values == ("dog",)
+
+
+def test_a_wider_table_is_no_list(tmp_path):
+    (tmp_path / "labels.csv").write_text("id,name\n1,dog\n")
+    with pytest.raises(SourceError, match="this row has 2") as caught:
+        parse_program('domain D from "labels.csv" with header output y: D', folder=tmp_path)
+    assert "columns (" in caught.value.hint
 
 
 @pytest.mark.parametrize(
@@ -112,6 +252,14 @@ def test_a_header_that_only_the_user_can_tell(read, option, rows, doubts):
         ("3\n4\n5\n", range(3, 6)),
         ("5\n-1\n", (5, -1)),
         ("01\n02\n", ("01", "02")),
+        ("1.0\n2.0\n", range(1, 3)),
+        ("1.0\n1.5\n", ("1.0", "1.5")),
+        ("sep=;\ndog;\noak, old;\n", ("dog", "oak, old")),
+        ("sep=,\ndog\ncat\n", ("dog", "cat")),
+        ('dog,,\n,,\n"oak, old",,\n', ("dog", "oak, old")),
+        ("dog,\ncat\noak\u00a0tree, \nelm", ("dog", "cat", "oak tree", "elm")),
+        ("NN\n,\n;\nB-,\n", ("NN", ",", ";", "B-,")),
+        ("Doe, Jo\nRoe, Al\n", ("Doe, Jo", "Roe, Al")),
     ],
 )
 def test_domain_lists(read, content, values):
@@ -136,18 +284,12 @@ def test_what_a_spreadsheet_writes_is_read_back(rows, separator):
 
 
 @pytest.mark.parametrize("domains", ["", "domain Person = {ann, bo}  domain Food = {tea}"])
-@pytest.mark.parametrize("option", ["", "with header"])
-def test_a_header_of_domain_names_gives_the_columns_order(read, domains, option):
-    statement = f'{domains} fact gives(Person, Person, Food) from "data" {option}'
-    program = read(statement, "food,Person,person\ntea,bo,ann\n")
-    assert tuples(program.facts["gives"]) == ["bo, ann, tea"]
-
-
-@pytest.mark.parametrize(("rest", "doubts"), [("dog,object\nidea,entity", 1), ("dog,animal", 0)])
-def test_a_skipped_header_whose_words_are_also_values_is_doubted(read, rest, doubts):
-    log = ReadLog()
-    read('fact kind(Noun, Noun) from "data"', f"object,entity\n{rest}", log)
-    assert ["read as a header" in doubt for doubt in log.doubts] == [True] * doubts
+def test_a_header_of_domain_names_gives_the_columns_order(read, domains):
+    statement = f'{domains} fact gives(Person, Person, Food) from "data"'
+    content = "food,Person,person\ntea,bo,ann\n"
+    assert tuples(read(statement, content).facts["gives"]) == ["bo, ann, tea"]
+    with pytest.raises(SourceError, match="reads by position"):
+        read(f"{statement} with header", content)
 
 
 @pytest.mark.parametrize("separator", "\t|")
