@@ -216,7 +216,7 @@ class Declarations:
         usual, rare = pair if counts[0] >= counts[1] else pair[::-1]
         cells, at = next((cells, at) for cells, at in uses if rare in cells.columns[at])
         raise SourceError(
-            f"'{rare}' and '{usual}' differ only in case or spacing, "
+            f"'{rare}' and '{usual}' differ only in case, spacing or width, "
             f"and would be two labels of '{output}'",
             cells.span(cells.columns[at].index(rare), at),
             f"spell them alike; if both are meant, declare the values of {origin.name}",

@@ -35,6 +35,9 @@ from kcompile_runtime.ir.terms import Op, Term, free_names
 if TYPE_CHECKING:
     from kcompile.frontend.symbols import Symbols
 
+# East Asian keyboards type full-width forms of the ASCII characters.
+_NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+
 Values = range | tuple[int, ...] | tuple[str, ...]
 
 
@@ -179,10 +182,12 @@ def listed_values(cells: Cells, span: Span) -> Values:
 
 
 def look_alikes(domain: Domain) -> tuple[str, str] | None:
-    """Two values that differ only in case or in the number of spaces, if there are any."""
+    """Two values that differ only in case, spacing or their letters' width, if there are any."""
     seen: dict[str, str] = {}
     for label in map(str, domain.values or ()) if domain.named else ():
-        if (other := seen.setdefault(" ".join(label.casefold().split()), label)) != label:
+        if (
+            other := seen.setdefault(" ".join(label.translate(_NARROW).casefold().split()), label)
+        ) != label:
             return other, label
     return None
 

@@ -17,6 +17,7 @@ from kcompile_runtime.ir.symbols import Domain, Fact
 
 _WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,18})(?:\.00?)?")
 _WITH_POINT = re.compile(r"(0|-?[1-9][0-9]*)\.00?")
+_WITH_EXPONENT = re.compile(r"-?[0-9](?:\.([0-9]{1,20}))?[eE]\+([01][0-9])")
 _FRACTION = re.compile(r"-?[0-9]*\.[0-9]*[1-9][0-9]*")
 
 
@@ -45,9 +46,15 @@ class Column(NamedTuple):
 
 
 def without_point(cell: str) -> str:
-    """`1` for `1.0`, which is how pandas writes the ids of a column that has had a gap."""
-    match = _WITH_POINT.fullmatch(cell) if "." in cell else None
-    return match[1] if match else cell
+    """`1` for `1.0` or `1.000e+00`, as pandas and NumPy write ids that became floats."""
+    if "." not in cell and "+" not in cell:
+        return cell
+    if match := _WITH_POINT.fullmatch(cell):
+        return match[1]
+    match = _WITH_EXPONENT.fullmatch(cell)
+    # Fewer digits than the exponent needs may be a long id that a spreadsheet rounded.
+    is_complete = match and len(match[1] or "") >= int(match[2])
+    return str(number) if is_complete and (number := Fraction(cell)).denominator == 1 else cell
 
 
 def plain_labels(cells: Collection[str]) -> list[str]:
@@ -108,7 +115,7 @@ def position_of(cell: str, domain: Domain) -> int | None:
             return known[cell]
         whole = without_point(cell)
         return known.get(whole, known.get(f"{whole}.0") if whole.lstrip("-").isdigit() else None)
-    match = _WHOLE_NUMBER.fullmatch(cell)
+    match = _WHOLE_NUMBER.fullmatch(without_point(cell))
     if match and isinstance(domain.values, range):
         return domain.values.index(int(match[1])) if int(match[1]) in domain.values else None
     return domain.position_by_value.get(int(match[1])) if match else None

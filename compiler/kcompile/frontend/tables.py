@@ -29,6 +29,7 @@ _STATED_SEPARATOR = re.compile(r'("?)sep=([,\t;|])\1[,\t;|]*(?=\n)', re.IGNORECA
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u205f]")
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 _TABLE_NAME = re.compile(r"\.[ct]sv(?:\.\w+)?$", re.IGNORECASE)
+_OPEN_QUOTE = re.compile(r'^"(?:[^"\n]|"")*+$', re.MULTILINE)
 _INDEX_HEADING = re.compile(r"|Unnamed: 0")
 # Where only some lines end so, a label such as `,` or `B-,` keeps its comma.
 _STRAY_COMMAS = re.compile(r'(?:(?<=\w)|(?<=[\w.][")]))(?: *,)+$')
@@ -191,6 +192,8 @@ def parse_table(text: str, file: str, width: int | None = None) -> Table:
     """Cells are separated by commas, tabs, semicolons or bars, whichever fits the width."""
     text, separator = _without_stated_separator(text)
     separator = separator or _separator(text, width)
+    if separator is None and ".csv" in file.lower() and _OPEN_QUOTE.search(text):
+        separator = ","
     if separator is None:
         return _whole_lines(text, file)
     whole = _split(text, separator, file)

@@ -209,6 +209,8 @@ def test_columns_is_still_a_name():
     ("domain", "content", "values"),
     [
         ("", "1,2.0\n2,3.0", range(1, 4)),
+        ("", "1.000e+00,1.200e+01\n12,0e+00", (0, 1, 12)),
+        ("domain N = 1..12", "1.000e+00,1.200e+01\n12,1", range(1, 13)),
         ("", "leaf,2.0\n2,3.0", ("2", "3", "leaf")),
         ("", "1.5,2.0\n1,1.0", ("1", "1.5", "2.0")),
         ("domain N = {leaf, 2, 3}", "leaf,2.0\n2,3.0", ("leaf", "2", "3")),
@@ -236,6 +238,14 @@ def test_a_list_has_a_header_only_if_told(read):
     assert not log.doubts
     for content in ("label\ndog", ",label\n0,dog"):
         assert read('domain D from "data" with header', content).domains["D"].values == ("dog",)
+
+
+def test_a_label_in_a_csv_list_may_span_lines(tmp_path):
+    (tmp_path / "labels.csv").write_text('name\n"oak\ntree"\nelm\n')
+    program = parse_program(
+        'domain D from "labels.csv" columns (name) output y: D', folder=tmp_path
+    )
+    assert program.domains["D"].values == ("oak\ntree", "elm")
 
 
 def test_a_wider_table_is_no_list(tmp_path):
