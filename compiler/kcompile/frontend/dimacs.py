@@ -67,14 +67,16 @@ class _Header(NamedTuple):
     top: Decimal | None
 
 
-def numbered_variable(numbers: Sequence[int]) -> Variable:
+def numbered_variable(
+    numbers: Sequence[int], name: str = "x", role: Role = Role.OUTPUT
+) -> Variable:
     """`output x[numbers]: bool`, for the variables of another tool's file. The numbers ascend."""
     first, last = numbers[0], numbers[-1]
     if last - first + 1 == len(numbers):
         domain = Domain(f"{first}..{last}", range(first, last + 1))
     else:
-        domain = Domain("shown variables", tuple(numbers))
-    return Variable("x", Role.OUTPUT, Kind.BOOL, (domain,))
+        domain = Domain(f"numbers of {name}", tuple(numbers))
+    return Variable(name, role, Kind.BOOL, (domain,))
 
 
 def doubt_last_variable(file: str, highest: int, log: ReadLog) -> None:
@@ -101,9 +103,9 @@ def dimacs_program(text: str, file: str, log: ReadLog, variables: int | None = N
     if not (dimacs.span.line or variables or dimacs.shown):
         doubt_last_variable(file, dimacs.variables, log)
     arrays = [numbered_variable(dimacs.shown or range(1, dimacs.variables + 1))]
-    if others := dimacs.shown and dimacs.variables - len(dimacs.shown):
-        domain = Domain(f"0..{others - 1}", range(others))
-        arrays.append(Variable("other", Role.HIDDEN, Kind.BOOL, (domain,)))
+    if 0 < len(dimacs.shown) < dimacs.variables:
+        others = np.setdiff1d(np.arange(1, dimacs.variables + 1), dimacs.shown, assume_unique=True)
+        arrays.append(numbered_variable(others.tolist(), "other", Role.HIDDEN))
     domains = {
         axis.name: axis for array in arrays for axis in array.axes if isinstance(axis, Domain)
     }

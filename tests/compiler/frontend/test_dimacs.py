@@ -141,6 +141,11 @@ def test_a_projection_counts_the_shown_variables(tmp_path, text):
     assert kcompile.compile(tmp_path / "x.cnf").model_count() == 32
 
 
+def test_hidden_variables_keep_their_numbers(tmp_path):
+    (tmp_path / "x.cnf").write_text("p cnf 4 1\nc ind 1 3 0\n3 -4 0")
+    assert read_program(tmp_path / "x.cnf").rules[0].text == "x[3] or not other[4]"
+
+
 def test_an_array_for_every_variable_keeps_them_all(tmp_path):
     (tmp_path / "x.cnf").write_text("p cnf 3 1\nc ind 1 0\n2 3 0")
     rules = kcompile.compile_text('output y[3]: bool include "x.cnf" over y', folder=tmp_path)

@@ -109,11 +109,26 @@ def _parse_xml(content: bytes, file: str) -> ElementTree.Element:
 
 
 def _owl_xml_text(root: ElementTree.Element, file: str) -> str:
-    """The document with OWL as its default namespace, as Horned-OWL expects it."""
+    """The document with OWL as its default namespace, and with `xml:base` applied.
+
+    Horned-OWL ignores the base, which could make two classes of one.
+    """
+    base = root.get("{http://www.w3.org/XML/1998/namespace}base", "")
     for element in root.iter():
         element.tag = element.tag.removeprefix(f"{{{OWL}}}")
+        if "IRI" in element.attrib and element.tag != "Prefix":
+            element.set("IRI", _absolute(element.attrib["IRI"], base))
+        elif element.tag == "IRI" and element.text:
+            element.text = _absolute(element.text.strip(), base)
     root.set("xmlns", OWL)
     return _xml_text(root, file)
+
+
+def _absolute(iri: str, base: str) -> str:
+    """Editors shorten an IRI by cutting the base off its front."""
+    if re.match(r"[A-Za-z][\w+.-]*:", iri):
+        return iri
+    return (base.partition("#")[0] if iri.startswith("#") else base) + iri
 
 
 def _xml_text(root: ElementTree.Element, file: str) -> str:

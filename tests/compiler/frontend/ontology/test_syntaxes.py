@@ -21,7 +21,7 @@ Class: A SubClassOf: B
 Class: B DisjointWith: C SubClassOf: owl:Thing
 """
 OWL_XML = f"""<Ontology xmlns="http://www.w3.org/2002/07/owl#" xml:base="{BASE[:-1]}"
-    ontologyIRI="{BASE[:-1]}"><Prefix name="p" IRI="{BASE}"/>
+    ontologyIRI="http://example.org/other"><Prefix name="p" IRI="{BASE}"/>
   <SubClassOf><Class IRI="#A"/><Class abbreviatedIRI="p:B"/></SubClassOf>
   <DisjointClasses><Class IRI="#B"/><Class IRI="{BASE}C"/></DisjointClasses>
 </Ontology>"""
@@ -103,6 +103,14 @@ def test_converted_axioms_mean_what_their_turtle_does(tmp_path_factory, axioms):
 def test_axioms_of_several_classes(tmp_path, axiom, count):
     (tmp_path / "o.ofn").write_text(f"Prefix(:=<{BASE}>) Ontology({axiom})")
     assert kcompile.compile(tmp_path / "o.ofn").model_count() == count
+
+
+def test_no_json_ld_context_is_fetched(tmp_path):
+    context = tmp_path / "context.jsonld"
+    context.write_text('{"@context": {}}')
+    (tmp_path / "o.jsonld").write_text(f'{{"@context": "{context.as_uri()}", "@id": "{BASE}A"}}')
+    with pytest.raises(kcompile.SourceError, match=r"not valid JSON-LD.*context"):
+        read_ontology(tmp_path / "o.jsonld")
 
 
 def test_a_conversion_can_be_stopped(tmp_path):
