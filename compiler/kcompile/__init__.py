@@ -6,6 +6,8 @@ Names load on first use, so that the command starts without torch.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from kcompile_runtime import __version__ as __version__
+
 if TYPE_CHECKING:
     from kcompile.api import compile as compile
     from kcompile.api import compile_text as compile_text
@@ -39,8 +41,6 @@ if TYPE_CHECKING:
     from kcompile_runtime.report import Report as Report
     from kcompile_runtime.rules import Rules as Rules
     from kcompile_runtime.rules import load as load
-
-__version__ = "0.2.0"
 
 _HOMES = {
     "ArtifactError": "kcompile_runtime.errors",

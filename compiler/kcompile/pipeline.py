@@ -22,6 +22,7 @@ from kcompile_runtime.errors import InputError, SourceError, UnsatisfiableError,
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.formulas.lowering import needs_search
 from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.conditions import with_known_conditions
 from kcompile_runtime.ir.program import Program
 
 
@@ -69,7 +70,8 @@ def compile_program(
     budget = budget or Budget()
     budget.rules = program.rules
     budget.can_be_fuzzy = lambda: not any(needs_search(program, rule) for rule in program.rules)
-    encoding = encode(program, budget)
+    logic, conditions = with_known_conditions(program, budget.ground_size, budget.check)
+    encoding = encode(logic, budget)
     clauses = to_clauses(encoding, budget)
     indicators = len(encoding.indicator_rules)
     try:
@@ -78,7 +80,7 @@ def compile_program(
         raise unsatisfiable_error(program, clauses, budget) from None
     if len(circuits) > 1:
         require_satisfiable(program, clauses, budget)
-    return Compiled(program, circuits, encoding.indicator_rules, clauses)
+    return Compiled(program, circuits, encoding.indicator_rules, clauses, conditions)
 
 
 def require_rules(program: Program, log: ReadLog) -> None:

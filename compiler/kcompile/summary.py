@@ -29,7 +29,8 @@ class Summary(NamedTuple):
 
 
 def summarize(compiled: Compiled, notes: Sequence[str] = ()) -> Summary:
-    return Summary(compiled.circuits[0].model_count() if compiled.exact else None, notes)
+    countable = compiled.exact and not compiled.program.hard_rules_over_reals()
+    return Summary(compiled.model_count() if countable else None, notes)
 
 
 def why_no_circuit(program: Program) -> str | None:
@@ -53,7 +54,7 @@ def summary_lines(compiled: Compiled, summary: Summary, with_circuit: bool = Tru
         ("givens", listing(map(_declared, program.with_role(Role.GIVEN)))),
         ("hidden", listing(map(_declared, program.with_role(Role.HIDDEN)))),
         ("facts", listing(f"{fact.name} ({many(fact.size, 'tuple')})" for fact in facts)),
-        ("rules", _rule_counts(program)),
+        ("rules", _rule_counts(compiled)),
         ("circuit", _circuit(compiled) if with_circuit else ""),
         ("models", "" if count is None else _count(count)),
         ("left out", f"axioms by kind: {', '.join(dropped)}" if dropped else ""),
@@ -127,12 +128,14 @@ def _declared(variable: Variable) -> str:
     return f"{name}: {variable.domain.name if variable.domain else variable.kind}"
 
 
-def _rule_counts(program: Program) -> str:
+def _rule_counts(compiled: Compiled) -> str:
+    program = compiled.program
     soft = sum(rule.weight is not None for rule in program.rules)
-    numeric = sum(map(program.is_numeric, program.rules))
+    numeric = len(compiled.left_out)
     counts = {"hard": len(program.rules) - soft, "soft": soft}
     text = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count) or "none"
-    return f"{text} ({numeric:,} over reals, for NumericLoss only)" if numeric else text
+    where = "not in the circuit" if compiled.circuits else "for NumericLoss"
+    return f"{text} ({numeric:,} over reals, {where})" if numeric else text
 
 
 def _circuit(compiled: Compiled) -> str:

@@ -1,1 +1,3 @@
 """Everything needed to load compiled rules and train with them."""
+
+__version__ = "0.2.0"

@@ -14,12 +14,13 @@ from kcompile_runtime.files import FilePath
 from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.conditions import Condition
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Domain, Fact, Ints, Kind, Role, Variable
 from kcompile_runtime.ir.terms import Op, Term, walk
 from kcompile_runtime.ir.verify import ensure, verify
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CIRCUIT_ARRAYS = ("sizes", "is_or", "starts", "children")
 _CLAUSE_ARRAYS = ("starts", "literals", "owners")
 
@@ -33,8 +34,15 @@ def write_artifact(compiled: Compiled, path: FilePath) -> None:
         arrays |= {f"circuit{at}.{name}": getattr(circuit, name) for name in _CIRCUIT_ARRAYS}
     if clauses:
         arrays |= {f"clauses.{name}": getattr(clauses, name) for name in _CLAUSE_ARRAYS}
+    for at, condition in enumerate(compiled.conditions):
+        arrays[f"condition{at}"] = condition.codes
+    roots = [*(rule.body for rule in program.rules), *(each.term for each in compiled.conditions)]
+    numbers = {term: at for at, term in enumerate(walk(roots))}
     content = {
-        **_program_as_data(program),
+        **_program_as_data(program, numbers),
+        "conditions": [
+            [each.name, numbers[each.term], each.bound, each.rules] for each in compiled.conditions
+        ],
         "circuits": len(compiled.circuits),
         "clause_variables": int(clauses.variables) if clauses else None,
     }
@@ -54,8 +62,15 @@ def read_artifact(path: FilePath) -> Compiled:
         if content["clause_variables"] is not None:
             parts = (arrays[f"clauses.{name}"] for name in _CLAUSE_ARRAYS)
             clauses = Clauses(content["clause_variables"], *parts)
-        program = _program_from_data(content, arrays)
-        compiled = Compiled(program, tuple(circuits), arrays["indicator_rules"], clauses)
+        terms = _terms_from_data(content)
+        program = _program_from_data(content, arrays, terms)
+        # Format 1 has none, and `Compiled.left_out` then has every rule that mentions a real.
+        conditions = tuple(
+            Condition(name, terms[term], tuple(bound), arrays[f"condition{at}"], tuple(rules))
+            for at, (name, term, bound, rules) in enumerate(content.get("conditions", ()))
+        )
+        indicator_rules = arrays["indicator_rules"]
+        compiled = Compiled(program, tuple(circuits), indicator_rules, clauses, conditions)
         verify(compiled)
     except MALFORMED as error:
         raise damaged(path, error) from None
@@ -68,8 +83,7 @@ def _narrow(array: Ints) -> Any:
     return array.astype(np.min_scalar_type(-largest - 1))
 
 
-def _program_as_data(program: Program) -> dict[str, Any]:
-    numbers = {term: at for at, term in enumerate(walk(rule.body for rule in program.rules))}
+def _program_as_data(program: Program, numbers: dict[Term, int]) -> dict[str, Any]:
     return {
         "domains": [[it.name, _values_as_data(it)] for it in program.domains.values()],
         "facts": [[it.name, [axis.name for axis in it.domains]] for it in program.facts.values()],
@@ -110,7 +124,7 @@ def _values_as_data(domain: Domain) -> Any:
     return domain.values
 
 
-def _program_from_data(content: dict[str, Any], arrays: Arrays) -> Program:
+def _program_from_data(content: dict[str, Any], arrays: Arrays, terms: list[Term]) -> Program:
     domains = {
         name: Domain(name, range(it["start"], it["stop"]) if isinstance(it, dict) else _frozen(it))
         for name, it in content["domains"]
@@ -130,17 +144,21 @@ def _program_from_data(content: dict[str, Any], arrays: Arrays) -> Program:
         )
         for name, role, kind, axes, domain, bare in content["variables"]
     }
+    rules = tuple(
+        Rule(name, terms[body], weight, Span(file, line), text)
+        for name, body, weight, file, line, text in content["rules"]
+    )
+    return Program(domains, facts, variables, rules)
+
+
+def _terms_from_data(content: dict[str, Any]) -> list[Term]:
     terms: list[Term] = []
     for op, args, value in content["terms"]:
         if op == Op.NUMBER and isinstance(value, str):
             value = Fraction(*map(int, value.split("/")))
         ensure(min(args, default=0) >= 0, "a term has a negative argument")
         terms.append(Term(Op(op), tuple(terms[arg] for arg in args), _frozen(value)))
-    rules = tuple(
-        Rule(name, terms[body], weight, Span(file, line), text)
-        for name, body, weight, file, line, text in content["rules"]
-    )
-    return Program(domains, facts, variables, rules)
+    return terms
 
 
 def _frozen(value: Any) -> Any:

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kcompile_runtime.errors import ArtifactError, Span
+from kcompile_runtime import __version__
+from kcompile_runtime.errors import ArtifactError, Span, printable
 from kcompile_runtime.files import FilePath, as_path, write_atomically
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -26,6 +27,7 @@ def write_container(path: FilePath, kind: str, version: int, content: Any, array
     stored = {
         "format": f"kcompile {kind}",
         "version": version,
+        "writer": __version__,
         "content": text,
         "arrays": {name: torch.from_numpy(np.array(it, order="C")) for name, it in arrays.items()},
         "sha256": _checksum(text, arrays),
@@ -47,8 +49,11 @@ def read_container(path: FilePath, kind: str, newest_version: int) -> tuple[Any,
         raise ArtifactError(f"{cause} a kcompile {kind} file", place)
     version = stored.get("version")
     if isinstance(version, int) and version > newest_version:
+        writer = stored.get("writer")
+        origin = f", from kcompile {printable(writer[:40])}" if isinstance(writer, str) else ""
         raise ArtifactError(
-            f"the file has format {version}, and this kcompile reads up to {newest_version}",
+            f"the file has format {version}{origin}, "
+            f"and kcompile {__version__} reads up to {newest_version}",
             place,
             "upgrade kcompile, or make the file again with this version",
         )

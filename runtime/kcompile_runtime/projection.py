@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,7 @@ from kcompile_runtime.formulas.evaluator import sizes_of
 from kcompile_runtime.formulas.spaces import extreme
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind
+from kcompile_runtime.omissions import omission
 from kcompile_runtime.preparation import Preparable, preparation
 from kcompile_runtime.tensors import Given, Tensors, codes_of, require, result_dtype, widest
 
@@ -94,25 +94,22 @@ class _Projector(Preparable):
     def __init__(self, program: Program) -> None:
         self.equations = Equations(program)
         self.systems: dict[str, _System] = {}
-        conditional = listing(self.equations.conditional)
+        self.left_out = list(self.equations.left_out)
         if not self.equations.found:
             raise UnsupportedError(
                 "project needs a hard linear equation over real outputs that always has to hold"
-                + (f", unlike those of {conditional}" if conditional else ""),
+                + (f", and cannot honour {listing(self.left_out)}" if self.left_out else ""),
                 hint="NumericLoss covers inequalities, guards and soft rules",
             )
-        if conditional:
-            warnings.warn(
-                f"project leaves out the equations of {conditional}, which depend on a guard or "
-                "a discrete output. NumericLoss covers them.",
-                stacklevel=7,
-            )
 
 
-def project(rules: Rules, x: Tensors, given: Given = None) -> Tensors:
+def project(rules: Rules, x: Tensors, given: Given = None, partial: bool = False) -> Tensors:
     """`x`, with its reals moved by the least Euclidean distance. Other outputs stay as they are."""
     _find_equations(rules)
     projector = _projectors[id(rules)]
+    if projector.left_out and not partial:
+        reason = "it meets only linear equations over real outputs that always have to hold"
+        raise omission("project", projector.left_out, reason, "a loss can penalise the rest")
     equations = projector.equations
     batch = rules.layout.predictions(x)
     dtype = result_dtype(*batch.tensors.values())

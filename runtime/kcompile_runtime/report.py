@@ -166,7 +166,7 @@ def _judge(rules: Rules, hard_only: bool) -> Judge:
     if hard_only not in known:
         numbered = enumerate(rules.program.rules)
         indices = [at for at, rule in numbered if rule.weight is None or not hard_only]
-        known[hard_only] = Judge(rules.program, indices)
+        known[hard_only] = Judge(rules.compiled, indices)
     return known[hard_only]
 
 

@@ -21,6 +21,7 @@ from kcompile_runtime.errors import (
     check_choice,
     check_count,
     check_number,
+    listing,
 )
 from kcompile_runtime.files import FOREIGN_SUFFIXES, TEXT_SUFFIXES, FilePath, as_path
 from kcompile_runtime.ir.compiled import Compiled
@@ -30,6 +31,7 @@ from kcompile_runtime.kernels.evaluator import KERNELS, evaluator_of, runs_of
 from kcompile_runtime.kernels.interface import Outcome, Task
 from kcompile_runtime.kernels.operators import Call
 from kcompile_runtime.kernels.steps import row_values
+from kcompile_runtime.omissions import circuit_omission
 from kcompile_runtime.preparation import Preparable
 from kcompile_runtime.replacing import check_replaceable
 from kcompile_runtime.scores import Columns, Scores
@@ -46,6 +48,7 @@ class Rules(Checkpointed, Preparable):
 
     `x` is one tensor `[..., columns]` or a dict with a tensor for each output. It holds logits,
     unless `inputs` is "probs" or "log_probs". `given` is a dict of the observed variables.
+    A query that cannot honour some rules raises `UnsupportedError`, unless `partial` is true.
     """
 
     is_shared = True
@@ -62,6 +65,7 @@ class Rules(Checkpointed, Preparable):
         self.kernel = kernel
         self.exact = compiled.exact
         self.edges = compiled.edges
+        self._is_whole = not compiled.left_out
         self.has_indicators = bool(len(compiled.indicator_rules))
         rules = self.program.rules
         soft = [at for at, rule in enumerate(rules) if rule.weight is not None]
@@ -72,10 +76,11 @@ class Rules(Checkpointed, Preparable):
         self.register_parameter("learned_weights", None)
         self.evaluators = [evaluator_of(it, runs_of(compiled)) for it in compiled.circuits]
         if self.evaluators:
-            self.matrix = Columns(self.program, self.layout)
+            self.matrix = Columns(self.program, self.layout, compiled.conditions)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._is_whole = not self.compiled.left_out  # Before 0.3.0, it was not pickled.
         if not self._written_weights.is_floating_point():  # 0.1.0 pickled their bits as integers.
             self.keep(_written_weights=self._written_weights.view(torch.float64))
 
@@ -143,37 +148,50 @@ class Rules(Checkpointed, Preparable):
         )
         write_artifact(replace(self.compiled, program=replace(self.program, rules=rules)), path)
 
-    def model_count(self) -> int:
+    def model_count(self, *, partial: bool = False) -> int:
         """How many assignments to the discrete outputs and givens obey the hard rules."""
-        self.require_circuit("model_count")
-        return self.compiled.circuits[0].model_count()
+        self.require_circuit("model_count", partial=True)
+        if not partial and (uncounted := self.program.hard_rules_over_reals()):
+            raise UnsupportedError(
+                f"model_count cannot honour {listing(uncounted)}: reals cannot be counted",
+                uncounted[0].span,
+                "pass partial=True to count each comparison of givens as one more bool, "
+                "and to leave out the other rules over reals",
+            )
+        return self.compiled.model_count()
 
-    def log_prob(self, x: Tensors, given: Given = None, *, inputs: str = "logits") -> Tensor:
+    def log_prob(
+        self, x: Tensors, given: Given = None, *, inputs: str = "logits", partial: bool = False
+    ) -> Tensor:
         """log P(the rules hold) for each row; with soft rules, the log of the expected weight."""
-        self.require_circuit("log_prob")
+        self.require_circuit("log_prob", partial=partial)
         scores = self.read(x, given, inputs)
         return scores.in_shape(self.log_weight(scores.matrix, inputs, Outcome(scores.matrix.dtype)))
 
-    def marginals(self, x: Form, given: Given = None, *, inputs: str = "logits") -> Form:
+    def marginals(
+        self, x: Form, given: Given = None, *, inputs: str = "logits", partial: bool = False
+    ) -> Form:
         """Each column's probability given the rules, in the form of `x`. Differentiable."""
-        self.require_circuit("marginals")
+        self.require_circuit("marginals", partial=partial)
         scores = self.read(x, given, inputs)
         flat = self.matrix.for_user(self._marginals(scores, inputs), scores)
         return cast(Form, self.layout.scores_like(flat, x))
 
-    def entropy(self, x: Tensors, given: Given = None, *, inputs: str = "logits") -> Tensor:
+    def entropy(
+        self, x: Tensors, given: Given = None, *, inputs: str = "logits", partial: bool = False
+    ) -> Tensor:
         """The entropy, in nats, of each row's distribution given the rules. Differentiable."""
-        self.require_circuit("entropy")
+        self.require_circuit("entropy", partial=partial)
         scores = self.read(x, given, inputs)
         outcome = Outcome(scores.matrix.dtype)
         values = row_values(self.call(inputs), Task.ENTROPY, scores.matrix, outcome=outcome)
         return scores.in_shape(values)
 
     def expected_violations(
-        self, x: Tensors, given: Given = None, *, inputs: str = "logits"
+        self, x: Tensors, given: Given = None, *, inputs: str = "logits", partial: bool = False
     ) -> Tensor:
         """`[..., soft rules]`: how many of each rule's instances are expected to be broken."""
-        self.require_circuit("expected_violations")
+        self.require_circuit("expected_violations", partial=partial)
         scores = self.read(x, given, inputs)
         first = self.matrix.count + self.matrix.given_count
         broken = 1 - self._marginals(scores, inputs)[:, first:]
@@ -182,13 +200,19 @@ class Rules(Checkpointed, Preparable):
         return totals.reshape(*scores.shape, len(self.weights))
 
     def predict(
-        self, x: Form, given: Given = None, *, inputs: str = "logits", timeout: float = 60.0
+        self,
+        x: Form,
+        given: Given = None,
+        *,
+        inputs: str = "logits",
+        timeout: float = 60.0,
+        partial: bool = False,
     ) -> Form:
         """The most probable valid assignment, in the form of `x`.
 
         Split rules need a solver, which gets `timeout` seconds for each row.
         """
-        self.require_circuit("predict", exact=False)
+        self.require_circuit("predict", exact=False, partial=partial)
         scores = self.read(x, given, inputs)
         logits = self.matrix.as_logits(scores.matrix, inputs)
         if self.exact:
@@ -207,9 +231,10 @@ class Rules(Checkpointed, Preparable):
         generator: torch.Generator | None = None,
         *,
         inputs: str = "logits",
+        partial: bool = False,
     ) -> Form:
         """`n` independent, exact samples given the rules: `[n, ...]`, in the form of `x`."""
-        self.require_circuit("sample")
+        self.require_circuit("sample", partial=partial)
         n = check_count("n", n, least=0)
         if generator is not None and not isinstance(generator, torch.Generator):
             raise InputError(f"generator must be a torch.Generator, not {type(generator).__name__}")
@@ -232,11 +257,11 @@ class Rules(Checkpointed, Preparable):
 
         return report(self, x, given, inputs)
 
-    def project(self, x: Form, given: Given = None) -> Form:
+    def project(self, x: Form, given: Given = None, *, partial: bool = False) -> Form:
         """The nearest real outputs that meet the linear equations. Differentiable."""
         from kcompile_runtime.projection import project
 
-        return cast(Form, project(self, x, given))
+        return cast(Form, project(self, x, given, partial))
 
     def graph(self, fact: str) -> Any:
         """A fact as a torch-geometric graph."""
@@ -244,8 +269,8 @@ class Rules(Checkpointed, Preparable):
 
         return fact_graph(self, fact)
 
-    def require_circuit(self, user: str, exact: bool = True) -> None:
-        """Refuse `user`, a query or a loss, if the circuit that it needs is missing."""
+    def require_circuit(self, user: str, exact: bool = True, partial: bool = False) -> None:
+        """Refuse `user`, a query or a loss, if the circuit is missing or lacks some rules."""
         if not self.evaluators:
             if not self.program.sized:
                 hint = "give every domain its values, or use FuzzyLoss"
@@ -259,6 +284,8 @@ class Rules(Checkpointed, Preparable):
                 f"{user} needs one exact circuit, and these rules were split",
                 hint="compile without --split; SemanticLoss and predict work on split rules",
             )
+        if not (partial or self._is_whole):
+            raise circuit_omission(user, self.compiled)
 
     def read(self, x: Tensors, given: Given, inputs: str) -> Scores:
         weights = self._weight_of_each_indicator() if self.has_indicators else None

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kcompile_runtime.ir.clauses import STRUCTURAL, Clauses
 from kcompile_runtime.ir.compiled import Compiled
-from kcompile_runtime.ir.symbols import Ints, Kind, Role
+from kcompile_runtime.ir.symbols import Ints, Kind
 
 _CONFLICTS_PER_CHECK = 2000
 _CLAUSES_PER_CHECK = 10_000
@@ -46,8 +46,7 @@ class Columns:
     """Translates between the positions of the circuits' variables and SAT literals."""
 
     def __init__(self, compiled: Compiled) -> None:
-        program, self.sizes = compiled.program, compiled.sizes
-        variables = program.discrete(Role.OUTPUT) + program.discrete(Role.GIVEN)
+        variables, self.sizes = compiled.variables, compiled.sizes
         is_choice = np.array([*(variable.kind is Kind.CHOICE for variable in variables), False])
         counts = [*(variable.elements for variable in variables), len(compiled.indicator_rules)]
         self.one_hot = is_choice.repeat(counts)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from kcompile_runtime.constants import WithConstants
 from kcompile_runtime.errors import InputError, check_choice
+from kcompile_runtime.ir.conditions import Condition
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind, Role, Variable
 from kcompile_runtime.tensors import (
@@ -24,6 +26,9 @@ from kcompile_runtime.tensors import (
     check_scores,
     result_dtype,
 )
+
+if TYPE_CHECKING:
+    from kcompile_runtime.formulas.truths import Truths
 
 
 class Scores(NamedTuple):
@@ -51,8 +56,11 @@ class Columns(WithConstants):
     values: Tensor
     """The position of the value that it scores."""
     is_bool: Tensor
+    truths: Truths | None = None
 
-    def __init__(self, program: Program, layout: Layout) -> None:
+    def __init__(
+        self, program: Program, layout: Layout, conditions: Sequence[Condition] = ()
+    ) -> None:
         super().__init__()
         self.layout = layout
         self.givens = program.discrete(Role.GIVEN)
@@ -72,7 +80,16 @@ class Columns(WithConstants):
             is_bool=is_bool,
         )
         self.count = len(places)
-        self.given_count = sum(it.elements for it in self.givens)
+        if conditions:
+            from kcompile_runtime.formulas.truths import Truths
+
+            self.truths = Truths(program, conditions)
+        self.given_count = sum(variable.elements for variable in self.observed)
+
+    @property
+    def observed(self) -> list[Variable]:
+        """The discrete givens, and then the comparisons of real ones."""
+        return self.givens + self.truths.variables if self.truths else self.givens
 
     def read(self, x: Tensors, given: Given, inputs: str, weights: Tensor | None) -> Scores:
         """Check a call's arguments. `weights` has an entry for each indicator."""
@@ -92,10 +109,12 @@ class Columns(WithConstants):
         if len(shape) != 1:
             flat = flat.reshape(prod(shape), layout.width)
         parts = [self._discrete(flat)]
-        if self.givens or given is not None:
+        if self.givens or self.truths or given is not None:
             batch = Batch(shape, flat.device)
             layout.add_givens(batch, given, self.givens)
-            parts += [_as_matrix(batch, it).to(flat.dtype) for it in self.givens]
+            if self.truths:
+                self.truths.add_to(batch, layout, given)
+            parts += [_as_matrix(batch, it).to(flat.dtype) for it in self.observed]
         if weights is not None:
             parts.append(weights.to(flat).expand(flat.shape[0], -1))
         return Scores(parts[0] if len(parts) == 1 else torch.cat(parts, 1), shape, flat)

@@ -28,6 +28,7 @@ with instrumented():
     import kcompile_runtime.embeddings.storage  # noqa: F401
 
 import kcompile
+from kcompile_runtime.artifact import FORMAT_VERSION
 from kcompile_runtime.container import read_container, write_container
 from kcompile_runtime.kernels.interface import Task
 from kcompile_runtime.kernels.operators import Call, run
@@ -53,7 +54,8 @@ def write_edited(path, good, kind, data):
             content[data.ConsumeIntInRange(0, len(content) - 1)] = data.ConsumeUInt(1)
         path.write_bytes(content)
         return
-    content, arrays = read_container(good, kind, 1)
+    version = FORMAT_VERSION if kind == "circuit" else 1
+    content, arrays = read_container(good, kind, version)
     spots = list(places(content))
     while data.remaining_bytes():
         if data.ConsumeBool():
@@ -70,7 +72,7 @@ def write_edited(path, good, kind, data):
             flat = array.ravel()
             array = data.PickValueInList([flat[1:], flat[:, None], flat / 2, np.array(3)])
         arrays[name] = array
-    write_container(path, kind, 1, content, arrays)
+    write_container(path, kind, version, content, arrays)
 
 
 def use_circuit(path):

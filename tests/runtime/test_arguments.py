@@ -154,11 +154,11 @@ def test_predict_names_a_row_without_an_answer(rules):
 
 def test_numeric_rules_are_not_dropped_silently():
     mixed = kcompile.compile_text("output v: real\noutput a: bool\nrule: a\nrule slow: v <= 1")
-    with pytest.warns(UserWarning, match="leaves out 'slow'"):
+    with pytest.raises(kcompile.UnsupportedError, match="cannot honour 'slow'"):
         kcompile.SemanticLoss(mixed)
     x = torch.tensor([7.0, 0.0])
     assert_close(kcompile.SemanticLoss(mixed, partial=True)(x), torch.tensor(2.0).log())
-    assert mixed.predict(x).tolist() == [7, 1]
+    assert mixed.predict(x, partial=True).tolist() == [7, 1]
 
 
 def test_exact_queries_need_a_circuit():

@@ -43,7 +43,7 @@ def test_the_bytes_depend_on_neither_the_process_nor_the_folder(saved, tmp_path)
     command = [sys.executable, "-m", "kcompile", "format_1.kr", "-o", "other.pt", "--quiet"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONHASHSEED": "7"}, check=True)
     assert (tmp_path / "other.pt").read_bytes() == saved.read_bytes()
-    assert torch.load(saved, weights_only=True)["version"] == 1
+    assert torch.load(saved, weights_only=True)["version"] == 2
 
 
 @settings(max_examples=150)
@@ -78,9 +78,9 @@ def test_damage_is_refused_or_harmless(saved, place, flip):
     ],
 )
 def test_a_right_checksum_does_not_excuse_a_wrong_structure(saved, tmp_path, name, change):
-    content, arrays = read_container(saved, "circuit", 1)
+    content, arrays = read_container(saved, "circuit", 2)
     write_container(
-        tmp_path / "x.pt", "circuit", 1, content, {**arrays, name: change(arrays[name])}
+        tmp_path / "x.pt", "circuit", 2, content, {**arrays, name: change(arrays[name])}
     )
     with pytest.raises(kcompile.ArtifactError, match="damaged"):
         kcompile.load(tmp_path / "x.pt")
@@ -98,7 +98,10 @@ def test_other_files_are_named_for_what_they_are(tmp_path):
     path = tmp_path / "x.pt"
     for write, message in (
         (lambda: None, "cannot read"),
-        (lambda: write_container(path, "circuit", 2, {}, {}), "format 2.*\n.*upgrade"),
+        (
+            lambda: write_container(path, "circuit", 3, {}, {}),
+            "format 3, from kcompile 0.*\n.*upgrade",
+        ),
         (lambda: write_container(path, "embedder", 1, {}, {}), "embedder file, not"),
         (lambda: torch.save({"weight": torch.ones(1)}, path), "not a kcompile circuit"),
         (lambda: torch.save(Touches(tmp_path / "ran"), path), "not a kcompile circuit"),

@@ -16,7 +16,6 @@ output flag: bool
 given row[R], column[3]: real
 rule rows: forall r in R: sum(cell[r, :]) == row[r]
 rule columns: forall c in 0..2: sum(cell[r, c] for r in R) / 2 == column[c] / 2
-rule low: forall r in R: cell[r, 0] <= 1000
 """
 
 
@@ -63,9 +62,10 @@ def test_what_it_cannot_meet_is_named():
     header = "output a, b: real\ngiven on: bool\nrule guarded: on -> a == 1\n"
     with pytest.raises(kcompile.UnsupportedError, match="'guarded'"):
         kcompile.compile_text(header).project(torch.zeros(2))
-    with pytest.warns(UserWarning, match="'guarded'"):
-        moved = kcompile.compile_text(header + "rule: b == 2").project(torch.zeros(2))
-    assert moved.tolist() == [0, 2]
+    rules = kcompile.compile_text(header + "rule: b == 2\nrule low: b == 2 and b >= 0")
+    with pytest.raises(kcompile.UnsupportedError, match=r"'guarded'.*'low'"):
+        rules.project(torch.zeros(2))
+    assert rules.project(torch.zeros(2), partial=True).tolist() == [0, 2]
     chain = "output a[3000]: real\nrule: forall i in 1..2999: a[i] == a[i - 1]"
     with pytest.raises(kcompile.LimitError, match="3,000 outputs"):
         kcompile.compile_text(chain).project(torch.zeros(3000))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kcompile.budget import Budget
+from kcompile.checking.linear import Arithmetic, with_inequalities
 from kcompile.checking.questions import Questions
 from kcompile.cnf.conditions import SPREAD_WHEN_CHECKING
 from kcompile.cnf.encode import Encoding, encode
@@ -33,7 +34,10 @@ class Futile(NamedTuple):
 
 @dataclass
 class Findings:
-    """`satisfiable` is None if the rules cannot be ground. `unfinished` has what the budget cut."""
+    """`satisfiable` is None if the rules cannot be ground, or if a hard one is `unchecked`.
+
+    `unfinished` has what the budget cut.
+    """
 
     satisfiable: bool | None = None
     conflict: list[Rule] = field(default_factory=list)
@@ -42,6 +46,7 @@ class Findings:
     redundant: dict[Rule, list[Rule]] = field(default_factory=dict)
     futile: list[Futile] = field(default_factory=list)
     all_false: bool = False
+    unchecked: list[Rule] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
 
 
@@ -49,17 +54,22 @@ def examine(program: Program, budget: Budget) -> Findings:
     """Raises `LimitError` only if the budget ends before it is known whether the rules conflict."""
     if not program.sized:
         return Findings(unmentioned=_unmentioned(program, None))
-    encoding = encode(program, budget)
+    logic, conditions = with_inequalities(program, budget)
+    encoding = encode(logic, budget)
+    compiled = Compiled(program, (), encoding.indicator_rules, None, conditions)
     clauses = to_clauses(encoding, budget, SPREAD_WHEN_CHECKING)
     budget.stage = "looking for a conflict"
-    questions = Questions(clauses, budget)
+    questions = Questions(clauses, budget, Arithmetic(compiled, budget) if conditions else None)
     try:
         conflict = [program.rules[index] for index in questions.conflict()]
     except LimitError as error:
         raise LimitError(error.cause, error.span, "raise --timeout or --max-memory") from None
     findings = Findings(not conflict, conflict, unmentioned=_unmentioned(program, encoding))
     if not conflict:
-        _reason(Compiled(program, (), encoding.indicator_rules), questions, findings, budget)
+        findings.unchecked = compiled.left_out
+        if any(rule.weight is None for rule in findings.unchecked):
+            findings.satisfiable = None
+        _reason(compiled, questions, findings, budget)
     return findings
 
 
@@ -81,10 +91,11 @@ def _unmentioned(program: Program, encoding: Encoding | None) -> list[str]:
 
 def _reason(compiled: Compiled, questions: Questions, findings: Findings, budget: Budget) -> None:
     program, columns = compiled.program, Columns(compiled)
-    questions.watch(columns.of_leaves)
+    leaves = np.delete(columns.of_leaves, _leaves_of_conditions(compiled))
+    questions.watch(leaves)
     # Of two rules that say the same, the later is the one to go.
     work = {
-        "values that never occur": (questions.can_occur, columns.of_leaves.tolist()),
+        "values that never occur": (questions.can_occur, leaves.tolist()),
         "redundant rules": (questions.is_needed, questions.rules[::-1]),
     }
     findings.unfinished = ["the all-false prediction", *work]
@@ -100,13 +111,19 @@ def _reason(compiled: Compiled, questions: Questions, findings: Findings, budget
                 del findings.unfinished[0]
     except LimitError:
         pass
-    _add_impossible(compiled, np.isin(columns.of_leaves, questions.impossible).tolist(), findings)
+    _add_impossible(compiled, np.isin(leaves, questions.impossible).tolist(), findings)
     with_clauses = set(questions.rules)
+    unchecked = set(findings.unchecked)
     for index, rule in enumerate(program.rules):
         if index in questions.redundant:
             findings.redundant[rule] = [program.rules[it] for it in questions.redundant[index]]
-        elif index not in with_clauses and rule.weight is None and not program.is_numeric(rule):
+        elif index not in with_clauses and rule.weight is None and rule not in unchecked:
             findings.redundant[rule] = []
+
+
+def _leaves_of_conditions(compiled: Compiled) -> slice:
+    stop = int(compiled.sizes.sum()) - 2 * len(compiled.indicator_rules)
+    return slice(stop - 2 * sum(len(condition.codes) for condition in compiled.conditions), stop)
 
 
 def _all_false_suffices(compiled: Compiled, columns: Columns, questions: Questions) -> bool:
@@ -116,7 +133,7 @@ def _all_false_suffices(compiled: Compiled, columns: Columns, questions: Questio
     bools = columns.literals(np.where(columns.one_hot[:outputs], -1, 0))
     soft = len(compiled.indicator_rules)
     held = columns.literals(np.repeat([-1, 1], [len(columns.sizes) - soft, soft]))
-    if not bools or not (questions.rules or held) or any(map(program.is_numeric, program.rules)):
+    if not bools or not (questions.rules or held) or compiled.left_out:
         return False
     if len(bools) + soft == len(columns.sizes):
         return questions.solve(questions.rules, bools + held)
@@ -124,7 +141,7 @@ def _all_false_suffices(compiled: Compiled, columns: Columns, questions: Questio
 
 
 def _add_impossible(compiled: Compiled, flags: list[bool], findings: Findings) -> None:
-    """`flags` says of each leaf whether it never occurs."""
+    """`flags` says of each leaf, but those of conditions, whether it never occurs."""
     program, never = compiled.program, iter(flags)
     for variable in program.discrete(Role.OUTPUT) + program.discrete(Role.GIVEN):
         values = (variable.domain and variable.domain.values) or (False, True)
@@ -135,7 +152,7 @@ def _add_impossible(compiled: Compiled, flags: list[bool], findings: Findings) -
     for rule in compiled.indicator_rules.tolist():
         instances[rule].append((next(never), next(never)))
     for index, rule in enumerate(program.rules):
-        if rule.weight is not None and not program.is_numeric(rule):
+        if rule.weight is not None and rule not in findings.unchecked:
             held, broken = (sum(pair[side] for pair in instances[index]) for side in (0, 1))
             if broken or held == len(instances[index]):
                 findings.futile.append(Futile(rule, len(instances[index]), broken, held))

@@ -23,6 +23,7 @@ from kcompile.frontend.ground_formulas import (
 from kcompile.frontend.ground_sums import mask_of
 from kcompile.memory import room_to_build
 from kcompile_runtime.errors import InputError, UnsupportedError, did_you_mean, listing
+from kcompile_runtime.ir.conditions import with_known_conditions
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Domain, Fact, Variable
 from kcompile_runtime.ir.terms import Op
@@ -43,15 +44,17 @@ def ground_instances(program: Program, name: str, budget: Budget) -> list[Instan
         hint = did_you_mean(name, names) or f"the rules are {listing(names)}"
         raise InputError(f"there is no rule '{name}'", hint=hint)
     rule = program.rules[names.index(name)]
+    alone = Program(program.domains, program.facts, program.variables, (rule,))
+    program, _ = with_known_conditions(alone, budget.ground_size, budget.check)
+    rule = program.rules[0]
     if program.is_numeric(rule) or not program.sized:
         raise UnsupportedError(
-            "only a rule without reals, in a file whose domains have sizes, can be ground",
+            "a rule can be ground only if every domain has a size, "
+            "and its reals all stand in comparisons of givens",
             rule.span,
         )
     with room_to_build():
-        grounder = Grounder(
-            Program(program.domains, program.facts, program.variables, (rule,)), budget
-        )
+        grounder = Grounder(program, budget)
         formulas, printer = grounder.instances(0), _Printer(grounder)
         scope = grounder.frames.outermost(rule)[1].scope
         columns = {bound: scope.spread(codes).tolist() for bound, codes in scope.codes.items()}

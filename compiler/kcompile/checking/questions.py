@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from kcompile.budget import Budget
+from kcompile.checking.linear import Arithmetic
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.symbols import Ints
 from kcompile_runtime.sat import RuleSolver, Undecided, holding, truths_of
@@ -19,8 +20,11 @@ _PATIENCE = 10
 class Questions(RuleSolver):
     """`impossible` and `redundant` grow as answers come in, so they outlive a spent budget."""
 
-    def __init__(self, clauses: Clauses, budget: Budget) -> None:
+    def __init__(self, clauses: Clauses, budget: Budget, arithmetic: Arithmetic | None) -> None:
         super().__init__(clauses, budget.check)
+        self._arithmetic = arithmetic
+        if arithmetic:
+            self.solver.append_formula(arithmetic.axioms)
         self.impossible: list[int] = []
         """Literals that no model has."""
         self.redundant: dict[int, list[int]] = {}
@@ -33,6 +37,19 @@ class Questions(RuleSolver):
         for clause, owner in zip(clauses.as_lists(), clauses.owners.tolist(), strict=True):
             self._clauses[owner].append(clause)
         self._in_force = dict.fromkeys(self.rules)
+
+    def solve(self, rules: Iterable[int], literals: Sequence[int] = ()) -> bool:
+        """A model counts only if some reals fit its inequalities."""
+        if not self._arithmetic:
+            return super().solve(rules, literals)
+        rules = list(rules)
+        while True:
+            self.solver.set_phases(self._arithmetic.phases())
+            if not super().solve(rules, literals):
+                return False
+            if not (clause := self._arithmetic.refutation(self.solver.get_model())):
+                return True
+            self.solver.add_clause(clause)
 
     def ask(
         self, question: Callable[[int], None], subjects: Sequence[int], patient: bool

@@ -37,10 +37,11 @@ def report_lines(file: str, program: Program, findings: Findings, most: int | No
 
 def _notes(program: Program, findings: Findings) -> list[str]:
     notes = [_ALL_FALSE] * findings.all_false
-    if findings.satisfiable is None:
+    if not program.sized:
         notes.append("a domain has no size, so what the rules imply was not checked")
-    elif numeric := [rule for rule in program.rules if program.is_numeric(rule)]:
-        notes.append(f"rules over reals were left out of the reasoning: {listing(numeric, 3)}")
+    elif findings.unchecked:
+        rules = listing(findings.unchecked, 3)
+        notes.append(f"these rules over reals were not checked, and may conflict: {rules}")
     if findings.unfinished:
         topics = listing(findings.unfinished)
         notes.append(f"the budget ran out before these checks ended: {topics}; raise --timeout")
@@ -82,6 +83,7 @@ def as_dict(findings: Findings) -> dict[str, Any]:
         ],
         "decided_soft_rules": [{**it._asdict(), **_place(it.rule)} for it in findings.futile],
         "all_false": findings.all_false,
+        "unchecked": list(map(_place, findings.unchecked)),
         "unfinished": findings.unfinished,
     }
 

@@ -78,6 +78,7 @@ def _read_rules(arguments: Namespace, budget: Budget) -> Compiled:
     from kcompile.pipeline import compile_file
     from kcompile_runtime.artifact import read_artifact
     from kcompile_runtime.formulas.judge import Judge
+    from kcompile_runtime.ir.conditions import with_known_conditions
 
     path: Path = arguments.file
     if path.suffix.lower() == ".pt":
@@ -95,10 +96,14 @@ def _read_rules(arguments: Namespace, budget: Budget) -> Compiled:
         unsized = [name for name, domain in program.domains.items() if domain.size is None]
         cause = f"a table's columns cannot tell the size of the domain {listing(unsized)}"
         raise UnsupportedError(cause, Span(str(path)), "give it its values")
-    if compiled.circuits or not Judge(program, range(len(program.rules))).groups:
+    if compiled.circuits:
+        return compiled
+    logic, conditions = with_known_conditions(program, check=budget.check)
+    compiled = replace(compiled, conditions=conditions)
+    if not Judge(compiled, range(len(program.rules))).groups:
         return compiled
     budget.rules = program.rules
-    encoding = encode(program, budget)
+    encoding = encode(logic, budget)
     clauses = to_clauses(encoding, budget)
     return replace(compiled, indicator_rules=encoding.indicator_rules, clauses=clauses)
 

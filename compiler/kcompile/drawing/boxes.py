@@ -12,7 +12,7 @@ import numpy as np
 from kcompile_runtime.errors import listing
 from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.compiled import Compiled
-from kcompile_runtime.ir.symbols import Domain, Ints, Role
+from kcompile_runtime.ir.symbols import Domain, Ints
 
 _MOST_LINES = 20
 _FEWEST_CHILDREN = 4
@@ -40,7 +40,7 @@ class Names:
         program = compiled.program
         self.variables: list[str] = []
         self._domains: list[Domain | None] = []
-        for variable in program.discrete(Role.OUTPUT) + program.discrete(Role.GIVEN):
+        for variable in compiled.variables:
             self.variables += variable.element_names()
             self._domains += [variable.domain] * variable.elements
         rules = compiled.indicator_rules.tolist()

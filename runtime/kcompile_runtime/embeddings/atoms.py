@@ -65,7 +65,7 @@ class Atoms(WithConstants):
         outputs = compiled.program.discrete(Role.OUTPUT)
         if not sum(it.elements for it in outputs):
             raise UnsupportedError("an embedding needs a bool or choice output")
-        variables = [*outputs, *compiled.program.discrete(Role.GIVEN)]
+        variables = compiled.variables
         self.names = tuple(name for it in variables for name in it.column_names())
         self._runs = [it for it in runs_of(compiled) if it.source in (Source.BOOL, Source.CHOICE)]
         elements = [it.elements for it in variables]
@@ -111,7 +111,7 @@ class Models:
 
     def __init__(self, compiled: Compiled) -> None:
         program, self._indicators = compiled.program, len(compiled.indicator_rules)
-        variables = [*program.discrete(Role.OUTPUT), *program.discrete(Role.GIVEN)]
+        variables = compiled.variables
         instances = Domain("soft rules", range(self._indicators))
         variables.append(Variable("soft rules", Role.OUTPUT, Kind.BOOL, (instances,)))
         outputs = {it.name: replace(it, role=Role.OUTPUT) for it in variables}

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from scipy.sparse import coo_array, csr_array
 
 from kcompile_runtime.formulas.blocks import shape_of
-from kcompile_runtime.formulas.reals import LINEAR, as_floats, scaled
+from kcompile_runtime.formulas.entries import linear_entries
+from kcompile_runtime.formulas.reals import LINEAR
 from kcompile_runtime.ir.program import Program, Rule
-from kcompile_runtime.ir.static import Scope, bind, evaluate
-from kcompile_runtime.ir.symbols import Ints, Kind, Role
+from kcompile_runtime.ir.static import Scope, bind
+from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.ir.terms import Op, Term, walk
-
-Entries = tuple[Ints, Any, Any]
-"""For each entry of a matrix: its instance, its column and its coefficient."""
 
 
 class Equations:
-    """The equations that always have to hold, and the rules with one that does so only at times.
+    """The equations that always have to hold, and the hard rules that say something else.
 
     The columns are the elements of the `outputs`, then of the `givens`, and last the number 1.
     """
@@ -31,9 +29,9 @@ class Equations:
         self.outputs = [it for it in program.with_role(Role.OUTPUT) if it.kind is Kind.REAL]
         self._unknowns = {variable.name for variable in self.outputs}
         self.found: list[tuple[Rule, tuple[Term, ...], Term]] = []
-        self.conditional: list[Rule] = []
+        self.left_out: dict[Rule, None] = {}
         for rule in program.rules:
-            if rule.weight is None and not self._unknowns.isdisjoint(rule.variables):
+            if rule.weight is None:
                 self._collect(rule, (), rule.body)
         terms = list(walk(term for _, binders, it in self.found for term in (*binders, it)))
         names = {term.value for term in terms if term.op is Op.VARIABLE}
@@ -51,7 +49,7 @@ class Equations:
         for _, binders, equation in self.found:
             scope, _ = bind(binders, top)
             for side, sign in zip(equation.args, (1, -1), strict=True):
-                entries = _entries(side, scope, columns, starts[-1])
+                entries = linear_entries(side, scope, columns, starts[-1])
                 parts += [(at + rows, column, sign * value) for at, column, value in entries]
             rows += scope.shape[0]
         at, column, value = (np.concatenate(part) for part in zip(*parts, strict=True))
@@ -69,8 +67,8 @@ class Equations:
             self._collect(rule, (*binders, Term(Op.WHERE, term.args[:1])), term.args[1])
         elif self._is_equation(term) and all(map(self._is_linear, term.args)):
             self.found.append((rule, binders, term))
-        elif any(map(self._is_equation, walk([term]))) and rule not in self.conditional:
-            self.conditional.append(rule)
+        elif not (term.op is Op.TRUTH and term.value):
+            self.left_out[rule] = None
 
     def _is_equation(self, term: Term) -> bool:
         return term.op is Op.EQUAL and any(
@@ -83,27 +81,3 @@ class Equations:
             return given or term.value in self._unknowns
         linear = term.op in LINEAR or term.op is Op.EACH
         return term.static or (linear and all(map(self._is_linear, term.args)))
-
-
-def _entries(term: Term, scope: Scope, columns: Mapping[str, int], one: int) -> Iterator[Entries]:
-    instances = np.arange(scope.shape[0])
-    if term.static:
-        yield instances, scope.spread(one), scope.spread(as_floats(term, scope))
-    elif term.op is Op.VARIABLE:
-        element: Any = 0
-        shape = shape_of(scope.program.variables[term.value], scope.sizes)
-        for index, length in zip(term.args, shape, strict=True):
-            element = element * length + evaluate(index, scope)
-        yield instances, scope.spread(columns[term.value] + element), scope.spread(1.0)
-    elif term.op is Op.EACH:
-        inner, parents = bind(term.args[:-1], scope)
-        for at, column, value in _entries(term.args[-1], inner, columns, one):
-            yield parents[at], column, value
-    elif term.op is Op.ADD or term.op is Op.SUM:
-        for arg in term.args:
-            yield from _entries(arg, scope, columns, one)
-    else:
-        varying, factor = scaled(term)
-        factors = scope.spread(as_floats(factor, scope))
-        for at, column, value in _entries(varying, scope, columns, one):
-            yield at, column, value * factors[at]

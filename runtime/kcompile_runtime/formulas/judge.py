@@ -16,6 +16,8 @@ from kcompile_runtime.formulas.crisp import EXACT_IN_SINGLE, CrispLowering, TooL
 from kcompile_runtime.formulas.evaluator import Evaluator
 from kcompile_runtime.formulas.lowering import needs_search
 from kcompile_runtime.formulas.reading import Call
+from kcompile_runtime.formulas.truths import Truths
+from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.tensors import Batch, Given, widest
@@ -30,7 +32,8 @@ class Judge:
     A group is one rule, or the rules that share hidden variables, which hold or fail together.
     """
 
-    def __init__(self, program: Program, indices: Sequence[int]) -> None:
+    def __init__(self, compiled: Compiled, indices: Sequence[int]) -> None:
+        program = compiled.program
         self.indices = list(indices)
         searched = {at for at in indices if needs_search(program, program.rules[at])}
         try:
@@ -42,13 +45,17 @@ class Judge:
             self.evaluator = _evaluator(program, indices, searched)
         self.groups = _linked(program, sorted(searched))
         self.numeric = any(program.is_numeric(program.rules[at]) for at in self.evaluator.indices)
-        numeric = [program.rules[at] for at in searched if program.is_numeric(program.rules[at])]
-        if numeric:
+        conditions = compiled.conditions if searched else ()
+        self._truths = Truths(program, conditions) if conditions else None
+        needed = {program.rules[at] for at in searched}
+        if numeric := [rule for rule in compiled.left_out if rule in needed]:
             cause = f"cannot judge {listing(numeric)}: it mixes reals with what needs a search"
             raise UnsupportedError(cause, numeric[0].span)
 
     def add_givens(self, rules: Rules, batch: Batch, given: Given) -> None:
         self.evaluator.add_givens(rules.layout, batch, given)
+        if self._truths:
+            self._truths.add_to(batch, rules.layout, given)
         if self.groups:
             rules.layout.add_givens(batch, given, rules.program.discrete(Role.GIVEN))
 
@@ -118,7 +125,7 @@ def _linked(program: Program, indices: Sequence[int]) -> list[list[int]]:
 
 def _positions(rules: Rules, batch: Batch) -> Tensor:
     """The position of each of the circuit's outputs and givens: `[rows, elements]`."""
-    variables = rules.program.discrete(Role.OUTPUT) + rules.program.discrete(Role.GIVEN)
+    variables = rules.compiled.variables
     rows = Call(batch).rows
     return torch.cat([batch.rows(it).reshape(rows, it.elements) for it in variables], 1)
 
@@ -132,7 +139,8 @@ def _accepted(rules: Rules, batch: Batch, given: Given) -> Tensor:
             one_hot(values, output.width) if output.kind is Kind.CHOICE else values
         ).float()
     with torch.no_grad():
-        return (rules.log_prob(certain, given, inputs="probs") > -torch.inf).reshape(-1)
+        log_probs = rules.log_prob(certain, given, inputs="probs", partial=True)
+    return (log_probs > -torch.inf).reshape(-1)
 
 
 def _breaks(rules: Rules, group: list[int], positions: Tensor) -> Tensor:

@@ -221,8 +221,10 @@ class Builder:
         return self.reduce(Do.ADD, sums, (buckets, *axes[1:]), depth)
 
     def finish(self, roots: Sequence[Value]) -> Plan:
-        """The plan, with small stages of the same form merged."""
-        slots = np.array([self.store(root).offset for root in roots], np.int64)
+        """The plan, with small stages of the same form merged. A root may be a vector."""
+        stored = map(self.store, roots)
+        each = (root.index().tolist() if root.parts else [root.offset] for root in stored)
+        slots = np.array([slot for root in each for slot in root], np.int64)
         alike: dict[Any, list[Stage]] = {}
         for stage in self._stages:
             small = math.prod(stage.shape) <= _LARGEST_MERGED

@@ -8,8 +8,9 @@ import numpy as np
 
 from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.clauses import Clauses
-from kcompile_runtime.ir.program import Program
-from kcompile_runtime.ir.symbols import Ints, Role
+from kcompile_runtime.ir.conditions import Condition
+from kcompile_runtime.ir.program import Program, Rule
+from kcompile_runtime.ir.symbols import Ints, Role, Variable
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,15 +18,34 @@ class Compiled:
     """A program with its circuits: one if it is exact, several if split, or none.
 
     Every circuit has the same variables: the elements of the discrete outputs in column order,
-    those of the discrete givens, and then an *indicator* for each instance of a soft rule, true
-    exactly when the instance holds. `indicator_rules` has the index of each indicator's rule.
-    Hidden and auxiliary variables are projected out.
+    those of the discrete givens, the instances of the `conditions`, and then an *indicator* for
+    each instance of a soft rule, true exactly when the instance holds. `indicator_rules` has the
+    index of each indicator's rule. Hidden and auxiliary variables are projected out.
     """
 
     program: Program
     circuits: tuple[Circuit, ...] = ()
     indicator_rules: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     clauses: Clauses | None = None
+    conditions: tuple[Condition, ...] = ()
+
+    @property
+    def observed(self) -> list[Variable]:
+        """The circuits' variables that each row knows: discrete givens, and then conditions."""
+        return self.program.discrete(Role.GIVEN) + [each.variable for each in self.conditions]
+
+    @property
+    def variables(self) -> list[Variable]:
+        """All of the circuits' variables but the indicators."""
+        return self.program.discrete(Role.OUTPUT) + self.observed
+
+    @property
+    def left_out(self) -> list[Rule]:
+        """The rules that the circuits and clauses do not hold."""
+        program = self.program
+        guarded = {index for condition in self.conditions for index in condition.rules}
+        numbered = enumerate(program.rules)
+        return [rule for at, rule in numbered if program.is_numeric(rule) and at not in guarded]
 
     @property
     def exact(self) -> bool:
@@ -38,6 +58,15 @@ class Compiled:
     @property
     def sizes(self) -> Ints:
         """How many values each of the circuits' variables has."""
-        variables = self.program.discrete(Role.OUTPUT) + self.program.discrete(Role.GIVEN)
+        variables = self.variables
         sizes = np.array([*(variable.choices for variable in variables), 2], np.int64)
         return sizes.repeat([*(it.elements for it in variables), len(self.indicator_rules)])
+
+    def model_count(self) -> int:
+        """The exact circuit's models, apart from the conditions that only soft rules read."""
+        free = sum(
+            len(condition.codes)
+            for condition in self.conditions
+            if all(self.program.rules[index].weight is not None for index in condition.rules)
+        )
+        return self.circuits[0].model_count() >> free

@@ -55,8 +55,11 @@ class Program:
         return all(domain.size is not None for domain in self.domains.values())
 
     def is_numeric(self, rule: Rule) -> bool:
-        """Whether the rule mentions a real. Such rules stay out of circuits and clauses."""
+        """Whether the rule mentions a real. Grounding skips such rules."""
         return bool(self._reals) and not self._reals.isdisjoint(rule.variables)
+
+    def hard_rules_over_reals(self) -> list[Rule]:
+        return [rule for rule in self.rules if rule.weight is None and self.is_numeric(rule)]
 
     @cached_property
     def _reals(self) -> frozenset[str]:

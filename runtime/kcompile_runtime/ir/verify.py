@@ -11,6 +11,7 @@ import numpy as np
 from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.clauses import STRUCTURAL, Clauses
 from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.conditions import Condition
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Ints, Kind, Role
 from kcompile_runtime.ir.terms import MAX_DEPTH, Op, Term, free_names, walk
@@ -49,12 +50,14 @@ def verify(compiled: Compiled) -> None:
     """Raise a ValueError or a LookupError at the first broken invariant."""
     program = compiled.program
     _verify_symbols(program)
-    _verify_rules(program)
+    _verify_rules(program, [condition.term for condition in compiled.conditions])
+    for condition in compiled.conditions:
+        _verify_condition(condition, program)
     soft = [at for at, rule in enumerate(program.rules) if rule.weight is not None]
     ensure(compiled.indicator_rules.ndim == 1, "the indicators are not a list")
     ensure(np.isin(compiled.indicator_rules, soft).all(), "an indicator has no soft rule")
     if compiled.circuits or compiled.clauses:
-        variables = program.discrete(Role.OUTPUT) + program.discrete(Role.GIVEN)
+        variables = compiled.variables
         ensure(all(it.sized for it in variables), "a compiled variable has no size")
         leaves = sum(it.elements * it.choices for it in variables)
         ensure(leaves < MAX_CIRCUIT_SIZE, "the variables are too many")
@@ -115,9 +118,9 @@ def _verify_symbols(program: Program) -> None:
         ensure(choice == (variable.domain is not None) and variable.width, "a variable's type")
 
 
-def _verify_rules(program: Program) -> None:
+def _verify_rules(program: Program, conditions: list[Term]) -> None:
     unbound: dict[Term, frozenset[str]] = {}
-    for term in walk(rule.body for rule in program.rules):
+    for term in walk([*(rule.body for rule in program.rules), *conditions]):
         ensure(term.depth <= MAX_DEPTH, "a rule nests too deeply")
         ensure(_fits(term, program), f"a malformed {term.op} term")
     for rule in program.rules:
@@ -126,6 +129,19 @@ def _verify_rules(program: Program) -> None:
         ensure(rule.weight is None or math.isfinite(rule.weight), "a weight is not finite")
         whole = rule.body.op not in _BINDERS and rule.body.op is not Op.EACH
         ensure(whole and not free_names(rule.body, unbound), "a rule is not a closed formula")
+
+
+def _verify_condition(condition: Condition, program: Program) -> None:
+    term, bound, codes = condition.term, condition.bound, condition.codes
+    named = isinstance(condition.name, str) and condition.name not in program.variables
+    ensure(named and sorted(free_names(term, {})) == list(bound), "a condition's names")
+    ensure(codes.shape[1:] == (len(bound),) and len(codes), "a condition's instances")
+    ensure(bound or len(codes) == 1, "a condition's instances")
+    rules = range(len(program.rules))
+    known = all(isinstance(index, int) and index in rules for index in condition.rules)
+    ensure(condition.rules and known, "a condition has no rule")
+    read = [program.variables[each.value] for each in walk([term]) if each.op is Op.VARIABLE]
+    ensure(all(variable.role is Role.GIVEN for variable in read), "a condition is not known")
 
 
 def _fits(term: Term, program: Program) -> bool:

@@ -92,7 +92,7 @@ def runs_of(compiled: Compiled) -> tuple[Run, ...]:
             Run(Source.CHOICE if it.domain else Source.BOOL, it.choices, it.elements)
             for it in program.discrete(Role.OUTPUT)
         ),
-        *(Run(Source.OBSERVED, it.choices, it.elements) for it in program.discrete(Role.GIVEN)),
+        *(Run(Source.OBSERVED, it.choices, it.elements) for it in compiled.observed),
         Run(Source.INDICATOR, 2, len(compiled.indicator_rules)),
     ]
     alike = groupby((run for run in single if run.variables), lambda run: (run.source, run.size))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any, ClassVar, Self
@@ -11,10 +10,11 @@ import torch
 from torch import Tensor
 
 from kcompile_runtime.constants import WithConstants
-from kcompile_runtime.errors import InputError, check_choice, listing
+from kcompile_runtime.errors import InputError, check_choice
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.ir.program import Rule
 from kcompile_runtime.kernels.interface import Outcome
+from kcompile_runtime.omissions import circuit_omission, omission
 from kcompile_runtime.rules import Rules, load
 from kcompile_runtime.scores import Scores
 from kcompile_runtime.tensors import INPUTS, reduced
@@ -71,14 +71,15 @@ class RuleLoss(Loss):
         self.inputs = inputs
         self.rules = as_rules(rules)
 
-    def announce_left_out(self, rules: Sequence[Rule], alternative: str, partial: bool) -> None:
-        """Warn of rules that this loss cannot cover, unless the user passed `partial=True`."""
+    def leave_out(self, rules: Sequence[Rule], reason: str, other_loss: str, partial: bool) -> None:
+        """Refuse rules that this loss cannot honour, unless the user passed `partial=True`."""
         if rules and not partial:
-            warnings.warn(
-                f"{type(self).__name__} leaves out {listing(rules)}. Add a {alternative} for "
-                "them, and pass partial=True to confirm.",
-                stacklevel=3,
-            )
+            raise omission(type(self).__name__, rules, reason, f"then add a {other_loss}")
+
+    def leave_out_reals(self, rules: Rules, partial: bool) -> None:
+        """The same, for the rules that the circuit does not hold."""
+        if rules.compiled.left_out and not partial:
+            raise circuit_omission(type(self).__name__, rules.compiled)
 
 
 class CircuitLoss(RuleLoss):
@@ -96,10 +97,7 @@ class CircuitLoss(RuleLoss):
     ) -> None:
         super().__init__(rules, reduction, inputs)
         self.zero_infinity = zero_infinity
-        self.rules.require_circuit(type(self).__name__, self.needs_exact)
-        program = self.rules.program
-        numeric = [rule for rule in program.rules if program.is_numeric(rule)]
-        self.announce_left_out(numeric, "NumericLoss", partial)
+        self.rules.require_circuit(type(self).__name__, self.needs_exact, partial)
 
     def outcome(self, scores: Scores) -> Outcome:
         """What a kernel must do to turn its log-probabilities into the result."""

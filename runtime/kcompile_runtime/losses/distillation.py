@@ -38,7 +38,7 @@ class DistillationLoss(RuleLoss, Checkpointed):
         learn_weights: fit the soft rules' weights to the labels. Pass this module's parameters to
             the optimizer.
         zero_infinity: make the loss of an impossible row 0.
-        partial: confirm that numeric rules are left out.
+        partial: accept that rules which the circuit does not hold are left out.
     """
 
     fixed = ("rules", "learn_weights")
@@ -71,10 +71,9 @@ class DistillationLoss(RuleLoss, Checkpointed):
         self.columns = Columns(outputs, Layout(outputs))
         self._elements = sum(it.elements for it in program.discrete(Role.OUTPUT))
         self._has_choices = not self.columns.is_bool.all()
+        self.leave_out_reals(self.rules, partial)
         if learn_weights:
             self.rules.learn_weights()
-        numeric = [rule for rule in program.rules if program.is_numeric(rule)]
-        self.announce_left_out(numeric, "NumericLoss", partial)
 
     def initial_state(self) -> dict[str, Tensor]:
         return {"epoch": torch.tensor(0)}
@@ -93,7 +92,7 @@ class DistillationLoss(RuleLoss, Checkpointed):
     def teacher(self, x: Form, given: Given = None) -> Form:
         """The teacher's probability for each column, in the form of `x`."""
         scores = self.columns.read(x, None, self.inputs, None)
-        flat = self.rules.marginals(self._for_rules(scores, self.temperature), given)
+        flat = self.rules.marginals(self._for_rules(scores, self.temperature), given, partial=True)
         return cast(Form, self.rules.layout.scores_like(flat, x))
 
     def forward(
@@ -142,11 +141,13 @@ class DistillationLoss(RuleLoss, Checkpointed):
         """The weights of `_log_chances`, and for each row 0, or a huge loss if it is impossible."""
         flat = self._for_rules(scores, self.temperature)
         with torch.no_grad():
-            yes = self.columns.read(self.rules.marginals(flat, given), None, "logits", None).matrix
+            yes = self.columns.read(
+                self.rules.marginals(flat, given, partial=True), None, "logits", None
+            ).matrix
             # The marginals of an impossible row are all 0.
             suspect = yes.amax(1) == 0
             if not can_inspect(suspect) or suspect.any():
-                suspect = (self.rules.log_prob(flat, given) == -inf).reshape(-1)
+                suspect = (self.rules.log_prob(flat, given, partial=True) == -inf).reshape(-1)
         # The teacher excludes what the student does, though 1 - yes may not round to 0.
         no = (1 - yes).masked_fill(logits > _INFINITE, 0)
         return torch.stack([yes, no]), suspect.to(yes.dtype) * -LOG_ZERO
@@ -176,16 +177,16 @@ class DistillationLoss(RuleLoss, Checkpointed):
         fixed = torch.where(labels == UNKNOWN, free, torch.where(labels == 1, inf, -inf))
         labelled = columns.for_user(fixed, scores).detach()
         with torch.no_grad():
-            seen = rules.expected_violations(labelled, given)
-            expected = rules.expected_violations(self._for_rules(scores, 1.0), given)
+            seen = rules.expected_violations(labelled, given, partial=True)
+            expected = rules.expected_violations(self._for_rules(scores, 1.0), given, partial=True)
             # Labels that break a hard rule say nothing of the soft ones.
-            valid = rules.log_prob(labelled, given) > -inf
+            valid = rules.log_prob(labelled, given, partial=True) > -inf
             gaps = torch.where(valid[..., None], seen - expected, 0).reshape(-1, seen.shape[-1])
         weights = rules.weights.to(gaps)
         return (gaps * (weights - weights.detach())).sum(1)
 
     def _for_rules(self, scores: Scores, temperature: float) -> Tensor:
-        self.rules.require_circuit("DistillationLoss without an expert")
+        self.rules.require_circuit("DistillationLoss without an expert", partial=True)
         logits = self.columns.as_logits(scores.matrix.detach(), self.inputs) / temperature
         return self.columns.for_user(logits, scores).detach()
 

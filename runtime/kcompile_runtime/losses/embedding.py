@@ -52,17 +52,15 @@ class EmbeddingLoss(RuleLoss, Checkpointed):
                     f"rule set {position} does not declare the outputs and givens of rule set 0",
                     hint="the rows of a batch share their columns, so declare all of them in each",
                 )
-        programs = [it.program for it in rule_sets]
-        numeric = [rule for it in programs for rule in it.rules if it.is_numeric(rule)]
-        soft = [rule for it in programs for rule in it.rules if rule.weight and rule not in numeric]
-        self.announce_left_out(numeric, "NumericLoss", partial)
-        self.announce_left_out(soft, "FuzzyLoss", partial)
+            self.leave_out_reals(other, partial)
+        soft = [rule for other in rule_sets for rule in other.program.rules if rule.weight]
+        self.leave_out(soft, "an embedding holds only hard rules", "FuzzyLoss", partial)
         frozen = deepcopy(embedder) if isinstance(embedder, Embedder) else load_embedder(embedder)
         self.embedder = frozen.requires_grad_(False)
         with without_autocast(next(frozen.parameters()).device):
             self.register_buffer("centers", frozen.embed_rules(rule_sets))
             self.register_buffer("vectors", frozen.vectors(self.atoms))
-        self._rule_sets = tuple(map(_summary, programs))
+        self._rule_sets = tuple(_summary(other.program) for other in rule_sets)
         self.start_here("centers", "vectors")
         self.follow_parameters()
 

@@ -13,6 +13,8 @@ from kcompile_runtime.formulas.fuzzy import FuzzyLowering, Semantics
 from kcompile_runtime.formulas.plan import Do
 from kcompile_runtime.formulas.reading import Call
 from kcompile_runtime.formulas.spaces import LOG_ZERO, LOGARITHMIC
+from kcompile_runtime.formulas.truths import Truths
+from kcompile_runtime.ir.conditions import with_known_conditions
 from kcompile_runtime.losses.written import WrittenLoss, for_rows
 from kcompile_runtime.rules import Rules
 from kcompile_runtime.tensors import Given, Tensors, widest
@@ -34,10 +36,11 @@ class FuzzyLoss(WrittenLoss):
         p: the power of the p-means.
         penalty: "linear", or "log", which keeps a gradient on confident mistakes.
         zero_infinity: make a row's infinite log penalty 0.
-        partial: confirm that rules without a fuzzy meaning are left out.
+        partial: accept that rules without a fuzzy meaning are left out.
     """
 
     fixed = ("rules", "tnorm", "implication", "forall", "exists", "p", "penalty")
+    _truths: Truths | None = None
 
     def __init__(
         self,
@@ -57,17 +60,20 @@ class FuzzyLoss(WrittenLoss):
         super().__init__(rules, reduction, inputs)
         self.semantics = Semantics(tnorm, implication, forall, exists, p, penalty)
         self.zero_infinity = zero_infinity
-        program = self.rules.program
+        program, conditions = with_known_conditions(self.rules.program)
+        if conditions:
+            self._truths = Truths(self.rules.program, conditions)
         logical = [at for at, rule in enumerate(program.rules) if not program.is_numeric(rule)]
         if not logical:
             hint = "use NumericLoss for rules over reals" if program.rules else None
             raise UnsupportedError("FuzzyLoss needs a logical rule, and there is none", hint=hint)
-        self.cover(logical, functools.partial(FuzzyLowering, self.semantics), partial)
+        self.cover(program, logical, functools.partial(FuzzyLowering, self.semantics), partial)
         numeric = [rule for rule in program.rules if program.is_numeric(rule)]
-        self.announce_left_out(numeric, "NumericLoss", partial)
+        reason = "it reads reals only in comparisons of givens, where every domain has a size"
+        self.leave_out(numeric, reason, "NumericLoss", partial)
 
     def forward(self, x: Tensors, given: Given = None) -> Tensor:
-        call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
+        call = self._read(x, given)
         if self.semantics.penalty == "linear":
             return self.total(call, call.dtype)
         penalties = -self._log_truth(call)
@@ -80,10 +86,16 @@ class FuzzyLoss(WrittenLoss):
 
     def truth(self, x: Tensors, given: Given = None) -> Tensor:
         """Each rule's truth, `[..., rules]`, in the order of `names`."""
-        call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
+        call = self._read(x, given)
         if self.semantics.penalty == "linear":
             return for_rows(1 - self.evaluator.values(call, call.dtype), call)
         return for_rows(self._log_truth(call).exp(), call)
+
+    def _read(self, x: Tensors, given: Given) -> Call:
+        call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
+        if self._truths:
+            self._truths.add_to(call.batch, self.rules.layout, given)
+        return call
 
     def _log_truth(self, call: Call) -> Tensor:
         """Plain numbers serve where they are exact, as logarithms have no gradient at 0."""

@@ -20,7 +20,7 @@ class NumericLoss(WrittenLoss):
     Args:
         forall: how a quantifier joins its instances' violations: "mean", "sum" or "max".
         inputs: what the discrete outputs in guards are. A real output is always its value.
-        partial: confirm that the logical rules are left out.
+        partial: accept that the logical rules are left out.
     """
 
     fixed = ("rules", "forall")
@@ -43,9 +43,10 @@ class NumericLoss(WrittenLoss):
             raise UnsupportedError(
                 "NumericLoss needs a rule over reals, and there is none", hint=hint
             )
-        self.cover(numeric, functools.partial(ViolationLowering, forall), partial)
+        self.cover(program, numeric, functools.partial(ViolationLowering, forall), partial)
         logical = [rule for rule in program.rules if not program.is_numeric(rule)]
-        self.announce_left_out(logical, "SemanticLoss or FuzzyLoss", partial)
+        reason = "it measures only rules that mention a real"
+        self.leave_out(logical, reason, "SemanticLoss or FuzzyLoss", partial)
 
     def forward(self, x: Tensors, given: Given = None) -> Tensor:
         call = self.evaluator.read(self.rules.layout, x, given, self.inputs)

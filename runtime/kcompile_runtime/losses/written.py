@@ -14,6 +14,7 @@ from kcompile_runtime.formulas.evaluator import Evaluator, Reading
 from kcompile_runtime.formulas.lowering import needs_search
 from kcompile_runtime.formulas.reading import Call
 from kcompile_runtime.formulas.spaces import zero_of
+from kcompile_runtime.ir.program import Program
 from kcompile_runtime.losses.base import RuleLoss
 
 
@@ -23,9 +24,11 @@ class WrittenLoss(RuleLoss):
     ones: Tensor
     weight_positions: Tensor
 
-    def cover(self, indices: Sequence[int], reading: Reading, partial: bool) -> None:
+    def cover(
+        self, program: Program, indices: Sequence[int], reading: Reading, partial: bool
+    ) -> None:
         """Take on these rules. Those that only a search can judge need `partial` to be left out."""
-        program, name = self.rules.program, type(self).__name__
+        name = type(self).__name__
         searched = {
             at: program.rules[at] for at in indices if needs_search(program, program.rules[at])
         }

@@ -108,7 +108,7 @@ def test_unsized_and_numeric_rules_are_checked_as_far_as_they_can_be(check):
         0,
         ["a.kr: 1 rule, no errors", "outputs that no rule mentions:", "    t"],
     )
-    assert "left out of the reasoning: 'plausible'" in check((CASES / "numeric.kr").read_text())[1]
+    assert "3 rules, satisfiable" in check((CASES / "numeric.kr").read_text())[1]
 
 
 def test_a_spent_budget_keeps_what_was_found():

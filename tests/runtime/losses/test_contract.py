@@ -180,11 +180,10 @@ def test_a_path_stands_for_the_rules(name, tmp_path):
 
 
 @on_predictions
-def test_rules_that_are_left_out_are_named_at_the_users_line(name):
-    with pytest.warns(UserWarning, match="leaves out") as caught:
+def test_rules_that_are_left_out_are_named(name):
+    with pytest.raises(kcompile.UnsupportedError, match="cannot honour") as caught:
         ON_PREDICTIONS[name](fresh_rules())
-    assert ("'hard'" if name == "numeric" else "'numeric'") in str(caught[0].message)
-    assert caught[0].filename == __file__
+    assert ("'hard'" if name == "numeric" else "'numeric'") in str(caught.value)
 
 
 @every_loss

@@ -111,10 +111,12 @@ def test_what_has_no_distance_is_refused_by_name(rule):
 
 def test_no_rule_is_dropped_silently():
     rules = kcompile.compile_text(f"{HEADER}rule low: a <= 1\nrule moving: on -> running")
-    with pytest.warns(UserWarning, match="'moving'"):
-        assert kcompile.NumericLoss(rules).names == ["low"]
-    with pytest.warns(UserWarning, match="'low'"):
-        assert kcompile.FuzzyLoss(rules).names == ["moving"]
+    with pytest.raises(kcompile.UnsupportedError, match="'moving'"):
+        kcompile.NumericLoss(rules)
+    assert kcompile.NumericLoss(rules, partial=True).names == ["low"]
+    with pytest.raises(kcompile.UnsupportedError, match="'low'"):
+        kcompile.FuzzyLoss(rules)
+    assert kcompile.FuzzyLoss(rules, partial=True).names == ["moving"]
     with pytest.raises(kcompile.UnsupportedError, match="FuzzyLoss"):
         kcompile.NumericLoss(kcompile.compile_text(f"{HEADER}rule: running"))
 
