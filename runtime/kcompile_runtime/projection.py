@@ -15,6 +15,7 @@ from torch import Tensor
 from kcompile_runtime.errors import LimitError, UnsupportedError, listing
 from kcompile_runtime.formulas.equations import Equations
 from kcompile_runtime.formulas.evaluator import sizes_of
+from kcompile_runtime.formulas.reals import EQUATION_ROUNDINGS
 from kcompile_runtime.formulas.spaces import extreme
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind
@@ -27,9 +28,10 @@ if TYPE_CHECKING:
 
 MAX_SYSTEM = 2**22
 """The most equations times unknowns in one linked system, which is inverted as a dense matrix."""
-# The residuals that rounding explains, as shares of the size of an equation's terms: in the givens
-# of redundant equations, and in the solution of all that are linked to them.
-_GIVENS_ROUNDING, _SOLVING_ROUNDING = 1e-5, 1e-9
+# The residuals that rounding explains, as shares of the size of an equation's terms: what
+# `satisfied` allows below float64, less the result's own rounding, and what solving leaves in all
+# the equations that are linked.
+_COARSE_ROUNDING, _SOLVING_ROUNDING = (EQUATION_ROUNDINGS - 1) * 2.0**-24, 1e-13
 _REDUNDANT = 1 - 1e-9
 _KEPT_SYSTEMS = 16
 _projectors: dict[int, _Projector] = {}
@@ -59,16 +61,18 @@ class _System:
         self.can_contradict = bool(redundant.any())
         self.redundant, self.linked = redundant.to(device), linked.to(device)
 
-    def project(self, values: Tensor, precise: bool) -> Tensor:
+    def project(self, values: Tensor, precise: bool, coarse: bool) -> Tensor:
         """Move the unknowns among `[rows, columns]`. A second step removes the first's rounding."""
-        moved = self._step(self._step(values)) if precise else self._step(values)
+        moved = (
+            self._step(self._step(values)) if precise or self.can_contradict else self._step(values)
+        )
         if self.can_contradict:
-            self._check(self._terms(values.detach()), self._terms(moved.detach()))
+            self._check(self._terms(values.detach()), self._terms(moved.detach()), coarse)
         return moved[:, : self.unknowns]
 
-    def _check(self, before: Tensor, after: Tensor) -> None:
+    def _check(self, before: Tensor, after: Tensor, coarse: bool) -> None:
         """Refuse a residual that the rounding in its own linked system does not explain."""
-        slack = _GIVENS_ROUNDING * self._totals(after.abs()) * self.redundant
+        slack = _COARSE_ROUNDING * coarse * self._totals(after.abs()) * self.redundant
         slack = slack + _SOLVING_ROUNDING * self._totals(before.abs() + after.abs())
         slack = extreme(slack.T, self.linked, self.count, greatest=True)[self.linked].T
         misses = self._totals(after).abs()
@@ -127,8 +131,10 @@ def project(rules: Rules, x: Tensors, given: Given = None, partial: bool = False
         if variable.kind is Kind.CHOICE:
             values = codes_of(variable, values.device)[values]
         parts.append(values.reshape(rows, math.prod(values.shape[1:])).to(wide))
+    read = (batch.tensors[variable.name] for variable in equations.outputs + equations.givens)
+    coarse = any(each.is_floating_point() and each.dtype is not torch.float64 for each in read)
     moved = system.project(
-        torch.cat([*parts, parts[0].new_ones(rows, 1)], 1), precise=dtype is wide
+        torch.cat([*parts, parts[0].new_ones(rows, 1)], 1), precise=dtype is wide, coarse=coarse
     )
     widths = [part.shape[1] for part in parts[: len(equations.outputs)]]
     for variable, values in zip(equations.outputs, moved.split(widths, 1), strict=True):

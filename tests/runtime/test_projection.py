@@ -79,3 +79,10 @@ def test_a_large_equation_hides_no_contradiction(large):
     with pytest.raises(kcompile.InputError, match="contradict"):
         rules.project(x, {"u": 0.6})
     assert rules.project(x.to("meta"), {"u": 0.3}).is_meta
+
+
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 5e-6), (torch.float64, 1e-10)])
+def test_a_contradiction_that_satisfied_would_see_is_refused(dtype, gap):
+    rules = kcompile.compile_text("output a: real\ngiven u: real\nrule: a == 1\nrule: a == u")
+    with pytest.raises(kcompile.InputError, match="contradict"):
+        rules.project(torch.zeros(1, dtype=dtype), {"u": 1 + gap})
