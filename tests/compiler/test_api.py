@@ -56,10 +56,21 @@ def test_text_and_paths_mixed_up():
         kcompile.compile_text(Path("one.kr"))
 
 
-def test_a_possible_header_is_a_warning(tmp_path):
-    (tmp_path / "labels.txt").write_text("label\ncat\n")
-    with pytest.warns(UserWarning, match="labels.txt:1: read as data"):
-        kcompile.compile_text('domain L from "labels.txt" output y[L]: bool', folder=tmp_path)
+def test_a_possible_header_is_an_error_whose_hint_works(tmp_path):
+    (tmp_path / "tree.csv").write_text("child,parent\ncat,animal\n")
+    text = 'output y[L]: bool fact parent(L, L) from "tree.csv"'
+    with pytest.raises(kcompile.SourceError, match=r"tree\.csv:1.*a header or data") as caught:
+        kcompile.compile_text(text, folder=tmp_path)
+    clause = "columns (child, parent)"
+    assert clause in caught.value.hint
+    rules = kcompile.compile_text(f"{text} {clause}", folder=tmp_path)
+    assert list(rules.columns) == ["y[animal]", "y[cat]"]
+
+
+def test_an_unused_part_of_the_input_is_a_warning(tmp_path):
+    (tmp_path / "weighted.cnf").write_text("p cnf 2 1\nc p weight 1 0.3 0\n1 2 0\n")
+    with pytest.warns(UserWarning, match=r"weighted\.cnf:2: .*weight"):
+        assert kcompile.compile(tmp_path / "weighted.cnf").model_count() == 3
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,8 @@ def _chain(node: Node, context: Context) -> Value:
     context = context.noting() if contests else context
     meanings = [check(operand, context) for operand in operands]
     span, terms = meanings[0].span, list(map(formula, meanings))
+    for part in parts:
+        precedence.require_unmixed(part, context.source)
     precedence.require_one_reading(contests, context.noted or {}, context.source)
     return Value(connect(_CHAINS[node.data], terms, span), Sort.BOOL, span)
 

@@ -1,8 +1,8 @@
-"""Asking for brackets where `& | ^ ~` beside a comparison can be read in two ways.
+"""Asking for brackets where `& | ^ ~` beside a comparison or a word can be read in two ways.
 
-Here they bind as loosely as `and`, `or`, `xor` and `not`; in Python, more tightly than `==`. They
-take only formulas, so Python's reading is well typed only if what they would take are formulas.
-The same goes for `!` and `¬`, where the two readings differ.
+Here they bind as loosely as `and`, `or`, `xor` and `not`; in Python, more tightly than `==` and
+than every word. They take only formulas, so Python's reading is well typed only if what they would
+take are formulas. The same goes for `!` and `¬` before a comparison, where the readings differ.
 """
 
 from __future__ import annotations
@@ -56,6 +56,40 @@ def _touching(node: Node, end: int) -> list[Side]:
     if form != "comparison":
         return []
     return [Side(node.children[end], node.children[-3 if end else 2])]
+
+
+def require_unmixed(chain: Node, source: Source) -> None:
+    """Refuse `not a | b` and `a and b | c`, which Python groups from the sign outwards."""
+    operands, signs = chain.children[::2], chain.children[1::2]
+    steps = [
+        step for step in zip(operands, signs, operands[1:], strict=False) if step[1] in _BITWISE
+    ]
+    # Python has no reading of `not a | not b`.
+    is_python = not any(_starts_with_not(right) for _, _, right in steps)
+    for left, sign, right in steps:
+        if _touching(left, -1) or _touching(right, 0):
+            continue
+        if sign != "&" and (word := _open_and(left) or _open_and(right)):
+            forms = f"'(a {word} b) {sign} c' or 'a {word} (b {sign} c)'"
+        elif sign != "^" and is_python and _starts_with_not(left):  # With `^`, they agree.
+            word, forms = "not", f"'(not a) {sign} b' or 'not (a {sign} b)'"
+        else:
+            continue
+        cause = f"'{sign}' could apply before or after the '{word}' beside it"
+        raise SourceError(cause, source.span(sign), f"add brackets, as in {forms}")
+
+
+def _starts_with_not(node: Node) -> bool:
+    while open_form(node) in _CONNECTIVES:
+        node = node.children[0]
+    return bool(node == "not")
+
+
+def _open_and(node: Node) -> str | None:
+    """An `and` or `&&` that stands in the node outside any brackets."""
+    if open_form(node) in _CONNECTIVES:
+        return next(filter(None, map(_open_and, node.children)), None)
+    return str(node) if node in ("and", "&&") else None
 
 
 def negation_contests(negation: Node) -> list[Contest]:

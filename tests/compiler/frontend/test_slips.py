@@ -40,6 +40,28 @@ def test_a_sign_with_two_readings_needs_brackets(rule, sign):
     assert "add brackets" in caught.value.hint
 
 
+def test_mixed_words_and_signs_mean_what_they_do_in_python_or_are_refused():
+    rows = list(product([False, True], repeat=3))
+    joints, starts = ["and", "or", "&", "|", "^"], ["", "not "]
+    for first, left, second, right in product(starts, joints, starts, joints):
+        if second and not left.isalpha():
+            continue
+        rule = f"{first}a {left} {second}b {right} c"
+        in_words = rule.replace("&", "and").replace("|", "or").replace("^", "xor")
+        in_python = " or ".join(
+            "(a == {:d} and b == {:d} and c == {:d})".format(*row)
+            for row in rows
+            if eval(rule, dict(zip("abc", row, strict=True)))
+        )
+        text = f"output a, b, c: bool rule: ({in_words}) <-> ({in_python})"
+        if compile_program(parse_program(text)).circuits[0].model_count() == len(rows):
+            parse_program(f"{DECLARATIONS}rule: {rule}")
+        else:
+            # The same shape in words comes first, since the parser reuses repeated shapes.
+            with pytest.raises(SourceError, match=r":7:.*before or after the '(and|not)'"):
+                parse_program(DECLARATIONS + f"rule: {in_words}\n" * 5 + f"rule: {rule}")
+
+
 @pytest.mark.parametrize(
     ("rule", "meaning"),
     [
@@ -57,6 +79,11 @@ def test_a_sign_with_two_readings_needs_brackets(rule, sign):
         ("~(a + b >= 1)", lambda a, b, p, q, k: not a + b >= 1),
         ("(~a) + b >= 1", lambda a, b, p, q, k: (not a) + b >= 1),
         ("~(a + b) + p >= 1", lambda a, b, p, q, k: not a + b + p >= 1),
+        ("not a & not b", lambda a, b, p, q, k: not a and not b),
+        ("(not a) | b", lambda a, b, p, q, k: not a or b),
+        ("~a | b", lambda a, b, p, q, k: not a or b),
+        ("(a and b) | (p == 1)", lambda a, b, p, q, k: (a and b) or p == 1),
+        ("a and p == 1 | q == 2", lambda a, b, p, q, k: (a and p == 1) or q == 2),
         ("!a == b", lambda a, b, p, q, k: a != b),
     ],
 )

@@ -232,6 +232,16 @@ def test_an_outputs_labels_may_differ_in_case_only_if_declared(read, output):
         assert read(statements, content).domains["N"].size == 6
 
 
+@pytest.mark.parametrize(("plain", "wide"), [("dog", "\uff44\uff4f\uff47"), ("B2", "B\uff12")])
+def test_an_outputs_labels_may_differ_in_width_only_if_declared(read, plain, wide):
+    statements = 'fact f(N, N) from "data" output x[N]: bool'
+    content = f"{plain},animal\n{wide},animal\n"
+    with pytest.raises(SourceError, match=r"data:2.*differ only in case, spacing or width"):
+        read(statements, content)
+    declared = f'domain N = {{"{plain}", "{wide}", animal}}'
+    assert read(f"{declared} {statements}", content).domains["N"].values == (plain, wide, "animal")
+
+
 def test_a_list_has_a_header_only_if_told(read):
     log = ReadLog()
     assert read('domain Label from "data"', "label\ndog", log).domains["Label"].size == 2
