@@ -87,9 +87,8 @@ def _read_rules(arguments: Namespace, budget: Budget) -> Compiled:
             raise InputError(cause, hint="pass the file that it was compiled from")
         compiled = read_artifact(path)
     else:
-        is_circuit = path.suffix.lower() in (".sdd", ".nnf")
         keywords, log = source_keywords(arguments), ReadLog(budget.check)
-        compiled = compile_file(path, budget, log, circuit=is_circuit, **keywords)
+        compiled = compile_file(path, budget, log, circuit=False, **keywords)
         warn(log.doubts)
     program = compiled.program
     if not program.sized:

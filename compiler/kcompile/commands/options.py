@@ -75,7 +75,7 @@ def open_budget(arguments: Namespace, quiet: bool = False) -> Iterator[Budget]:
 
 
 def warn(doubts: Iterable[str]) -> None:
-    """Tell what may have been misread, where no summary does."""
+    """Print the reader's warnings, where no summary does."""
     for doubt in doubts:
         print(printable(f"warning: {doubt}"), file=sys.stderr)
 

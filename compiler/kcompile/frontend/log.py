@@ -15,7 +15,7 @@ _MOST_DOUBTS = 20
 class ReadLog:
     """`files` are all that were read, and `notes` say what was left out of them.
 
-    `doubts` name the lines that may have been misread.
+    `doubts` become warnings: what the input leaves unsaid, or says to no effect.
     Readers call `check` now and then, which may raise to stop them.
     """
 
