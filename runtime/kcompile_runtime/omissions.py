@@ -19,6 +19,14 @@ def omission(user: str, rules: Sequence[Rule], reason: str, remedy: str) -> Unsu
     )
 
 
+def require_hard_logic(user: str, compiled: Compiled) -> None:
+    """Refuse soft rules and rules over reals for `user`, which reads only the hard logical ones."""
+    if compiled.left_out:
+        raise circuit_omission(user, compiled)
+    if soft := [rule for rule in compiled.program.rules if rule.weight]:
+        raise omission(user, soft, "an embedding holds only hard rules", "then add a FuzzyLoss")
+
+
 def circuit_omission(user: str, compiled: Compiled) -> UnsupportedError:
     """The same, for the rules that a circuit does not hold."""
     program, rules = compiled.program, compiled.left_out

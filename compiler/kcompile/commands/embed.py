@@ -53,6 +53,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=SUPPRESS,
         help="lensr only: one weight matrix for all node types",
     )
+    parser.add_argument(
+        "--partial", action="store_true", help="leave out soft rules and rules over reals"
+    )
     options.add_source_options(parser)
     options.add_budget_options(parser)
     parser.add_argument("-q", "--quiet", action="store_true", help="print only errors")
@@ -75,6 +78,7 @@ def run(arguments: Namespace) -> int:
         encoder=arguments.encoder,
         features=_read_features(arguments.features) if arguments.features else None,
         validation=_read_rules(arguments.validation, arguments) if arguments.validation else None,
+        partial=arguments.partial,
         progress=False if arguments.quiet else None,
         **{name: getattr(arguments, name) for name in names if name in arguments},
     )

@@ -19,6 +19,7 @@ from kcompile_runtime.errors import InputError
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.losses.base import as_rules
+from kcompile_runtime.omissions import require_hard_logic
 from kcompile_runtime.replacing import check_replaceable
 from kcompile_runtime.rules import Rules
 from kcompile_runtime.tensors import Given, Tensors
@@ -37,6 +38,14 @@ def as_rule_sets(rules: RuleSets) -> list[Rules]:
     if not rules:
         raise InputError("expected at least one rule set, not an empty list")
     return [as_rules(it) for it in rules]
+
+
+def embeddable(rules: RuleSets, user: str, partial: bool) -> list[Compiled]:
+    """The rule sets, refused unless `partial` if an embedding would leave some rule out."""
+    rule_sets = [each.compiled for each in as_rule_sets(rules)]
+    for compiled in () if partial else rule_sets:
+        require_hard_logic(user, compiled)
+    return rule_sets
 
 
 class Epoch(NamedTuple):
@@ -81,9 +90,12 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
         """The epoch whose weights the embedder has."""
         return min(self.history, key=lambda epoch: epoch.validation_loss)
 
-    def embed_rules(self, rules: RuleSets) -> Tensor:
-        """`[dimension]`, or `[rule sets, dimension]` for a list."""
-        embedded = self.encode_rules(self.prepare([it.compiled for it in as_rule_sets(rules)]))
+    def embed_rules(self, rules: RuleSets, *, partial: bool = False) -> Tensor:
+        """`[dimension]`, or `[rule sets, dimension]` for a list.
+
+        Soft rules and rules over reals are refused, unless `partial` accepts leaving them out.
+        """
+        embedded = self.encode_rules(self.prepare(embeddable(rules, "embed_rules", partial)))
         return (
             embedded if isinstance(rules, Sequence) and not isinstance(rules, str) else embedded[0]
         )
@@ -97,9 +109,9 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
         return self.encode(atoms.probabilities(rules, x, given, inputs), atoms, self.vectors(atoms))
 
     @torch.no_grad()
-    def separation(self, rules: Rules | FilePath) -> float:
+    def separation(self, rules: Rules | FilePath, *, partial: bool = False) -> float:
         """The AUC on fresh valid assignments and near misses: 1 is perfect, and 0.5 is chance."""
-        compiled = as_rules(rules).compiled
+        (compiled,) = embeddable(as_rules(rules), "separation", partial)
         with cpu_by_default():
             pairs = draw_pairs(compiled, _CHECKED_PAIRS, far=0)
         if pairs is None:
@@ -163,6 +175,9 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
 
     def after_step(self, groups: Groups, learning_rate: float) -> None:
         """Adjust the weights after each step of the optimiser."""
+
+    def cover_rare_violations(self, rule_sets: Sequence[Compiled]) -> None:
+        """After training, add coordinates for violations that it missed, if the encoder can."""
 
     def settings(self) -> Mapping[str, Any]:
         """The constructor's keywords."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kcompile_runtime.embeddings.atoms import Atoms, Models, atoms_of, models_of
 from kcompile_runtime.embeddings.embedder import Embedder, Groups
+from kcompile_runtime.embeddings.nogoods import find_violations
 from kcompile_runtime.embeddings.vocabulary import Vocabulary
 from kcompile_runtime.ir.compiled import Compiled
 
@@ -18,6 +19,8 @@ _ATOMS_FOR_FULL_PULL = 400
 _SEPARATED = 1e-3
 _SHARPNESS = 4
 _UNSHARPENED = 0.125
+_MOST_SEARCHES = 1024
+_MISSED = 0.5
 
 
 class OrderEmbedder(Embedder[_Prepared]):
@@ -103,6 +106,21 @@ class OrderEmbedder(Embedder[_Prepared]):
             strength = _PULL * min(1, len(atoms.names) / _ATOMS_FOR_FULL_PULL)
             pull[self.vocabulary.find(atoms.names)] = strength * learning_rate
         table.sub_(table.clamp(-pull, pull))
+
+    @torch.no_grad()
+    def cover_rare_violations(self, rule_sets: Sequence[Compiled]) -> None:
+        """A nogood, as a coordinate, puts every assignment that holds it at 1 or further."""
+        searches, columns = max(1, _MOST_SEARCHES // len(rule_sets)), []
+        for compiled in rule_sets[:_MOST_SEARCHES]:
+            rows, nogoods = find_violations(compiled, searches)
+            if len(rows):
+                atoms, top = atoms_of(compiled), self.encode_rules(self.prepare([compiled]))
+                missed = nogoods[self.distance(top, rows @ self.vectors(atoms)) < _MISSED]
+                by_name = torch.zeros(len(self.vocabulary.positions), len(missed))
+                columns.append(by_name.index_copy(0, self.vocabulary.find(atoms.names), missed.T))
+        if columns:
+            self.vocabulary.widen(torch.cat(columns, 1))
+            self.dimension = self.vocabulary.table.shape[1]
 
 
 def _coordinates(invalid: Tensor, valid: Tensor, vectors: Tensor, top: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from kcompile_runtime.eager import cpu_by_default
 from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
-from kcompile_runtime.embeddings.embedder import Embedder, Epoch, RuleSets, as_rule_sets
+from kcompile_runtime.embeddings.embedder import Embedder, Epoch, RuleSets, embeddable
 from kcompile_runtime.embeddings.encoders import make_embedder
 from kcompile_runtime.embeddings.triplets import (
     Pairs,
@@ -47,6 +47,7 @@ def train_embedder(
     learning_rate: float | None = None,
     seed: int = 0,
     progress: bool | None = None,
+    partial: bool = False,
     **lensr_options: Any,
 ) -> Embedder[Any]:
     """Train on the CPU, and return the embedder of the epoch with the lowest validation loss.
@@ -54,7 +55,8 @@ def train_embedder(
     Validation uses fresh assignments of the `validation` rule sets, or else of `rules`. Training
     stops after `patience` epochs without a gain. `features` has vectors by column name; the other
     columns' vectors are learned. `progress=None` shows a bar only on a terminal. The encoder
-    "lensr" also takes `form`, `typed` and `regularizer`.
+    "lensr" also takes `form`, `typed` and `regularizer`. Soft rules and rules over reals are
+    refused, unless `partial` accepts leaving them out.
     """
     check_count("patience", patience)
     seed = check_count("seed", seed, 0, 2**63 - 1)
@@ -62,8 +64,8 @@ def train_embedder(
         epochs = check_count("epochs", epochs, 1, _MOST_EPOCHS)
     if learning_rate is not None:
         learning_rate = check_number("learning_rate", learning_rate, above=True)
-    training = [it.compiled for it in as_rule_sets(rules)]
-    held_out = training if validation is None else [it.compiled for it in as_rule_sets(validation)]
+    training = embeddable(rules, "train_embedder", partial)
+    held_out = training if validation is None else embeddable(validation, "train_embedder", partial)
     declared = dict.fromkeys(name for it in training for name in atoms_of(it).names)
     if len(declared) > MAX_ATOMS:
         raise LimitError(
@@ -85,6 +87,8 @@ def train_embedder(
         embedder.initialize([group for batch in batches for group in batch.groups])
         rate = learning_rate or embedder.learning_rate
         _fit(embedder, batches, checks, epochs or embedder.epochs, patience, rate, progress)
+        if dimension is None:
+            embedder.cover_rare_violations(training)
     return embedder.trained()
 
 

@@ -33,6 +33,13 @@ class Vocabulary(nn.Module):
             return self.table
         return torch.cat([self.table[: self._free], self.mixing @ self.table[self._free :]])
 
+    @torch.no_grad()
+    def widen(self, columns: Tensor) -> None:
+        """Append `[names, more]` to the vectors, as nearly as the features' linear map allows."""
+        featured = torch.linalg.pinv(self.mixing) @ columns[self._free :]
+        more = torch.cat([columns[: self._free], featured])
+        self.table = nn.Parameter(torch.cat([self.table, more], 1))
+
     def find(self, names: Sequence[str]) -> Tensor:
         unknown = [name for name in names if name not in self.positions]
         if unknown:

@@ -101,7 +101,7 @@ class ChanceLowering(Lowering):
             return replace(varying[0], values=self._static(term, [it.values for it in parts]))
         domain = self.program.variables[term.value].domain if term.op is Op.VARIABLE else None
         if domain is None:
-            return self._bernoulli(term, frame)
+            return self.bernoulli(term, frame)
         positions = on_axis(np.arange(domain.size or 0), frame.depth)
 
         def block(form: Form) -> Slots:
@@ -110,7 +110,8 @@ class ChanceLowering(Lowering):
 
         return Chances(domain.codes(positions), block(Form.CHANCE), partial(block, Form.COMPLEMENT))
 
-    def _bernoulli(self, term: Term, frame: Frame) -> Chances:
+    def bernoulli(self, term: Term, frame: Frame) -> Chances:
+        """The distribution of a formula that counts as 0 or 1."""
         no, yes = (self.builder.store(self.formula(term, frame, it)) for it in (False, True))
         values = on_axis([0, 1], frame.depth)
         if len(no.parts) == len(yes.parts) and all(map(np.array_equal, no.parts, yes.parts)):

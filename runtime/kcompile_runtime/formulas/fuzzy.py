@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from kcompile_runtime.errors import check_choice, check_number
-from kcompile_runtime.formulas.chances import ChanceLowering
+from kcompile_runtime.formulas.chances import ChanceLowering, Chances
 from kcompile_runtime.formulas.lowering import LOGICS, Frame
 from kcompile_runtime.formulas.plan import Do, Value
 from kcompile_runtime.formulas.ranges import Range
@@ -18,6 +18,7 @@ from kcompile_runtime.ir.terms import Op, Term
 
 # Up to this power, whatever underflows is too small to matter in float32.
 _LARGEST_UNSCALED_POWER = 4
+_MEANS = frozenset({"mean", "pmean"})
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class FuzzyLowering(ChanceLowering):
     """A rule's value is 1 - truth for the linear penalty, and its truth for the log penalty."""
 
     on_truths = True
+    _counting = False
 
     def __init__(self, semantics: Semantics, program: Program, sizes: Mapping[str, int]) -> None:
         super().__init__(program, sizes)
@@ -55,10 +57,20 @@ class FuzzyLowering(ChanceLowering):
     def root(self, body: Term) -> Value:
         return self.formula(body, self.top, self.semantics.penalty == "log")
 
+    def bernoulli(self, term: Term, frame: Frame) -> Chances:
+        """A formula used as a number must be 0 or 1 on 0/1 predictions, which a mean is not."""
+        if self._counting or not term.args:
+            return super().bernoulli(term, frame)
+        self._counting = True
+        try:
+            return super().bernoulli(term, frame.once("counting", lambda: Frame(frame.scope)))
+        finally:
+            self._counting = False
+
     def quantified(self, term: Term, frame: Frame, holds: bool) -> Value:
         universal = term.op is Op.FORALL
         method = self.semantics.forall if universal else self.semantics.exists
-        if method == "tnorm":
+        if method == "tnorm" or (self._counting and method in _MEANS):
             return super().quantified(term, frame, holds)
         both = universal == holds
         span, truth = self.over(term, frame, partial(self.formula, holds=holds))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kcompile_runtime.checkpoints import Checkpointed, Numbering
 from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
-from kcompile_runtime.embeddings.embedder import Embedder, RuleSets, as_rule_sets
+from kcompile_runtime.embeddings.embedder import Embedder, RuleSets, as_rule_sets, embeddable
 from kcompile_runtime.embeddings.storage import load_embedder
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.files import FilePath
@@ -43,6 +43,7 @@ class EmbeddingLoss(RuleLoss, Checkpointed):
         rule_sets = as_rule_sets(rules)
         super().__init__(rule_sets[0], reduction, inputs)
         self.atoms = Atoms(self.rules.compiled)
+        embeddable(rule_sets, type(self).__name__, partial)
         for position, other in enumerate(rule_sets):
             if (
                 other.columns != self.rules.columns
@@ -52,13 +53,10 @@ class EmbeddingLoss(RuleLoss, Checkpointed):
                     f"rule set {position} does not declare the outputs and givens of rule set 0",
                     hint="the rows of a batch share their columns, so declare all of them in each",
                 )
-            self.leave_out_reals(other, partial)
-        soft = [rule for other in rule_sets for rule in other.program.rules if rule.weight]
-        self.leave_out(soft, "an embedding holds only hard rules", "FuzzyLoss", partial)
         frozen = deepcopy(embedder) if isinstance(embedder, Embedder) else load_embedder(embedder)
         self.embedder = frozen.requires_grad_(False)
         with without_autocast(next(frozen.parameters()).device):
-            self.register_buffer("centers", frozen.embed_rules(rule_sets))
+            self.register_buffer("centers", frozen.embed_rules(rule_sets, partial=True))
             self.register_buffer("vectors", frozen.vectors(self.atoms))
         self._rule_sets = tuple(_summary(other.program) for other in rule_sets)
         self.start_here("centers", "vectors")

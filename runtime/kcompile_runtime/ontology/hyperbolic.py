@@ -27,17 +27,25 @@ class HyperbolicHead(Checkpointed):
     which cuts a half-space out of the Poincaré ball. An input becomes a point p there, and its
     logit is r - ‖o - p‖ times one learned factor. Where the penalty is 0, no input gives a label a
     higher logit than its parent, or positive logits to two labels that exclude each other.
+    Rules that it cannot read are refused, unless `partial` accepts leaving them out.
     """
 
     implications: Tensor
     exclusions: Tensor
 
-    def __init__(self, rules: Rules | FilePath, in_features: int, dimensions: int = 32) -> None:
+    def __init__(
+        self,
+        rules: Rules | FilePath,
+        in_features: int,
+        dimensions: int = 32,
+        *,
+        partial: bool = False,
+    ) -> None:
         super().__init__()
         in_features = check_count("in_features", in_features)
         dimensions = check_count("dimensions", dimensions, 2)
         self.rules = as_rules(rules)
-        self.keep(**taxonomy(self.rules)._asdict())
+        self.keep(**taxonomy(self.rules, partial)._asdict())
         self.encoder = nn.Linear(in_features, dimensions)
         self.labels = nn.Parameter(torch.empty(self.rules.layout.width, dimensions))
         self.log_sharpness = nn.Parameter(torch.empty(()))

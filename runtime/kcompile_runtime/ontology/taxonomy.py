@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -10,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from kcompile_runtime.errors import LimitError, UnsupportedError, listing
+from kcompile_runtime.errors import LimitError, UnsupportedError
 from kcompile_runtime.ir.static import Scope, bind, evaluate
 from kcompile_runtime.ir.symbols import Ints, Kind
 from kcompile_runtime.ir.terms import Op, Term
+from kcompile_runtime.omissions import omission, require_hard_logic
 from kcompile_runtime.rules import Rules
 from kcompile_runtime.sat import new_solver, solve
 
@@ -33,11 +33,13 @@ class Taxonomy(NamedTuple):
     exclusions: Ints
 
 
-def taxonomy(rules: Rules) -> Taxonomy:
+def taxonomy(rules: Rules, partial: bool = False) -> Taxonomy:
     layout, stored = rules.layout, rules.compiled.clauses
     if not layout.sized or {it.kind for it in layout.outputs} & {Kind.REAL} or not layout.width:
         raise UnsupportedError("label regions need bool or choice outputs of a fixed size")
-    clauses = stored.as_lists() if stored else _stated_clauses(rules)
+    if not partial:
+        require_hard_logic("HyperbolicHead", rules.compiled)
+    clauses = stored.as_lists() if stored else _stated_clauses(rules, partial)
     if all(len(clause) == 2 for clause in clauses):
         pairs = np.sort(np.array(clauses, np.int64).reshape(-1, 2), axis=1) * [-1, 1] - 1
         if ((pairs >= 0) & (pairs < layout.width)).all():
@@ -58,7 +60,7 @@ def taxonomy(rules: Rules) -> Taxonomy:
     )
 
 
-def _stated_clauses(rules: Rules) -> list[list[int]]:
+def _stated_clauses(rules: Rules, partial: bool) -> list[list[int]]:
     """For rules that were not encoded: those that are clauses over bool outputs as written."""
     program, layout = rules.program, rules.layout
     starts = zip(layout.outputs, accumulate(layout.widths, initial=1), strict=False)
@@ -91,12 +93,9 @@ def _stated_clauses(rules: Rules) -> list[list[int]]:
             left_out.append(rule)
         else:
             clauses += np.stack(columns, -1).tolist()
-    if left_out:
-        warnings.warn(
-            f"HyperbolicHead leaves out {listing(left_out)}. Without a circuit, it reads only "
-            "rules such as 'a -> b', 'a and b -> c or d' and 'not (a and b)'.",
-            stacklevel=4,
-        )
+    if left_out and not partial:
+        reason = "without a circuit, it reads only clauses such as 'a -> b' and 'not (a and b)'"
+        raise omission("HyperbolicHead", left_out, reason, "or compile without --no-circuit")
     return clauses
 
 

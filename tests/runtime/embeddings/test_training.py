@@ -73,6 +73,18 @@ def test_descending_the_loss_lowers_violations(encoder):
     assert before > 0.7 and broken() < (0.3 if encoder == "order" else before / 2)
 
 
+@pytest.mark.parametrize("rare", ["any(x)", "count(x) >= 2"])
+def test_a_rule_that_random_draws_never_break_is_learned(rare, tmp_path):
+    rules = kcompile.compile_text(
+        f"output x[60], y[20]: bool\nrule: ({rare}) and (forall i in 1..19: y[i] -> y[i - 1])"
+    )
+    kcompile.train_embedder(rules, epochs=2).save(tmp_path / "embedder.pt")
+    loss = kcompile.EmbeddingLoss(rules, tmp_path / "embedder.pt", "none", "probs")
+    rows = torch.cat([torch.zeros(1, 80), torch.eye(60, 80), torch.ones(1, 80)])
+    valid, losses = rules.satisfied(rows), loss(rows)
+    assert losses[valid].max() < 1e-4 and losses[~valid].min() >= 0.5
+
+
 def test_a_seed_decides_the_result_and_leaves_the_global_generator_alone():
     state = torch.get_rng_state()
     with torch.no_grad():
@@ -126,9 +138,18 @@ def test_bad_options_are_named(options, message):
         quick(**options)
 
 
+@pytest.mark.parametrize("extra", ["output y: real\nrule odd: y >= 0", "rule odd weight 1: a"])
+def test_leaving_a_rule_out_needs_partial(extra):
+    rules, embedder = rules_for(f"{RULES}\n{extra}"), trained("order")
+    for call in (quick, embedder.embed_rules, embedder.separation):
+        with pytest.raises(kcompile.UnsupportedError, match="cannot honour 'odd'"):
+            call(rules)
+    assert_close(embedder.embed_rules(rules, partial=True), embedder.embed_rules(rules_for()))
+
+
 def test_rules_that_cannot_be_embedded_are_refused():
     with pytest.raises(kcompile.UnsupportedError, match="nothing to separate"):
-        quick(rules_for("rule weight 1: a"))
+        quick(rules_for("rule weight 1: a"), partial=True)
     with pytest.raises(kcompile.UnsupportedError, match="one exact circuit"):
         quick(kcompile.compile_text(DECLARED + RULES, circuit=False))
     with pytest.raises(kcompile.LimitError, match="10,001 columns"):

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections import defaultdict
+from dataclasses import replace
 from fractions import Fraction
 from functools import reduce
 from itertools import combinations, product
@@ -112,7 +113,10 @@ class Reference:
         if domain:
             codes = domain.codes(range(domain.size)).tolist()
             return dict(zip(codes, self.element(term, scope), strict=True))
-        truth = self.truth(term, scope)
+        outer = self.semantics
+        means = [name for name in ("forall", "exists") if "mean" in getattr(outer, name)]
+        self.semantics = replace(outer, **dict.fromkeys(means, "tnorm"))
+        truth, self.semantics = self.truth(term, scope), outer
         return {0: 1 - truth, 1: truth}
 
     def lookup(self, term):

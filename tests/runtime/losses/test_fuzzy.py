@@ -299,3 +299,12 @@ def test_the_log_penalty_has_a_gradient_at_probability_zero_whatever_the_batch(o
     # -log(a + b - ab) has the gradient -(1 - b, 1 - a) / (a + b - ab).
     for gradient in (*gradients, torch.func.grad(first)(p)):
         assert gradient.flatten().tolist() == pytest.approx([-1, -2, 0, 0])
+
+
+@pytest.mark.parametrize("mean", ["mean", "pmean"])
+@pytest.mark.parametrize("counted", ["(min(x) > x[0])", "(min(x) >= x[0])", "all(x)", "any(x)"])
+def test_a_formula_used_as_a_number_is_0_or_1_on_certain_predictions(counted, mean):
+    rules = kcompile.compile_text(f"output x[3], y: bool\nrule: {counted} + y == 1")
+    rows = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * 4)
+    loss = kcompile.FuzzyLoss(rules, forall=mean, exists=mean, reduction="none", inputs="probs")
+    torch.testing.assert_close(loss(rows), 1 - rules.satisfied(rows).float())

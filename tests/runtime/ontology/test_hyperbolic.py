@@ -47,8 +47,10 @@ def test_without_a_circuit_clauses_are_read_as_written():
     rule: forall i in 0..1: x[i, 1] -> top
     rule: not (x[0, 0] and top)
     rule odd: top xor x[1, 0]"""
-    with pytest.warns(UserWarning, match="leaves out 'odd'"):
-        found = taxonomy(kcompile.compile_text(text, circuit=False))
+    rules = kcompile.compile_text(text, circuit=False)
+    with pytest.raises(kcompile.UnsupportedError, match="cannot honour 'odd'"):
+        kcompile.HyperbolicHead(rules, 4)
+    found = kcompile.HyperbolicHead(rules, 4, partial=True)
     assert found.implications.tolist() == [[2, 0], [4, 0]]
     assert found.exclusions.tolist() == [[0, 1]]
 
