@@ -244,11 +244,11 @@ def test_each_row_may_have_its_own_rules(encoder):
         kcompile.EmbeddingLoss([rules_for(), kcompile.compile_text("output a: bool")], embedder)
 
 
-def test_soft_and_numeric_rules_are_announced():
+def test_soft_and_numeric_rules_are_left_out_only_on_request():
     rules = rules_for(f"output r: real\n{RULES}\nrule warm: r > 0\nrule usual weight 1: a")
-    with pytest.warns(UserWarning) as caught:
-        loss = kcompile.EmbeddingLoss(rules, trained("order"))
-    assert "'warm'" in str(caught[0].message) and "'usual'" in str(caught[1].message)
+    with pytest.raises(kcompile.UnsupportedError, match="'warm'"):
+        kcompile.EmbeddingLoss(rules, trained("order"))
+    loss = kcompile.EmbeddingLoss(rules, trained("order"), partial=True)
     x = torch.randn(4, 7)
     assert_close(
         loss(x, GIVEN), kcompile.EmbeddingLoss(rules_for(), trained("order"))(x[:, :6], GIVEN)
