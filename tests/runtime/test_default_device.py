@@ -28,10 +28,16 @@ def compiled():
 
 
 def trained(encoder):
-    embedder = kcompile.train_embedder(compiled(), encoder=encoder, dimension=4, epochs=1)
+    embedder = kcompile.train_embedder(
+        compiled(), encoder=encoder, dimension=4, epochs=1, partial=True
+    )
     torch.manual_seed(0)
     loss = kcompile.EmbeddingLoss(compiled(), embedder, partial=True)
-    return loss(X, GIVEN), embedder.embed(compiled(), X, GIVEN), embedder.separation(compiled())
+    return (
+        loss(X, GIVEN),
+        embedder.embed(compiled(), X, GIVEN),
+        embedder.separation(compiled(), partial=True),
+    )
 
 
 def with_gradient(loss, *arguments):
