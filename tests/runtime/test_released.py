@@ -47,7 +47,7 @@ def test_a_circuit_of_format_1_opens_whole(tmp_path):
 def test_an_embedder_of_format_1_opens_whole(encoder, of_rules, of_prediction, auc):
     rules = kcompile.load(RELEASED / "format_1.pt")
     embedder = kcompile.load_embedder(RELEASED / f"format_1_{encoder}.pt")
-    assert embedder.embed_rules(rules).tolist() == pytest.approx(of_rules, abs=1e-5)
+    assert embedder.embed_rules(rules, partial=True).tolist() == pytest.approx(of_rules, abs=1e-5)
     assert embedder.embed(rules, X[0], GIVEN).tolist() == pytest.approx(of_prediction, abs=1e-5)
     assert embedder.kept.validation_auc == pytest.approx(auc, abs=1e-6)
     only_featured = kcompile.compile_text("domain Room = {cellar} output lit[Room]: bool")

@@ -122,9 +122,9 @@ def test_a_prediction_is_an_and_node_over_weighted_leaves():
 @pytest.mark.parametrize("options", [{"form": it} for it in FORMS] + [{"encoder": "order"}])
 def test_batch_neighbours_change_nothing(options):
     embedder = untrained(rule_sets()[0], **options)
-    alone = torch.stack([embedder.embed_rules(it) for it in rule_sets()])
-    assert_close(embedder.embed_rules(rule_sets()), alone)
-    assert_close(embedder.embed_rules(rule_sets()[::-1]), alone.flip(0))
+    alone = torch.stack([embedder.embed_rules(it, partial=True) for it in rule_sets()])
+    assert_close(embedder.embed_rules(rule_sets(), partial=True), alone)
+    assert_close(embedder.embed_rules(rule_sets()[::-1], partial=True), alone.flip(0))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -139,7 +139,7 @@ def test_node_order_changes_nothing(form):
     )
     batch = GraphBatch([shuffled], CPU)
     rows = torch.where(batch.column < 0, batch.types, len(NodeType) + batch.column)
-    assert_close(embedder.encode_rules((batch, rows)), embedder.embed_rules([rules]))
+    assert_close(embedder.encode_rules((batch, rows)), embedder.embed_rules([rules], partial=True))
 
 
 def test_a_wide_and_node_needs_no_square_of_its_fan_in():

@@ -16,7 +16,10 @@ from tests.runtime.embeddings.support import all_rows, untrained
 def test_the_rules_embedding_is_the_maximum_over_their_models(case):
     rules = kcompile.compile_text(case.text)
     embedder, (rows, valid) = untrained(rules, "order"), all_rows(case)
-    found, expected = embedder.embed_rules(rules), (rows[valid] @ embedder.vocabulary()).amax(0)
+    found, expected = (
+        embedder.embed_rules(rules, partial=True),
+        (rows[valid] @ embedder.vocabulary()).amax(0),
+    )
     assert_close(found, expected)
     weights = embedder.vocabulary.table
     assert_close(*(torch.autograd.grad(it.sum(), weights) for it in (found, expected)))
