@@ -22,7 +22,7 @@ _UNTRAINED = {"epochs": 1, "learning_rate": 1e-12}
 DEFAULT = "order (default)"
 METHODS: dict[str, dict[str, Any]] = {
     DEFAULT: {},
-    "order, untrained": _UNTRAINED,
+    "order, untrained": {"dimension": 256, **_UNTRAINED},
     "order, 32 coordinates": {"dimension": 32},
     "order, 32 coordinates, untrained": {"dimension": 32, **_UNTRAINED},
     **{
