@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from kcompile_runtime import decoding, display
 from kcompile_runtime.artifact import read_artifact, write_artifact
 from kcompile_runtime.checkpoints import Checkpointed, Numbering, output_columns, soft_rule_names
-from kcompile_runtime.eager import known_scalar
 from kcompile_runtime.errors import (
     InputError,
     UnsupportedError,
@@ -35,7 +34,7 @@ from kcompile_runtime.omissions import circuit_omission
 from kcompile_runtime.preparation import Preparable
 from kcompile_runtime.replacing import check_replaceable
 from kcompile_runtime.scores import Columns, Scores
-from kcompile_runtime.tensors import Given, Layout, Tensors, widest
+from kcompile_runtime.tensors import Given, Layout, Tensors
 
 if TYPE_CHECKING:
     from kcompile_runtime.report import Report
@@ -166,7 +165,8 @@ class Rules(Checkpointed, Preparable):
         """log P(the rules hold) for each row; with soft rules, the log of the expected weight."""
         self.require_circuit("log_prob", partial=partial)
         scores = self.read(x, given, inputs)
-        return scores.in_shape(self.log_weight(scores.matrix, inputs, Outcome(scores.matrix.dtype)))
+        task, outcome = Task.RELATIVE_LOG_PROB, Outcome(scores.matrix.dtype)
+        return scores.in_shape(row_values(self.call(inputs), task, scores.matrix, outcome=outcome))
 
     def marginals(
         self, x: Form, given: Given = None, *, inputs: str = "logits", partial: bool = False
@@ -194,7 +194,7 @@ class Rules(Checkpointed, Preparable):
         self.require_circuit("expected_violations", partial=partial)
         scores = self.read(x, given, inputs)
         first = self.matrix.count + self.matrix.given_count
-        broken = 1 - self._marginals(scores, inputs)[:, first:]
+        broken = 0.0 - self._marginals(scores, inputs)[:, first:]
         totals = broken.new_zeros(len(broken), len(self.weights))
         totals = totals.index_add(1, self._indicator_weights.to(broken.device), broken)
         return totals.reshape(*scores.shape, len(self.weights))
@@ -296,19 +296,20 @@ class Rules(Checkpointed, Preparable):
 
     def log_weight(self, matrix: Tensor, inputs: str, outcome: Outcome) -> Tensor:
         """The sum of the circuits' log Z for each row of a matrix."""
-        shift = None
-        if self.has_indicators:
-            # Kernels divide an indicator's weights, 1 and exp(-W), by their sum.
-            weights = self._weight_of_each_indicator().to(matrix).to(widest(matrix.device))
-            shift = -nn.functional.logsigmoid(weights).sum()
-            if not shift.requires_grad and (fixed := known_scalar(shift)) is not None:
-                outcome, shift = outcome._replace(shift=fixed), None
-        if self.exact and shift is None:
+        if self.exact:
             return row_values(self.call(inputs), Task.LOG_PROB, matrix, outcome=outcome)
         calls = [self.call(inputs, circuit) for circuit in range(len(self.evaluators))]
-        parts = [row_values(call, Task.LOG_PROB, matrix) for call in calls]
-        total = reduce(torch.add, parts if shift is None else [*parts, shift])
+        total = reduce(torch.add, [row_values(call, Task.LOG_PROB, matrix) for call in calls])
+        if self.has_indicators:
+            # Each circuit adds the size of a negative weight, whether it has the rule or not.
+            weights = self._weight_of_each_indicator().to(matrix).to(total)
+            total = total + (len(calls) - 1) * weights.clamp(max=0).sum()
         return outcome.of(total.masked_fill(total == -inf, -inf))  # No gradient there.
+
+    def is_possible(self, x: Tensors, given: Given = None, inputs: str = "logits") -> Tensor:
+        """Whether some valid assignment has a probability above 0, for each row."""
+        scores = self.read(x, given, inputs)
+        return scores.in_shape(self.log_weight(scores.matrix.detach(), inputs, Outcome()) > -inf)
 
     def _weight_of_each_indicator(self) -> Tensor:
         weights = self.weights

@@ -163,7 +163,7 @@ def test_a_step_on_a_device_reads_no_value():
 
 
 @ON_GPU
-@pytest.mark.parametrize("name", ["torch", "triton"])
+@pytest.mark.parametrize("name", ["auto", "triton"])
 def test_a_step_on_cuda_never_synchronises(name):
     total, x = everything(rules_on((name, "cuda"), TEXT), "cuda"), logits(device="cuda")
     total(x).backward()

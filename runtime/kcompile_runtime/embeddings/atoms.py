@@ -129,7 +129,7 @@ class Models:
 
     def include(self, rows: Tensor) -> Tensor:
         """Whether each assignment is a model."""
-        return self._rules.log_prob(self._pad(rows, 0.5), inputs="probs").isfinite()
+        return self._rules.is_possible(self._pad(rows, 0.5), inputs="probs")
 
     def _pad(self, rows: Tensor, value: float) -> Tensor:
         return nn.functional.pad(rows, (0, self._indicators), value=value)

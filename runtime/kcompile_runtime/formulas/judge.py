@@ -138,9 +138,7 @@ def _accepted(rules: Rules, batch: Batch, given: Given) -> Tensor:
         certain[output.name] = (
             one_hot(values, output.width) if output.kind is Kind.CHOICE else values
         ).float()
-    with torch.no_grad():
-        log_probs = rules.log_prob(certain, given, inputs="probs", partial=True)
-    return (log_probs > -torch.inf).reshape(-1)
+    return rules.is_possible(certain, given, "probs").reshape(-1)
 
 
 def _breaks(rules: Rules, group: list[int], positions: Tensor) -> Tensor:

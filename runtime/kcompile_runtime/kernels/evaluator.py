@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
+from importlib.util import find_spec
 from itertools import groupby
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,8 +18,12 @@ from kcompile_runtime.extras import require
 from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Role
-from kcompile_runtime.kernels.interface import Job, Kernel, Runner
+from kcompile_runtime.kernels.automatic import CheckedOnce, ThroughCpu, WithoutTriton
+from kcompile_runtime.kernels.interface import Job, Kernel, Runner, Task
+from kcompile_runtime.kernels.layered import LayeredKernel
+from kcompile_runtime.kernels.near_certain import NearCertain
 from kcompile_runtime.kernels.plan import Plan, Run, Source, make_plan
+from kcompile_runtime.kernels.smoothing import smooth
 
 KERNELS = ("auto", "numba", "torch", "triton")
 
@@ -45,29 +51,54 @@ class Evaluator:
         true = np.zeros(1, bool), np.zeros(2, np.int64), np.zeros(0, np.int64)
         return evaluator_of(Circuit(self.circuit.sizes, *true), self.runs)
 
+    @cached_property
+    def smoothed(self) -> Evaluator:
+        is_output = [run.source in (Source.BOOL, Source.CHOICE) for run in self.runs]
+        wanted = np.repeat(np.array(is_output, bool), [run.variables for run in self.runs])
+        return evaluator_of(smooth(self.circuit, wanted), self.runs)
+
     def prepare(self, kernel: str, device: torch.device, job: Job) -> Runner:
-        choice = (kernel, device)
-        if choice not in self._kernels:
+        if job.task is Task.RELATIVE_LOG_PROB:
+            return self._near_certain.prepare(self._kernel(kernel, device), job)
+        return (self.smoothed if job.task.smooth else self)._kernel(kernel, device).prepare(job)
+
+    @cached_property
+    def _near_certain(self) -> NearCertain:
+        return NearCertain(self.plan)
+
+    def _kernel(self, name: str, device: torch.device) -> Kernel:
+        if (name, device) not in self._kernels:
             # Tensors made under inference_mode could not serve later calls outside it.
             with torch.inference_mode(False):
-                self._kernels[choice] = self._build(*choice)
-        return self._kernels[choice].prepare(job)
+                self._kernels[name, device] = self._build(name, device)
+        return self._kernels[name, device]
 
-    def _build(self, kernel: str, device: torch.device) -> Kernel:
-        if kernel == "numba" and device.type != "cpu":
-            raise UnsupportedError(f"the numba kernel takes CPU tensors, and these are on {device}")
-        if kernel in ("auto", "numba") and device.type == "cpu":
+    def _build(self, name: str, device: torch.device) -> Kernel:
+        def other(name: str, device: torch.device = device) -> Callable[[], Kernel]:
+            return partial(self._kernel, name, device)
+
+        if name == "numba":
+            if device.type != "cpu":
+                cause = f"the numba kernel takes CPU tensors, and these are on {device}"
+                raise UnsupportedError(cause)
             from kcompile_runtime.kernels.native.kernel import NativeKernel
 
             return NativeKernel(self.plan)
-        from kcompile_runtime.kernels.layered import LayeredKernel
+        if name == "triton":
+            require("triton", "triton")
+            from kcompile_runtime.kernels.gpu.launch import TritonKernel
+            from kcompile_runtime.kernels.gpu.table import ARITY
 
-        if kernel != "triton":
-            return LayeredKernel(self.plan, device)
-        require("triton", "triton")
-        from kcompile_runtime.kernels.fused import TritonPasses
-
-        return LayeredKernel(self.plan, device, TritonPasses)
+            return TritonKernel(make_plan(self.circuit, self.runs, ARITY), device)
+        cpu = other("numba", torch.device("cpu"))
+        if name == "torch" or device.type == "meta":
+            return LayeredKernel(self.plan, device, ThroughCpu(cpu))
+        if device.type == "cpu":
+            return cpu()
+        without_triton = WithoutTriton(self.plan, device, ThroughCpu(cpu), other("torch"))
+        if device.type != "cuda" or not find_spec("triton"):
+            return without_triton
+        return CheckedOnce(device, other("triton"), ThroughCpu(cpu), without_triton)
 
 
 def evaluator_of(circuit: Circuit, runs: tuple[Run, ...]) -> Evaluator:

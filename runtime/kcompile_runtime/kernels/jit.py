@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import binding
 from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -30,7 +33,18 @@ class _ForgivingCache(FunctionCache):  # type: ignore[misc]
             super().save_overload(signature, compiled)
 
 
+@cache
+def _processor() -> str:
+    host = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    asked = numba.config.CPU_NAME, numba.config.CPU_FEATURES, numba.config.ENABLE_AVX
+    return "_" + hashlib.sha256(repr((host, asked)).encode()).hexdigest()[:8]
+
+
 def jit(function: Function) -> Function:
+    # numba numbers a name's files as they come, so two kinds of processor that share a folder
+    # could each take the other's code.
+    if not function.__qualname__.endswith(_processor()):
+        function.__qualname__ += _processor()
     dispatcher: Any = numba.njit(nogil=True)(function)
     with suppress(RuntimeError):  # Neither the package's folder nor the user's can be written.
         dispatcher._cache = _ForgivingCache(function)

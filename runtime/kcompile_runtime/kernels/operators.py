@@ -20,7 +20,8 @@ from kcompile_runtime.kernels.interface import AS_COMPUTED, Job, Outcome, Runner
 from kcompile_runtime.tensors import widest
 
 Pair = tuple[Tensor, Tensor]
-_WITH_GRADIENT = (Task.LOG_PROB, Task.JOINT, Task.ENTROPY)
+_LOG_PROBS = (Task.LOG_PROB, Task.RELATIVE_LOG_PROB)
+_WITH_GRADIENT = (*_LOG_PROBS, Task.LIKELIHOOD, Task.STRICT_LIKELIHOOD, Task.ENTROPY)
 """The tasks whose columns are the gradient of their values."""
 
 
@@ -36,18 +37,12 @@ def prepare(
     call: Call,
     task: Task,
     scores: Tensor,
-    direction: Tensor | None = None,
     wants_columns: bool = True,
     seed: int = 0,
     outcome: Outcome = AS_COMPUTED,
 ) -> Runner:
     """A function that serves any scores of the same shape, type and device."""
-    if direction is not None:
-        direction = plain(direction.to(scores).expand_as(scores))
-    elif task.directed:
-        raise UnsupportedError(f"the task '{task}' needs a direction")
-    rows = scores.shape[0]
-    job = Job(task, call.inputs, rows, scores.dtype, direction, wants_columns, seed, outcome)
+    job = Job(task, call.inputs, scores.shape[0], scores.dtype, wants_columns, seed, outcome)
     return call.evaluator.prepare(call.kernel, scores.device, job)
 
 
@@ -104,8 +99,12 @@ def _evaluate(
     shaped = scores.shape[1:] == (evaluator.columns,)
     if not shaped or scores.dtype not in (torch.float32, torch.float64):
         raise UnsupportedError("the scores do not fit the circuit")
-    call = Call(evaluator, kernel, inputs)
-    return prepare(call, Task(task), scores, direction, wants_columns, seed)(plain(scores))
+    if direction is not None:
+        direction = plain(direction.to(scores).expand_as(scores))
+    elif Task(task).directed:
+        raise UnsupportedError(f"the task '{task}' needs a direction")
+    runner = prepare(Call(evaluator, kernel, inputs), Task(task), scores, wants_columns, seed)
+    return runner(plain(scores), direction)
 
 
 def _shapes(scores: Tensor, _direction: Tensor | None, *settings: Any) -> Pair:
@@ -129,10 +128,10 @@ def _backward(ctx: Any, by_value: Tensor | None, by_column: Tensor | None) -> tu
     (scores, direction, columns), call, task = ctx.saved_tensors, ctx.call, ctx.task
     gradient = None
     if by_column is not None:
-        if task != Task.MARGINALS and (task, call.inputs) != (Task.LOG_PROB, "logits"):
+        if task != Task.MARGINALS and not (task in _LOG_PROBS and call.inputs == "logits"):
             raise UnsupportedError("only semantic loss on logits has a second derivative")
         log_z, gradient = run(call, Task.COVARIANCE, scores, by_column)
-        if task == Task.LOG_PROB:
+        if task in _LOG_PROBS:
             # The gradient of log Z is the marginals with the rules, less those without.
             free = call._replace(evaluator=call.evaluator.unconstrained)
             without = run(free, Task.COVARIANCE, scores, by_column)[1]

@@ -41,6 +41,14 @@ class Run(NamedTuple):
         return self.size if self.source is Source.CHOICE else 1
 
 
+class Group(NamedTuple):
+    """Variables that are alike, with each one's first column and first leaf."""
+
+    run: Run
+    columns: Ints
+    leaves: Ints
+
+
 @dataclass(frozen=True, eq=False)
 class Sweep:
     """Slot `first + n` is the sum of `left[t] * right[t]` over `starts[n] <= t < starts[n + 1]`.
@@ -81,19 +89,34 @@ class Plan:
     def columns(self) -> int:
         return sum(run.variables * run.width for run in self.runs)
 
+    def groups(self) -> list[Group]:
+        """The variables of each source and size, in the order of the sources."""
+        counts = [run.variables for run in self.runs]
+        kinds = np.array([(run.source, run.size, run.width) for run in self.runs], np.int64)
+        sources, sizes, widths = np.repeat(kinds.reshape(-1, 3), counts, 0).T
+        columns, leaves = np.cumsum(widths) - widths, np.cumsum(sizes) - sizes
+        groups = []
+        for source, size in sorted({(run.source, run.size) for run in self.runs}):
+            members = (sources == source) & (sizes == size)
+            groups.append(
+                Group(Run(source, size, members.sum()), columns[members], leaves[members])
+            )
+        return groups
 
-def make_plan(circuit: Circuit, runs: tuple[Run, ...]) -> Plan:
+
+def make_plan(circuit: Circuit, runs: tuple[Run, ...], arity: int | None = None) -> Plan:
+    """With an `arity`, no node has more terms than that."""
     first = FIRST_LEAF + circuit.leaves
     readers = np.bincount(circuit.children, minlength=circuit.leaves + len(circuit.is_or))
     gates = (circuit.is_or, circuit.starts, circuit.children)
     is_or, starts, children = (np.array(it, np.int64) for it in gates)
     owners, left, right, root = _fuse(is_or, starts, children, readers, first)
-    forward, renamed = _schedule(owners, left, right, first, max(root + 1, first))
+    forward, renamed = _schedule(owners, left, right, first, max(root + 1, first), arity)
     predicted = np.repeat(
         np.array([run.source is not Source.OBSERVED for run in runs], bool),
         [run.variables * run.size for run in runs],
     )
-    backward, adjoints = _differentiate(forward, int(renamed[root]), predicted)
+    backward, adjoints = _differentiate(forward, int(renamed[root]), predicted, arity)
     return Plan(runs, forward, int(renamed[root]), backward, adjoints)
 
 
@@ -148,8 +171,35 @@ def _fill_levels(owners: Ints, left: Ints, right: Ints, levels: Ints) -> None:
         levels[owners[term]] = max(levels[owners[term]], deepest + 1)
 
 
-def _schedule(owners: Ints, left: Ints, right: Ints, first: int, end: int) -> tuple[Sweep, Ints]:
+def _split_sums(
+    owners: Ints, left: Ints, right: Ints, end: int, arity: int
+) -> tuple[Ints, Ints, Ints, int]:
+    """Give long sums' terms to partial sums in new slots, until none has more than `arity`."""
+    while True:
+        places = np.arange(len(owners))
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        counts = np.diff(starts, append=len(owners))
+        is_long = np.repeat(counts > arity, counts)
+        if not is_long.any():
+            return owners, left, right, end
+        opens_partial = is_long & ((places - np.repeat(starts, counts)) % arity == 0)
+        partials = end + np.arange(opens_partial.sum())
+        # The terms that add up an owner's partial sums follow all of those.
+        last_terms = np.repeat(starts + counts - 1, counts)[opens_partial]
+        order = np.argsort(np.concatenate([places, last_terms]), kind="stable")
+        new_owners = np.where(is_long, end + np.cumsum(opens_partial) - 1, owners)
+        owners = np.concatenate([new_owners, owners[opens_partial]])[order]
+        left = np.concatenate([left, partials])[order]
+        right = np.concatenate([right, np.full_like(partials, ONE)])[order]
+        end += len(partials)
+
+
+def _schedule(
+    owners: Ints, left: Ints, right: Ints, first: int, end: int, arity: int | None
+) -> tuple[Sweep, Ints]:
     """Sort terms, given in dependency order, into layers. Also gives each slot's new number."""
+    if arity is not None:
+        owners, left, right, end = _split_sums(owners, left, right, end, arity)
     levels = np.zeros(end, np.int64)
     _fill_levels(owners, left, right, levels)
     arities = np.bincount(owners, minlength=end)
@@ -163,7 +213,9 @@ def _schedule(owners: Ints, left: Ints, right: Ints, first: int, end: int) -> tu
     return Sweep(first, starts, renamed[left[order]], renamed[right[order]], layers), renamed
 
 
-def _differentiate(forward: Sweep, root: int, wanted: NDArray[np.bool_]) -> tuple[Sweep, Ints]:
+def _differentiate(
+    forward: Sweep, root: int, wanted: NDArray[np.bool_], arity: int | None
+) -> tuple[Sweep, Ints]:
     """A slot's adjoint is the sum, over the terms that read it, of owner's adjoint x partner."""
     end = forward.end
     owners = forward.first + np.repeat(np.arange(forward.nodes), np.diff(forward.starts))
@@ -187,5 +239,5 @@ def _differentiate(forward: Sweep, root: int, wanted: NDArray[np.bool_]) -> tupl
         homes = homes[homes]
     kept = ~copies
     terms = end + read[kept], homes[end + owners[kept]], partners[kept]
-    backward, renamed = _schedule(*terms, end, 2 * end)
+    backward, renamed = _schedule(*terms, end, 2 * end, arity)
     return backward, renamed[homes[end + FIRST_LEAF : end + forward.first]]

@@ -14,14 +14,25 @@ from torch import Tensor
 
 from kcompile_runtime.eager import has_memory, is_eager, is_traced, known_scalar, without_functorch
 from kcompile_runtime.kernels.interface import AS_COMPUTED, Outcome, Runner, Task
-from kcompile_runtime.kernels.operators import Call, Pair, plain, prepare, run
+from kcompile_runtime.kernels.operators import Call, plain, prepare, run
 
 
 class Step(NamedTuple):
-    """`run` gives values and their gradient; `gradient` gives it again, differentiably."""
+    """A task that is prepared for any scores of one shape, type and device."""
 
-    run: Runner
-    gradient: Callable[[Tensor], Tensor]
+    runner: Runner
+    call: Call
+    task: Task
+    outcome: Outcome
+    learns: bool
+
+    def take(self, scores: Tensor, target: Tensor | None = None) -> Tensor:
+        """Both tensors are contiguous and alike, and the caller will not change the target."""
+        return _apply(scores, target, self) if self.learns else self.runner(scores, target)[0]
+
+    def gradient(self, scores: Tensor, target: Tensor | None) -> Tensor:
+        """What the runner gives beside the values, but differentiable."""
+        return run(self.call, self.task, scores, target)[1] * self.outcome.factor(target)
 
 
 def row_values(
@@ -31,63 +42,38 @@ def row_values(
     target: Tensor | None = None,
     outcome: Outcome = AS_COMPUTED,
 ) -> Tensor:
-    if not takes_steps(scores, target):
+    if not (is_eager(scores) and (target is None or has_memory(target))):
         # `jit.trace` traces again under no_grad, and demands the same graph.
         wants_columns = torch.is_grad_enabled() or is_traced()
-        return outcome.of(run(call, task, scores, target, wants_columns)[0])
-    return _take(scores, make_step(call, task, scores, target, outcome))
+        return outcome.of(run(call, task, scores, target, wants_columns)[0], target)
+    step = make_step(call, task, scores, outcome)
+    return step.take(plain(scores), None if target is None else plain(target))
 
 
-def log_likelihoods(call: Call, scores: Tensor, target: Tensor, outcome: Outcome) -> Tensor:
-    """log P(target | the rules) as one step. It means nothing where it is not finite."""
-    # Subtracting row by row keeps one row's huge logarithms from drowning the others.
-    by_row, reduced = Outcome(scale=outcome.scale), outcome._replace(scale=1.0)
-    joint = make_step(call, Task.JOINT, scores, target, by_row)
-    total = make_step(call, Task.LOG_PROB, scores, None, by_row)
-
-    def subtract(scores: Tensor) -> Pair:
-        (values, gradient), (less_values, less_gradient) = joint.run(scores), total.run(scores)
-        return reduced.of(values.sub_(less_values)), gradient.sub_(less_gradient)
-
-    return _take(scores, Step(subtract, lambda it: joint.gradient(it) - total.gradient(it)))
-
-
-def takes_steps(scores: Tensor, target: Tensor | None = None) -> bool:
-    return is_eager(scores) and (target is None or has_memory(target))
-
-
-def make_step(
-    call: Call, task: Task, scores: Tensor, target: Tensor | None, outcome: Outcome
-) -> Step:
-    """A step for any scores like these."""
-    runner = prepare(call, task, scores, target, _learns(scores), outcome=outcome)
-    return Step(runner, lambda it: run(call, task, it, target)[1] * outcome.scale)
-
-
-def _learns(scores: Tensor) -> bool:
-    return scores.requires_grad and torch.is_grad_enabled()
-
-
-def _take(scores: Tensor, step: Step) -> Tensor:
-    return take_step(plain(scores), step) if _learns(scores) else step.run(plain(scores))[0]
+def make_step(call: Call, task: Task, scores: Tensor, outcome: Outcome) -> Step:
+    learns = scores.requires_grad and torch.is_grad_enabled()
+    return Step(prepare(call, task, scores, learns, outcome=outcome), call, task, outcome, learns)
 
 
 class _RowValues(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, scores: Tensor, step: Step) -> Tensor:
-        values, ctx.gradient = step.run(scores)
+    def forward(ctx: Any, scores: Tensor, target: Tensor | None, step: Step) -> Tensor:
+        values, ctx.gradient = step.runner(scores, target)
         ctx.save_for_backward(scores)
-        ctx.step = step
+        ctx.again = step, target
         return values
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         gradient, ctx.gradient = ctx.gradient, None
         if gradient is None or torch.is_grad_enabled():  # retain_graph, or create_graph
-            gradient = ctx.step.gradient(ctx.saved_tensors[0])
+            step, target = ctx.again
+            gradient = step.gradient(ctx.saved_tensors[0], target)
         elif (factor := known_scalar(upstream)) is not None:
-            return gradient if factor == 1.0 else gradient.mul_(factor), None
-        return gradient * upstream.to(gradient.dtype)[..., None], None
+            return gradient if factor == 1.0 else gradient.mul_(factor), None, None
+        elif not upstream.ndim and is_eager(upstream):
+            return gradient.mul_(upstream), None, None
+        return gradient * upstream.to(gradient.dtype)[..., None], None, None
 
 
-take_step: Callable[[Tensor, Step], Tensor] = without_functorch(_RowValues)
+_apply: Callable[[Tensor, Tensor | None, Step], Tensor] = without_functorch(_RowValues)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import inf
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from kcompile_runtime.constants import WithConstants
+from kcompile_runtime.eager import is_eager
 from kcompile_runtime.errors import InputError, check_choice
 from kcompile_runtime.files import FilePath
 from kcompile_runtime.ir.program import Rule
-from kcompile_runtime.kernels.interface import Outcome
+from kcompile_runtime.kernels.interface import Outcome, Task
+from kcompile_runtime.kernels.operators import plain
+from kcompile_runtime.kernels.steps import Step, make_step
 from kcompile_runtime.omissions import circuit_omission, omission
 from kcompile_runtime.rules import Rules, load
 from kcompile_runtime.scores import Scores
-from kcompile_runtime.tensors import INPUTS, reduced
+from kcompile_runtime.tensors import INPUTS, Given, Tensors, reduced
 
 _CHOICES = {"reduction": ("mean", "sum", "none"), "inputs": INPUTS}
 
@@ -86,6 +88,8 @@ class CircuitLoss(RuleLoss):
     """A loss from a circuit. It is +inf on an impossible row, or 0 with `zero_infinity`."""
 
     needs_exact = True
+    _last: tuple[object, Step] | None = None
+    """What the last call looked like, and its prepared step."""
 
     def __init__(
         self,
@@ -99,17 +103,39 @@ class CircuitLoss(RuleLoss):
         self.zero_infinity = zero_infinity
         self.rules.require_circuit(type(self).__name__, self.needs_exact, partial)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_last": None}  # type: ignore[no-untyped-call]
+
     def outcome(self, scores: Scores) -> Outcome:
         """What a kernel must do to turn its log-probabilities into the result."""
         rows = scores.matrix.shape[0]
         scale = -1 / rows if self.reduction == "mean" and rows else -1.0
-        return Outcome(scores.matrix.dtype, scale, summed=self.reduction != "none")
+        summed = self.reduction != "none"
+        return Outcome(scores.matrix.dtype, scale, summed, zero_infinity=self.zero_infinity)
 
-    def finish(self, losses: Tensor, scores: Scores) -> Tensor:
-        """The result, from the loss of each of the matrix's rows."""
-        if self.zero_infinity:
-            losses = losses.masked_fill(losses == inf, 0.0)
-        return self.reduce(scores.in_shape(losses)).to(scores.matrix.dtype)
+    def repeated_step(self, x: Tensors, given: Given) -> Step | None:
+        """The last call's step, if this call is just like it.
+
+        Training repeats one call. On a small circuit, checking it again would double its cost.
+        """
+        last = self._last
+        if last is None or given is not None or type(x) is not Tensor or not is_eager(x):
+            return None
+        return last[1] if last[0] == self._signature(x) else None
+
+    def remember_step(self, x: Tensors, scores: Scores, task: Task) -> None:
+        """Keep a step for `repeated_step`, if the kernel reads `x` itself and nothing else."""
+        matrix = scores.matrix
+        if type(x) is Tensor and is_eager(x) and plain(matrix) is x and self.inputs == "logits":
+            step = make_step(self.rules.call(), task, matrix, self.outcome(scores))
+            self._last = self._signature(x), step
+
+    def _signature(self, x: Tensor) -> tuple[object, ...]:
+        # Going through `Module.__getattr__` would take longer than all of this.
+        rules: Any = self._modules["rules"]
+        learns = x.requires_grad and torch.is_grad_enabled()
+        tensor = x.shape, x.dtype, x.device, x.is_contiguous(), x.is_neg(), learns
+        return tensor, rules, rules._kernel, self.inputs, self.reduction, self.zero_infinity
 
 
 def as_rules(rules: Rules | FilePath) -> Rules:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from math import inf, isfinite
+from typing import cast
 
 import numpy as np
 from torch import Tensor
 
 from kcompile_runtime.decoding import name_row, refusing_rules, with_givens
+from kcompile_runtime.eager import has_memory
 from kcompile_runtime.errors import InputError
-from kcompile_runtime.kernels.interface import Task
-from kcompile_runtime.kernels.steps import log_likelihoods, row_values, takes_steps
+from kcompile_runtime.kernels.interface import Outcome, Task
+from kcompile_runtime.kernels.steps import row_values
 from kcompile_runtime.losses.base import CircuitLoss
 from kcompile_runtime.scores import Scores
 from kcompile_runtime.tensors import Given, Tensors, can_inspect, require
@@ -20,36 +22,48 @@ class ConstrainedNLLLoss(CircuitLoss):
     """-log P(target | the rules hold) = log P(rules) - log P(target and rules).
 
     Entries of -100 in the target are unknown, and are summed over. In a flat target, a choice
-    with -100 in only some columns is one of those values.
+    with -100 in only some columns is one of those values. The mean is over the rows whose target
+    says anything.
     """
 
     def forward(self, x: Tensors, target: Tensors, given: Given = None) -> Tensor:
+        step = self.repeated_step(x, given)
+        if step and _is_like(target, flat := cast(Tensor, x)):
+            # A copy, since a later `backward` may read it after the user has reused their tensor.
+            losses = step.take(flat, cast(Tensor, target).detach().clone())
+            if not flat.is_cpu:
+                return _asserted(losses)
+            if _are_finite(losses):
+                return losses
         rules = self.rules
-        scores, call = rules.read(x, given, self.inputs), rules.call(self.inputs)
+        scores = rules.read(x, given, self.inputs)
         labels = rules.matrix.target(target, scores)
-        if can_inspect(labels) and takes_steps(scores.matrix, labels):
-            losses = log_likelihoods(call, scores.matrix, labels, self.outcome(scores))
-            if isfinite((losses.detach().sum() if losses.ndim else losses).item()):
-                return scores.in_shape(losses)
-        joint = row_values(call, Task.JOINT, scores.matrix, labels)
-        total = row_values(call, Task.LOG_PROB, scores.matrix)
-        if not can_inspect(joint):
-            logits = rules.matrix.as_logits(scores.matrix.detach(), self.inputs)
-            innocent = (joint > -inf) | ~(total > -inf) | ~logits.isfinite().all(1)
-            require(innocent, joint, "a target is malformed, or breaks a hard rule")
-        elif not (joint > -inf).all():
+        # Where values cannot be read, the kernel itself must tell that a target is at fault.
+        is_strict = not (can_inspect(labels) or self.zero_infinity)
+        task = Task.STRICT_LIKELIHOOD if is_strict else Task.LIKELIHOOD
+        self.remember_step(x, scores, task)
+        outcome = self.outcome(scores)
+        losses = row_values(rules.call(self.inputs), task, scores.matrix, labels, outcome)
+        if not can_inspect(labels):
+            return scores.in_shape(_asserted(losses))
+        if not _are_finite(losses):
             self._check_target(scores, target, labels)
-        return self.finish((total - joint).masked_fill(joint == -inf, inf), scores)
+        return scores.in_shape(losses)
+
+    def outcome(self, scores: Scores) -> Outcome:
+        outcome = super().outcome(scores)._replace(scale=-1.0)
+        return outcome._replace(per_labelled_row=self.reduction == "mean")
 
     def _check_target(self, scores: Scores, target: Tensors, labels: Tensor) -> None:
         """Refuse a target that is malformed, or breaks a hard rule where the givens do not."""
         rules, columns = self.rules, self.rules.matrix
         rules.layout.assignments(target, partial=True)
+        if self.zero_infinity:
+            return
         neutral = scores.matrix.detach().clone()
         neutral[:, : columns.count] = 0
-        free = row_values(rules.call(), Task.LOG_PROB, neutral) > -inf
-        bound = row_values(rules.call(), Task.JOINT, neutral, labels) > -inf
-        for row in (free & ~bound).nonzero()[:1, 0].tolist():
+        refused = row_values(rules.call(), Task.STRICT_LIKELIHOOD, neutral, labels) == inf
+        for row in refused.nonzero()[:1, 0].tolist():
             known = np.pad(
                 columns.positions(target)[row].numpy(force=True), (0, columns.given_count)
             )
@@ -57,3 +71,23 @@ class ConstrainedNLLLoss(CircuitLoss):
             raise InputError(
                 f"the target of {name_row(row, scores.shape)} breaks {broken or 'the hard rules'}"
             )
+
+
+def _is_like(target: Tensors, x: Tensor) -> bool:
+    return (
+        type(target) is Tensor
+        and (target.shape, target.dtype, target.device) == (x.shape, x.dtype, x.device)
+        and target.layout is x.layout
+        and target.is_contiguous()
+        and has_memory(target)
+    )
+
+
+def _are_finite(losses: Tensor) -> bool:
+    return isfinite((losses.detach().sum() if losses.ndim else losses).item())
+
+
+def _asserted(losses: Tensor) -> Tensor:
+    """The kernel marks a faulty target with a loss of -inf."""
+    require(losses != -inf, losses, "a target is malformed, or breaks a hard rule")
+    return losses

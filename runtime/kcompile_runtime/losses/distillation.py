@@ -147,7 +147,7 @@ class DistillationLoss(RuleLoss, Checkpointed):
             # The marginals of an impossible row are all 0.
             suspect = yes.amax(1) == 0
             if not can_inspect(suspect) or suspect.any():
-                suspect = (self.rules.log_prob(flat, given, partial=True) == -inf).reshape(-1)
+                suspect = ~self.rules.is_possible(flat, given).reshape(-1)
         # The teacher excludes what the student does, though 1 - yes may not round to 0.
         no = (1 - yes).masked_fill(logits > _INFINITE, 0)
         return torch.stack([yes, no]), suspect.to(yes.dtype) * -LOG_ZERO
@@ -180,7 +180,7 @@ class DistillationLoss(RuleLoss, Checkpointed):
             seen = rules.expected_violations(labelled, given, partial=True)
             expected = rules.expected_violations(self._for_rules(scores, 1.0), given, partial=True)
             # Labels that break a hard rule say nothing of the soft ones.
-            valid = rules.log_prob(labelled, given, partial=True) > -inf
+            valid = rules.is_possible(labelled, given)
             gaps = torch.where(valid[..., None], seen - expected, 0).reshape(-1, seen.shape[-1])
         weights = rules.weights.to(gaps)
         return (gaps * (weights - weights.detach())).sum(1)

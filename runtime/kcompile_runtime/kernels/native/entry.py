@@ -13,14 +13,15 @@ from numba.extending import intrinsic
 
 from kcompile_runtime.kernels.interface import Task
 from kcompile_runtime.kernels.jit import jit
-from kcompile_runtime.kernels.native.code import INT64, Value
+from kcompile_runtime.kernels.native.llvm import INT64, Value
 from kcompile_runtime.kernels.native.tile import Arguments, Tile, Variant
+from kcompile_runtime.kernels.numbers import Tier
 
 
 @intrinsic(prefer_literal=True)
 def _run_tile(_context: Any, name: Any, arguments: Any) -> Any:
-    task, inputs, itemsize, lanes, scaled = name.literal_value.split("-")
-    variant = Variant(Task(task), inputs, int(itemsize), int(lanes), scaled == "True")
+    task, inputs, itemsize, lanes, tier = name.literal_value.split("-")
+    variant = Variant(Task(task), inputs, int(itemsize), int(lanes), Tier(tier))
 
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         fields = range(len(Arguments._fields))
@@ -43,7 +44,7 @@ def _fetch_and_add(_context: Any, address: Any, amount: Any) -> Any:
 def entry_point(variant: Variant) -> Callable[..., bool]:
     """A function that claims tiles until none is left, from a counter behind the values.
 
-    If plain numbers cannot hold a tile, it stops the other threads too and gives False.
+    If the arithmetic cannot hold a tile, it stops the other threads too and gives False.
     """
     name, lanes = "-".join(map(str, variant)), variant.lanes
 
@@ -56,8 +57,8 @@ def entry_point(variant: Variant) -> Callable[..., bool]:
         results: int,
         rows: int,
         seed: int,
+        zero_infinity: int,
         scale: float,
-        shift: float,
     ) -> bool:
         counter = values + 8 * rows
         while True:
@@ -65,7 +66,7 @@ def entry_point(variant: Variant) -> Callable[..., bool]:
             if row >= rows:
                 return True
             addresses = (tape, scratch, scores, direction, values, results)
-            if not _run_tile(name, (*addresses, rows, seed, row, scale, shift)):
+            if not _run_tile(name, (*addresses, rows, seed, zero_infinity, row, scale)):
                 _fetch_and_add(counter, rows)
                 return False
 
@@ -73,13 +74,13 @@ def entry_point(variant: Variant) -> Callable[..., bool]:
     run.__qualname__ = f"run_{name.replace('-', '_')}_{_source_digest()}"
     # The compiled function itself, without the dispatcher that examines every call's types.
     dispatcher: Any = jit(run)
-    compiled: Callable[..., bool] = dispatcher.compile((types.int64,) * 8 + (types.float64,) * 2)
+    compiled: Callable[..., bool] = dispatcher.compile((types.int64,) * 9 + (types.float64,))
     return compiled
 
 
 @cache
 def _source_digest() -> str:
     here = Path(__file__).parent
-    shared = [here.parent / f"{name}.py" for name in ("formulas", "interface", "plan")]
-    sources = b"".join(path.read_bytes() for path in [*shared, *sorted(here.glob("*.py"))])
+    paths = sorted([*here.parent.glob("*.py"), *here.glob("*.py")])
+    sources = b"".join(path.read_bytes() for path in paths)
     return hashlib.sha256(sources).hexdigest()[:12]

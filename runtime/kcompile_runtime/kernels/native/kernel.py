@@ -14,19 +14,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kcompile_runtime.kernels.interface import Job, Runner
+from kcompile_runtime.kernels.interface import Job, Runner, labelled_rows
 from kcompile_runtime.kernels.native.entry import entry_point
 from kcompile_runtime.kernels.native.tape import Header, make_tape
 from kcompile_runtime.kernels.native.tile import Variant
+from kcompile_runtime.kernels.numbers import Tier, count_parts, tiers_for
 from kcompile_runtime.kernels.plan import Plan
 
+_CPU = torch.device("cpu")
 _CACHE_LINE = 64
 _WORK_FOR_A_THREAD = 1_500_000
 """Tape entries times rows. Less takes about as long as waking a thread."""
 _ROWS_FOR_NUMPY = 400
 
-Attempt = Callable[[Tensor, "array[float]", Tensor], bool]
-"""Fills the values and the results from the scores. False if plain numbers underflow."""
+Attempt = Callable[[Tensor, Tensor | None, "array[float]", Tensor, float], bool]
+"""Fills the values and the results from the scores. False if the arithmetic does not hold."""
 
 
 @cache
@@ -45,43 +47,56 @@ class NativeKernel:
         self._address = self._tape.ctypes.data
         self._slots, self._columns = int(self._tape[Header.SLOTS]), plan.columns
         self._work = len(self._tape) + 20 * plan.columns
-        self._variants: dict[tuple[object, ...], tuple[Callable[..., bool], int]] = {}
+        self._variants: dict[Variant, tuple[Callable[..., bool], int]] = {}
         self._spare: list[tuple[NDArray[np.uint8], int, int]] = []
 
     def prepare(self, job: Job) -> Runner:
         """On a small circuit, Python costs more than the kernel, so a call does little else."""
-        rows, summed, dtype = job.rows, job.outcome.summed, job.outcome.dtype or torch.float64
+        rows, wants_columns, outcome = job.rows, job.wants_columns, job.outcome
+        summed, dtype = outcome.summed, outcome.dtype or torch.float64
         # The last entry is the counter from which threads claim rows.
-        blank, wants_columns = array("d", bytes(8 * rows + 8)), job.wants_columns
-        plain = self._attempt(job, scaled=False)
+        blank = array("d", bytes(8 * rows + 8))
+        cheapest, *wider = tiers_for(job.task, job.dtype.itemsize)
+        first_attempt = self._attempt(job, cheapest)
         add_up: Callable[[Any], Any] = sum if rows < _ROWS_FOR_NUMPY else np.add.reduce
 
-        def run(scores: Tensor) -> tuple[Tensor, Tensor]:
+        def run(scores: Tensor, direction: Tensor | None) -> tuple[Tensor, Tensor]:
             results = torch.empty_like(scores) if wants_columns else scores.new_empty(0)
-            values = blank[:]
-            if not plain(scores, values, results):
-                # Redoing the whole batch keeps the result independent of how threads shared it.
-                values = blank[:]
-                self._attempt(job, scaled=True)(scores, values, results)
+            values, scale = blank[:], outcome.scale
+            if outcome.per_labelled_row and direction is not None:
+                scale /= max(int(labelled_rows(direction)), 1)
+            if not first_attempt(scores, direction, values, results, scale):
+                for tier in wider:
+                    # Redoing the whole batch keeps the result independent of the threads' shares.
+                    values = blank[:]
+                    if self._attempt(job, tier)(scores, direction, values, results, scale):
+                        break
             values[-1] = 0.0
             if summed:
-                return torch.scalar_tensor(add_up(values), dtype=dtype), results
+                return torch.scalar_tensor(add_up(values), dtype=dtype, device=_CPU), results
             return torch.frombuffer(values, dtype=torch.float64)[:-1].to(dtype, copy=True), results
 
         return run
 
-    def _attempt(self, job: Job, scaled: bool) -> Attempt:
+    def _attempt(self, job: Job, tier: Tier) -> Attempt:
         rows, wants_columns = job.rows, job.wants_columns
         # Numbers of two parts or more take half the rows, so that a tile fits the same cache.
-        lanes = 4 if rows <= 4 else 8 if scaled or job.task.dual else 16
-        variant = (job.task, job.inputs, job.dtype.itemsize, lanes, scaled)
+        lanes = 16 if count_parts(job.task, tier) == 1 else 8
+        lanes = 4 if rows <= 4 or tier is Tier.WIDE else lanes
+        variant = Variant(job.task, job.inputs, job.dtype.itemsize, lanes, tier)
         if variant not in self._variants:
-            size = Variant(*variant).scratch_bytes(self._slots, self._columns)
-            self._variants[variant] = entry_point(Variant(*variant)), size
+            size = variant.scratch_bytes(self._slots, self._columns)
+            self._variants[variant] = entry_point(variant), size
         (function, size), spare = self._variants[variant], self._spare
-        direction, seed, (_, scale, shift, _) = job.direction, job.seed, job.outcome
+        seed, zero_infinity = job.seed, int(job.outcome.zero_infinity)
 
-        def work_off(scores: Tensor, values: array[float], results: Tensor) -> bool:
+        def work_off(
+            scores: Tensor,
+            direction: Tensor | None,
+            values: array[float],
+            results: Tensor,
+            scale: float,
+        ) -> bool:
             try:
                 scratch = spare.pop()
             except IndexError:
@@ -97,8 +112,8 @@ class NativeKernel:
                 results.data_ptr() if wants_columns else 0,
                 rows,
                 seed,
+                zero_infinity,
                 scale,
-                shift,
             )
             spare.append(scratch)
             return finished

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from kcompile_runtime.kernels.native.code import DOUBLE, FLOAT, Code, Value
+from kcompile_runtime.kernels.native.llvm import DOUBLE, FLOAT, Value, VectorCode
 
 _REGISTER_BYTES = 32
 
@@ -15,7 +15,7 @@ class Rows:
     """The rows of one tile. Lanes beyond the tensor's end repeat its last row."""
 
     def __init__(
-        self, code: Code, itemsize: int, first_row: Value, rows: Value, columns: Value
+        self, code: VectorCode, itemsize: int, first_row: Value, rows: Value, columns: Value
     ) -> None:
         self.code = code
         self.itemsize = itemsize

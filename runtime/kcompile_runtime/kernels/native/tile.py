@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from math import inf
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from kcompile_runtime.kernels.formulas import Formulas
-from kcompile_runtime.kernels.interface import Index, Task
-from kcompile_runtime.kernels.native.code import DOUBLE, INT32, INT64, Cell, Code, Value
-from kcompile_runtime.kernels.native.numbers import Parts, Plain, Scaled, Tropical
+from kcompile_runtime.kernels.interface import Combine, Index, Number, Parts, Task, Visit
+from kcompile_runtime.kernels.native.llvm import DOUBLE, INT32, INT64, Cell, Value, VectorCode
 from kcompile_runtime.kernels.native.rows import Rows
 from kcompile_runtime.kernels.native.tape import Header
-from kcompile_runtime.kernels.plan import FIRST_LEAF, ONE, SEED, ZERO, Source
+from kcompile_runtime.kernels.numbers import Tier, count_parts
+from kcompile_runtime.kernels.plan import FIRST_LEAF, Source
+from kcompile_runtime.kernels.tasks import run_task
+from kcompile_runtime.kernels.traced import Accumulator, Chooser, TracedMachine, TracedVariable
 
 _ENTRY = 4
 _UNROLLED_ARITIES = (1, 2)
@@ -27,14 +28,14 @@ class Variant(NamedTuple):
     inputs: str
     itemsize: int
     lanes: int
-    scaled: bool
+    tier: Tier
 
     @property
     def slot_bytes(self) -> int:
-        return 8 * self.lanes * (1 + self.task.dual + self.scaled)
+        return 8 * self.lanes * count_parts(self.task, self.tier)
 
     def scratch_bytes(self, slots: int, columns: int) -> int:
-        return slots * (self.slot_bytes + _ENTRY) + 2 * columns * self.lanes * self.itemsize
+        return slots * (self.slot_bytes + _ENTRY) + 3 * columns * self.lanes * self.itemsize
 
 
 class Arguments(NamedTuple):
@@ -48,145 +49,88 @@ class Arguments(NamedTuple):
     results: Value
     rows: Value
     seed: Value
+    zero_infinity: Value
     first_row: Value
     scale: Value
-    shift: Value
 
 
-class Tile:
+class Tile(TracedMachine):
     def __init__(self, builder: ir.IRBuilder, variant: Variant, arguments: Arguments) -> None:
-        self.variant, self.arguments, self.task = variant, arguments, variant.task
-        self.code = code = Code(builder, variant.lanes, precise=variant.itemsize == 8)
-        kind = Tropical if self.task is Task.PREDICT else Scaled if variant.scaled else Plain
-        self.numbers = kind(code, self.task.dual)
-        self.formulas = Formulas(self.task, variant.inputs, self.numbers)
+        self.variant, self.arguments = variant, arguments
+        self.code = code = VectorCode(builder, variant.lanes, precise=variant.itemsize == 8)
+        super().__init__(code, variant.task, variant.tier, arguments.results != 0)
         self.header = [self.entry(code.integer(field)) for field in Header]
         columns = self.header[Header.COLUMNS]
         self.rows = Rows(code, variant.itemsize, arguments.first_row, arguments.rows, columns)
+        buffer_bytes = columns * self.rows.column_bytes
         self.scores = arguments.scratch + self.header[Header.SLOTS] * variant.slot_bytes
-        self.direction = self.scores + columns * self.rows.column_bytes
-        self.marks = self.direction + columns * self.rows.column_bytes
-        self.scale = code.splat(arguments.scale)
-        self.offset = Cell(code.real(0.0))
+        self.direction = self.scores + buffer_bytes
+        # Results replace the scores in cache, unless a second pass reads those again.
+        reads_twice = self.task.observes and variant.inputs == "probs"
+        self.results = self.direction + buffer_bytes if reads_twice else self.scores
+        self.marks = self.scores + 3 * buffer_bytes
 
     def write(self) -> Value:
-        """Write the code. Its result is 0 if plain numbers would underflow, and else 1."""
-        code, numbers, arguments = self.code, self.numbers, self.arguments
+        """Write the code. Its result is 1 if the arithmetic held, and else 0."""
+        code, arguments = self.code, self.arguments
         self.rows.gather(arguments.scores, self.scores)
         if self.task.directed:
             self.rows.gather(arguments.direction, self.direction)
-        self.store(ZERO, numbers.zero)
-        self.store(ONE, numbers.one)
-        self._for_each_variable(self.formulas.weigh)
-        self._sweep(Header.FORWARD)
-        root = self.load(self.header[Header.ROOT])
-        safe = code.integer(1) > 0
-        if type(numbers) is Plain:
-            held = (root[0] > Plain.SMALLEST) & (self.offset.get() > -inf)
-            safe = code.bits(held) == 2**code.lanes - 1
-        with code.when(safe):
-            value, log_z = self.formulas.row_value(root, self.offset.get())
-            value = (value + code.splat(arguments.shift)) * self.scale + 0.0
+        self.store_constants()
+        scale = code.splat(arguments.scale)
+        run_task(self, Formulas(self.task, self.variant.inputs, self.numbers, scale))
+        finished: Value = code.any_above(self.finished.get(), 0.0)
+        with code.when(finished):
+            value = self.scaled_value(scale, code.splat(arguments.zero_infinity) != 0)
             with code.loop(0, code.lanes) as lane:
                 single = value.wrap(code.builder.extract_element(value.raw, lane.raw))
                 (arguments.values + self.rows.row(lane) * 8).store(single)
-            with code.when(arguments.results != 0):
-                if self.task.descends:
-                    self._descend()
-                else:
-                    self.store(SEED, numbers.inverse(root))
-                    self._sweep(Header.BACKWARD)
-                self._for_each_variable(lambda it: self.formulas.finish(it, log_z))
-                self.rows.scatter(self.scores, arguments.results)
-        return safe.cast("zext", INT64)
+            self.if_columns_wanted(lambda: self.rows.scatter(self.results, arguments.results))
+        return finished.cast("zext", INT64)
 
     def entry(self, place: Value) -> Value:
         return (self.arguments.tape + place * _ENTRY).load(INT32).cast("zext", INT64)
 
-    def load(self, slot: Any) -> Parts:
+    def load(self, slot: Any) -> Number:
         return tuple(address.load(self.code.reals) for address in self._addresses(slot))
 
-    def store(self, slot: Any, number: Parts) -> None:
-        self.numbers.store(number, self._addresses(slot))
+    def store(self, slot: Any, number: Number) -> None:
+        def write(parts: Number) -> None:
+            for address, part in zip(self._addresses(slot), parts, strict=True):
+                address.store(part)
+
+        self.numbers.store(number, write)
 
     def mark(self, slot: Value) -> Value:
         """The address of a bit for each lane whose descent reaches the slot."""
         return self.marks + slot * _ENTRY
 
     def choose(
-        self, count: Any, weight: Callable[[Value], Parts], total: Parts, key: Value
+        self, count: Any, weight: Callable[[Value], Number], total: Number, slot: Value
     ) -> Value:
-        """The position of the first heaviest of `count` weights, or of one drawn by weight."""
-        code, numbers = self.code, self.numbers
-        chosen = Cell(code.real(0.0))
-        if self.task is Task.PREDICT:
-            state = Cell(code.real(-inf))
-        else:
+        code, arguments, key = self.code, self.arguments, None
+        if self.task is Task.SAMPLE:
             lanes = Value(code.builder, code.words(list(range(code.lanes))))
-            rows = code.minimum(
-                code.splat(self.arguments.first_row) + lanes, code.splat(self.arguments.rows - 1)
-            )
-            state = Cell(code.uniform((rows << 32) + code.splat(self.arguments.seed + key)))
-            scale = numbers.inverse(total)
+            last = code.splat(arguments.rows - 1)
+            rows = code.minimum(code.splat(arguments.first_row) + lanes, last)
+            key = (rows << 32) + code.splat(arguments.seed + slot)
+        chooser = Chooser(code, self.numbers, total, key)
         with code.loop(0, count) as position:
-            if self.task is Task.PREDICT:
-                (candidate,) = weight(position)
-                takes = candidate > state.get()
-                state.set(code.maximum(candidate, state.get()))
-            else:
-                # If rounding leaves some of the draw over, the last possible choice stands.
-                share = numbers.real(numbers.times(weight(position), scale))
-                takes = (state.get() >= 0.0) & (share > 0.0)
-                state.set(state.get() - share)
-            chosen.set(code.where(takes, self.as_reals(position), chosen.get()))
-        return chosen.get()
-
-    def add_up(self, count: Any, term: Callable[[Any], Parts]) -> Parts:
-        total = [Cell(part) for part in term(0)]
-        with self.code.loop(1, count) as position:
-            summed = self.numbers.plus(tuple(cell.get() for cell in total), term(position))
-            for cell, part in zip(total, summed, strict=True):
-                cell.set(part)
-        return tuple(cell.get() for cell in total)
+            chooser.offer(self.as_reals(position), weight(position))
+        chosen: Value = chooser.chosen.get()
+        return chosen
 
     def as_reals(self, integer: Any) -> Value:
         return self.code.splat(self.code.integer(integer).cast("sitofp", DOUBLE))
 
-    def _addresses(self, slot: Any) -> list[Value]:
-        size = self.variant.slot_bytes
-        base = self.arguments.scratch + slot * size
-        return [base + part for part in range(0, size, 8 * self.code.lanes)]
+    def forward(self) -> Number:
+        self._sweep(Header.FORWARD)
+        return self.load(self.header[Header.ROOT])
 
-    def _term(self, node: Value, position: Any) -> Parts:
-        left, right = (self.load(self.entry(node + 2 * position + side)) for side in (1, 2))
-        return self.numbers.times(left, right)
+    def sweep_backward(self) -> None:
+        self._sweep(Header.BACKWARD)
 
-    def _sweep(self, section: Header) -> None:
-        code, builder = self.code, self.code.builder
-        cursor = Cell(self.header[section])
-        test, body, done = (builder.append_basic_block(name) for name in ("test", "body", "done"))
-        builder.branch(test)
-        builder.position_at_end(test)
-        builder.cbranch((cursor.get() < self.header[section + 1]).raw, body, done)
-        builder.position_at_end(body)
-        arity, count, first = (
-            self.entry(cursor.get()),
-            self.entry(cursor.get() + 1),
-            cursor.get() + 2,
-        )
-        cursor.set(first + count * (2 * arity + 1))
-        for fixed in _UNROLLED_ARITIES:
-            with code.when(arity == fixed), code.loop(first, cursor.get(), 2 * fixed + 1) as node:
-                self._sum(node, fixed)
-        with code.when(arity > _UNROLLED_ARITIES[-1]), code.loop(0, count) as index:
-            self._sum(first + index * (2 * arity + 1), arity)
-        builder.branch(test)
-        builder.position_at_end(done)
-
-    def _sum(self, node: Value, arity: Any) -> None:
-        self.store(self.entry(node), self.add_up(arity, lambda at: self._term(node, at)))
-
-    def _descend(self) -> None:
+    def descend(self) -> None:
         code, header = self.code, self.header
         nobody = Value(code.builder, INT32(0))
         with code.loop(0, header[Header.SLOTS]) as slot:
@@ -203,37 +147,69 @@ class Tile:
                 with code.loop(0, arity) as position:
                     self._send(node, position, here & code.bits(chosen == self.as_reals(position)))
 
+    def fold_variables(self, visit: Visit, start: Parts, combine: Combine) -> Parts:
+        code, total = self.code, Accumulator(self.code, start, combine)
+        column, leaf = Cell(code.integer(0)), Cell(code.integer(0))
+        with code.loop(self.header[Header.RUNS], self.header[Header.ADJOINTS], 3) as place:
+            found, size, count = (self.entry(place + field) for field in range(3))
+            for source in Source:
+                with code.when(found == source), code.loop(0, count):
+                    parts = visit(TileVariable(self, source, size, column.get(), leaf.get()))
+                    if parts is not None:
+                        total.add(parts)
+                    column.set(column.get() + (size if source is Source.CHOICE else 1))
+                    leaf.set(leaf.get() + size)
+        return total.get()
+
+    def _addresses(self, slot: Any) -> list[Value]:
+        size = self.variant.slot_bytes
+        base = self.arguments.scratch + slot * size
+        return [base + part for part in range(0, size, 8 * self.code.lanes)]
+
+    def _term(self, node: Value, position: Any) -> Number:
+        left, right = (self.load(self.entry(node + 2 * position + side)) for side in (1, 2))
+        return self.numbers.times(left, right)
+
+    def _sweep(self, section: Header) -> None:
+        code, builder = self.code, self.code.builder
+        cursor = Cell(self.header[section])
+        test, body, done = (builder.append_basic_block(name) for name in ("test", "body", "done"))
+        builder.branch(test)
+        builder.position_at_end(test)
+        builder.cbranch((cursor.get() < self.header[section + 1]).raw, body, done)
+        builder.position_at_end(body)
+        arity, count = self.entry(cursor.get()), self.entry(cursor.get() + 1)
+        first = cursor.get() + 2
+        cursor.set(first + count * (2 * arity + 1))
+        # The rare tier is left rolled up, which halves the time to compile it.
+        unrolled = () if self.variant.tier is Tier.WIDE else _UNROLLED_ARITIES
+        for fixed in unrolled:
+            with code.when(arity == fixed), code.loop(first, cursor.get(), 2 * fixed + 1) as node:
+                self._sum(node, fixed)
+        with code.when(arity > len(unrolled)), code.loop(0, count) as index:
+            self._sum(first + index * (2 * arity + 1), arity)
+        builder.branch(test)
+        builder.position_at_end(done)
+
+    def _sum(self, node: Value, arity: Any) -> None:
+        total = Accumulator(self.code, self._term(node, 0), self.numbers.plus)
+        with self.code.loop(1, arity) as position:
+            total.add(self._term(node, position))
+        self.store(self.entry(node), total.get())
+
     def _send(self, node: Value, position: Any, lanes: Value) -> None:
         for side in (1, 2):
             mark = self.mark(self.entry(node + 2 * position + side))
             mark.store(mark.load(INT32) | lanes)
 
-    def _for_each_variable(self, action: Callable[[TileVariable], None]) -> None:
-        code = self.code
-        column, leaf = Cell(code.integer(0)), Cell(code.integer(0))
-        with code.loop(self.header[Header.RUNS], self.header[Header.ADJOINTS], 3) as place:
-            found, size, count = (self.entry(place + field) for field in range(3))
-            for source in Source:
-                matches = found == source
-                if self.variant.inputs == "logits":
-                    if source is Source.INDICATOR:
-                        continue
-                    if source is Source.BOOL:
-                        matches |= found == Source.INDICATOR
-                with code.when(matches), code.loop(0, count):
-                    action(TileVariable(self, source, size, column.get(), leaf.get()))
-                    column.set(column.get() + (size if source is Source.CHOICE else 1))
-                    leaf.set(leaf.get() + size)
 
-
-class TileVariable:
+class TileVariable(TracedVariable):
     """One variable in a tile, as the formulas see it."""
 
     def __init__(self, tile: Tile, source: Source, size: Value, column: Value, leaf: Value) -> None:
-        self.source = source
+        super().__init__(tile.code, tile.numbers, source)
         self._tile, self._code = tile, tile.code
         self._size, self._column, self._leaf = size, column, leaf
-        self._two_valued = source in (Source.BOOL, Source.INDICATOR)
 
     def score(self, column: Index) -> Value:
         return self._tile.rows.read(self._tile.scores, self._column + column)
@@ -243,42 +219,35 @@ class TileVariable:
 
     def emit(self, column: Index, result: Value) -> None:
         tile = self._tile
-        tile.rows.write(tile.scores, self._column + column, result * tile.scale)
-        for tensor in (tile.arguments.scores, tile.arguments.results):
+        tile.rows.write(tile.results, self._column + column, result)
+        tensors = [tile.arguments.scores, tile.arguments.results]
+        for tensor in [*tensors, tile.arguments.direction] if tile.task.directed else tensors:
             tile.rows.prefetch(tensor, self._column + column)
 
-    def weight(self, value: Index) -> Parts:
+    def emitted(self, column: Index) -> Value:
+        return self._tile.rows.read(self._tile.results, self._column + column)
+
+    def weight(self, value: Index) -> Number:
         return self._tile.load(self._slot(value))
 
-    def set_weight(self, value: Index, weight: Parts) -> None:
+    def set_weight(self, value: Index, weight: Number) -> None:
         self._tile.store(self._slot(value), weight)
 
-    def adjoint(self, value: Index) -> Parts:
+    def adjoint(self, value: Index) -> Number:
         tile = self._tile
         return tile.load(tile.entry(tile.header[Header.ADJOINTS] + self._leaf + value))
 
     def position(self, value: Index) -> Value:
         return self._tile.as_reals(value)
 
-    def each(self, action: Callable[[Index], None]) -> None:
-        if self._two_valued:
-            action(0)
-            action(1)
-            return
+    def values(self) -> Iterator[Index]:
         with self._code.loop(0, self._size) as value:
-            action(value)
+            yield value
 
-    def total(self, term: Callable[[Index], Value]) -> Value:
-        return self._fold(term, -0.0, Value.__add__)
-
-    def largest(self, term: Callable[[Index], Value]) -> Value:
-        return self._fold(term, -inf, self._code.maximum)
-
-    def mass(self, term: Callable[[Index], Parts]) -> Parts:
-        return self._tile.add_up(2 if self._two_valued else self._size, term)
-
-    def add_to_row(self, real: Value) -> None:
-        self._tile.offset.set(self._tile.offset.get() + real)
+    def fold_many(self, term: Callable[[Index], Parts], start: Parts, combine: Combine) -> Parts:
+        total = Accumulator(self._code, start, combine)
+        self.each(lambda value: total.add(term(value)))
+        return total.get()
 
     def taken(self, value: Index) -> Value:
         lanes = self._code.lanes
@@ -286,15 +255,8 @@ class TileVariable:
         return self._code.where(bits.cast("bitcast", ir.VectorType(ir.IntType(1), lanes)), 1.0, 0.0)
 
     def pick(self) -> Value:
-        size = 2 if self._two_valued else self._size
+        size = 2 if self.is_two_valued else self._size
         return self._tile.choose(size, self.weight, self._tile.numbers.one, self._slot(0))
 
     def _slot(self, value: Value | int) -> Value:
         return self._leaf + value + FIRST_LEAF
-
-    def _fold(
-        self, term: Callable[[Index], Value], start: float, combine: Callable[[Value, Value], Value]
-    ) -> Value:
-        result = Cell(self._code.real(start))
-        self.each(lambda value: result.set(combine(term(value), result.get())))
-        return result.get()

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
-from numpy.polynomial import Chebyshev, Polynomial
+
+from kcompile_runtime.kernels.code import Code
 
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 FLOAT, DOUBLE = ir.FloatType(), ir.DoubleType()
-LN2 = math.log(2)
-_MANTISSA_BITS, _BIAS = 52, 1023
-_INTEGER_SHIFT = 2.0**52
-"""Added to a small whole number, it leaves that number in the low bits."""
 
 
 def _binary(for_floats: str, for_ints: str, swap: bool = False) -> Callable[[Value, Any], Value]:
@@ -58,6 +54,9 @@ class Value:
 
     def __neg__(self) -> Value:
         return self.wrap(self.builder.fneg(self.raw))
+
+    def __invert__(self) -> Value:
+        return self ^ self.like(1)
 
     def __abs__(self) -> Value:
         return self.call("fabs")
@@ -120,18 +119,17 @@ class Cell:
         self._builder.store(value.raw, self._slot)
 
 
-class Code:
-    """Control flow, and mathematics on vectors of `lanes` doubles: one lane for each row.
+class VectorCode(Code):
+    """Code on vectors of `lanes` doubles: one lane for each row."""
 
-    `precise` series are accurate to float64's rounding, and the others to beyond float32's.
-    """
+    has_cheap_branches = True
 
     def __init__(self, builder: ir.IRBuilder, lanes: int, precise: bool) -> None:
+        super().__init__(precise)
         self.builder = builder
         self.lanes = lanes
         self.reals = ir.VectorType(DOUBLE, lanes)
         self.words = ir.VectorType(INT64, lanes)
-        self._exp_terms, self._log_terms = (11, 10) if precise else (6, 5)
         self._some_real = Value(builder, self.reals(ir.Undefined))
 
     def real(self, value: Any) -> Value:
@@ -150,18 +148,24 @@ class Code:
         choices = model.like(then).raw, model.like(otherwise).raw
         return condition.wrap(self.builder.select(condition.raw, *choices))
 
-    def maximum(self, left: Value, right: Any) -> Value:
-        """The larger value, or `right` if either is NaN."""
-        return self.where(left > right, left, right)
+    def rint(self, real: Value) -> Value:
+        return real.call("rint")
 
-    def minimum(self, left: Value, right: Any) -> Value:
-        return self.where(left < right, left, right)
+    def to_bits(self, real: Value) -> Value:
+        return real.cast("bitcast", self.words)
+
+    def from_bits(self, word: Value) -> Value:
+        return word.cast("bitcast", self.reals)
+
+    def local(self, initial: Value) -> Cell:
+        return Cell(initial)
 
     def bits(self, condition: Value) -> Value:
         """A bit for each lane."""
         return condition.cast("bitcast", ir.IntType(self.lanes)).cast("zext", INT32)
 
-    def any_above(self, vector: Value, bound: float) -> Value:
+    def any_above(self, real: Value, bound: float) -> Value:
+        vector = real
         while (count := vector.type.count) > 4:
             halves = (list(range(count // 2)), list(range(count // 2, count)))
             vector = self.maximum(*(vector.shuffle(vector, half) for half in halves))
@@ -177,67 +181,3 @@ class Code:
     def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
         with self.builder.if_then(condition.raw, likely):
             yield
-
-    def power_of_two(self, exponent: Value) -> Value:
-        """2^exponent for a whole exponent of at most 1024; 0 below -1022 and for NaN."""
-        biased = self.maximum(exponent, -_BIAS) + (_INTEGER_SHIFT + _BIAS)
-        return (biased.cast("bitcast", self.words) << _MANTISSA_BITS).cast("bitcast", self.reals)
-
-    def split(self, positive: Value) -> tuple[Value, Value]:
-        """The exponent e that brings the argument into [1, 2), and 2^-e."""
-        field = (positive.cast("bitcast", self.words) >> _MANTISSA_BITS) & 0x7FF
-        shift = self.real(_INTEGER_SHIFT).cast("bitcast", self.words)
-        exponent = (field | shift).cast("bitcast", self.reals) - (_INTEGER_SHIFT + _BIAS)
-        return exponent, ((2 * _BIAS - field) << _MANTISSA_BITS).cast("bitcast", self.reals)
-
-    def split_exp(self, argument: Value) -> tuple[Value, Value]:
-        """f and a whole e such that exp(argument) = (1 + f) 2^e. For -inf, e is -inf."""
-        scaled = argument * (1 / LN2)
-        exponent = scaled.call("rint")
-        # The subtraction is NaN for -inf, and a fused product can leave more than a half.
-        rest = self.minimum(self.maximum(scaled - exponent, -0.5), 0.5)
-        return self._exp2_less_one(rest), exponent
-
-    def exp(self, argument: Value) -> Value:
-        """For arguments up to 710. It is 0 below 1e-308, and inf above 1e308."""
-        fraction, power = self._small_exp(argument)
-        return (fraction + 1.0) * power
-
-    def expm1(self, argument: Value) -> Value:
-        fraction, power = self._small_exp(argument)
-        return fraction * power + (power - 1.0)
-
-    def log(self, positive: Value) -> Value:
-        exponent, scale = self.split(positive * math.sqrt(2))
-        near_one = positive * scale
-        ratio = (near_one - 1.0) / (near_one + 1.0)
-        series = [2 / (2 * n + 1) for n in range(self._log_terms)]
-        return ratio * self._polynomial(series, ratio * ratio) + exponent * LN2
-
-    def uniform(self, counter: Value) -> Value:
-        """A number in [0, 1) from each 64-bit counter, by SplitMix64's mixing function."""
-        mixed = counter * (0x9E3779B97F4A7C15 - 2**64)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            mixed = (mixed ^ (mixed >> shift)) * (factor - 2**64)
-        mantissa = (mixed ^ (mixed >> 31)) >> (64 - _MANTISSA_BITS)
-        return (mantissa | (_BIAS << _MANTISSA_BITS)).cast("bitcast", self.reals) - 1.0
-
-    def _small_exp(self, argument: Value) -> tuple[Value, Value]:
-        """f and a power of two p such that exp(argument) = (1 + f) p, or 0 if that underflows."""
-        scaled = self.maximum(argument * (1 / LN2), -_BIAS)
-        rounded = scaled + (_INTEGER_SHIFT + _BIAS)
-        power = (rounded.cast("bitcast", self.words) << _MANTISSA_BITS).cast("bitcast", self.reals)
-        return self._exp2_less_one(scaled - (rounded - (_INTEGER_SHIFT + _BIAS))), power
-
-    def _exp2_less_one(self, rest: Value) -> Value:
-        """From -1/2 to 1/2, where a cut Chebyshev series needs fewer terms than Taylor's."""
-        taylor = Polynomial([LN2**n / math.factorial(n) for n in range(1, 20)])
-        cut: Any = taylor.convert((-0.5, 0.5), Chebyshev).truncate(self._exp_terms)
-        return rest * self._polynomial(cut.convert(kind=Polynomial).coef.tolist(), rest)
-
-    def _polynomial(self, coefficients: list[float], at: Value) -> Value:
-        """By Horner's rule. Schemes with shorter chains run out of registers on 16 lanes."""
-        total = self.real(coefficients[-1])
-        for coefficient in reversed(coefficients[:-1]):
-            total = total * at + coefficient
-        return total

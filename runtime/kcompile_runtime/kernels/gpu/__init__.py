@@ -1,0 +1,1 @@
+"""The CUDA kernel: a whole task in one Triton launch."""
