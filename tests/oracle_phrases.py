@@ -154,9 +154,12 @@ class Phrases:
         return f"({phrase.text})" if phrase.level < level or needless else phrase.text
 
     def beside(self, sign, phrase, level):
-        """The text as an operand. Next to some signs, a comparison may need brackets."""
+        """The text as an operand. Comparisons, words and signs may need brackets between them."""
         compares = any(mark in phrase.text for mark in (*COMPARISONS, " in "))
-        return self.at(phrase, ATOM if compares and sign in "&|^~!¬" else level)
+        has_word = any(word in phrase.text for word in ("and ", "not "))
+        is_ambiguous = (compares and sign in "&|^~!¬") or (has_word and sign in "&|^")
+        is_ambiguous |= any(mark in phrase.text for mark in "&|^") and sign in ("and", "not ")
+        return self.at(phrase, ATOM if is_ambiguous else level)
 
     def fresh(self):
         self.names += 1

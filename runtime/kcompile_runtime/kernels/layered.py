@@ -152,8 +152,8 @@ class LayeredKernel:
         step = max(1, _SLOT_BYTES_AT_ONCE // (8 * (1 + job.task.dual) * self.plan.backward.end))
         for start in range(0, len(scores), step):
             rows = slice(start, start + step)
-            parts = (tensor if tensor is None else tensor[rows] for tensor in (scores, direction))
-            machine = LayeredMachine(self, job, *parts, results[rows], generator)
+            aim = None if direction is None else direction[rows]
+            machine = LayeredMachine(self, job, scores[rows], aim, results[rows], generator)
             values[rows], held[rows] = machine.run()
         if not scores.is_meta and not held.all():
             beyond = ~held

@@ -81,11 +81,9 @@ class NearCertain:
             if group.source in (Source.BOOL, Source.CHOICE):
                 anchors[group.leaves] = group.leaves[0, :, None] + slots[group.leaves].argmax(0)
                 anchors[group.leaves] -= FIRST_LEAF
-        arrays = (part[leaves].T.contiguous().numpy() for part in (slots, anchors))
-        limits = torch.finfo(job.dtype)
-        missing, derivatives = map(
-            torch.from_numpy, shortfalls(plan, *arrays, limits.smallest_normal * limits.eps)
-        )
+        weights, by_row = (part[leaves].T.contiguous().numpy() for part in (slots, anchors))
+        smallest = torch.finfo(job.dtype).smallest_normal * torch.finfo(job.dtype).eps
+        missing, derivatives = map(torch.from_numpy, shortfalls(plan, weights, by_row, smallest))
         slots[leaves.stop :] = derivatives.T / (1.0 - missing)
         log_z = (-missing).log1p() + offset
         machine.fold_variables(lambda variable: formulas.finish(variable, log_z), (), lambda *_: ())

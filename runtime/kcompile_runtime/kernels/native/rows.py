@@ -24,7 +24,8 @@ class Rows:
         self.column_bytes = code.lanes * itemsize
 
     def row(self, lane: Value | int) -> Value:
-        return self.code.minimum(self.first_row + lane, self.rows - 1)
+        row: Value = self.code.minimum(self.first_row + lane, self.rows - 1)
+        return row
 
     def read(self, buffer: Value, column: Value) -> Value:
         stored = (buffer + column * self.column_bytes).load(
