@@ -16,12 +16,12 @@ from torch import Tensor
 import kcompile
 from benchmarks.timing import duration, race, with_gradient
 from examples.synthetic_formulas.data import random_formulas
-from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
-from kcompile_runtime.embeddings.graphs import NodeType, graph_of
-from kcompile_runtime.embeddings.lensr import LensrEmbedder
-from kcompile_runtime.embeddings.training import TripletBatch, make_batches, run_epoch
-from kcompile_runtime.embeddings.triplets import Pairs, draw_pairs, triplet_loss
 from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.methods.embeddings.atoms import Atoms, atoms_of
+from kcompile_runtime.methods.embeddings.lensr import LensrEmbedder
+from kcompile_runtime.methods.embeddings.rule_graphs import NodeType, graph_of
+from kcompile_runtime.methods.embeddings.training import TripletBatch, make_batches, run_epoch
+from kcompile_runtime.methods.embeddings.triplets import Pairs, draw_pairs, triplet_loss
 
 TEN_VARIABLES = """
 output x[10]: bool

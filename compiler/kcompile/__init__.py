@@ -22,11 +22,6 @@ if TYPE_CHECKING:
     from kcompile_runtime.errors import SourceError as SourceError
     from kcompile_runtime.errors import UnsatisfiableError as UnsatisfiableError
     from kcompile_runtime.errors import UnsupportedError as UnsupportedError
-    from kcompile_runtime.knowledge.context import KnowledgeContext as KnowledgeContext
-    from kcompile_runtime.knowledge.fusion import GatedFusion as GatedFusion
-    from kcompile_runtime.knowledge.graftnet import GraftNet as GraftNet
-    from kcompile_runtime.knowledge.graph import FactGraph as FactGraph
-    from kcompile_runtime.knowledge.retrieval import Subgraphs as Subgraphs
     from kcompile_runtime.losses.constrained import ConstrainedNLLLoss as ConstrainedNLLLoss
     from kcompile_runtime.losses.distillation import DistillationLoss as DistillationLoss
     from kcompile_runtime.losses.fuzzy import FuzzyLoss as FuzzyLoss
@@ -34,40 +29,45 @@ if TYPE_CHECKING:
     from kcompile_runtime.losses.numeric import NumericLoss as NumericLoss
     from kcompile_runtime.losses.preference import PreferenceLoss as PreferenceLoss
     from kcompile_runtime.losses.semantic import SemanticLoss as SemanticLoss
-    from kcompile_runtime.ontology.boxes import BoxEmbedding as BoxEmbedding
-    from kcompile_runtime.ontology.expansion import ConceptExpansion as ConceptExpansion
-    from kcompile_runtime.ontology.hyperbolic import HyperbolicHead as HyperbolicHead
-    from kcompile_runtime.ontology.patterns import GraphPatterns as GraphPatterns
-    from kcompile_runtime.report import Report as Report
+    from kcompile_runtime.methods.knowledge.context import KnowledgeContext as KnowledgeContext
+    from kcompile_runtime.methods.knowledge.fact_graph import FactGraph as FactGraph
+    from kcompile_runtime.methods.knowledge.fusion import GatedFusion as GatedFusion
+    from kcompile_runtime.methods.knowledge.graftnet import GraftNet as GraftNet
+    from kcompile_runtime.methods.knowledge.retrieval import Subgraphs as Subgraphs
+    from kcompile_runtime.methods.ontology.boxes import BoxEmbedding as BoxEmbedding
+    from kcompile_runtime.methods.ontology.expansion import ConceptExpansion as ConceptExpansion
+    from kcompile_runtime.methods.ontology.hyperbolic import HyperbolicHead as HyperbolicHead
+    from kcompile_runtime.methods.ontology.patterns import GraphPatterns as GraphPatterns
+    from kcompile_runtime.queries.report import Report as Report
     from kcompile_runtime.rules import Rules as Rules
     from kcompile_runtime.rules import load as load
 
 _HOMES = {
     "ArtifactError": "kcompile_runtime.errors",
-    "BoxEmbedding": "kcompile_runtime.ontology.boxes",
-    "ConceptExpansion": "kcompile_runtime.ontology.expansion",
+    "BoxEmbedding": "kcompile_runtime.methods.ontology.boxes",
+    "ConceptExpansion": "kcompile_runtime.methods.ontology.expansion",
     "ConstrainedNLLLoss": "kcompile_runtime.losses.constrained",
     "DistillationLoss": "kcompile_runtime.losses.distillation",
     "Embedder": "kcompile.embeddings",
     "EmbeddingLoss": "kcompile.embeddings",
-    "FactGraph": "kcompile_runtime.knowledge.graph",
+    "FactGraph": "kcompile_runtime.methods.knowledge.fact_graph",
     "FuzzyLoss": "kcompile_runtime.losses.fuzzy",
-    "GatedFusion": "kcompile_runtime.knowledge.fusion",
-    "GraftNet": "kcompile_runtime.knowledge.graftnet",
-    "GraphPatterns": "kcompile_runtime.ontology.patterns",
-    "HyperbolicHead": "kcompile_runtime.ontology.hyperbolic",
+    "GatedFusion": "kcompile_runtime.methods.knowledge.fusion",
+    "GraftNet": "kcompile_runtime.methods.knowledge.graftnet",
+    "GraphPatterns": "kcompile_runtime.methods.ontology.patterns",
+    "HyperbolicHead": "kcompile_runtime.methods.ontology.hyperbolic",
     "InputError": "kcompile_runtime.errors",
     "KCompileError": "kcompile_runtime.errors",
-    "KnowledgeContext": "kcompile_runtime.knowledge.context",
+    "KnowledgeContext": "kcompile_runtime.methods.knowledge.context",
     "LaplacianLoss": "kcompile_runtime.losses.laplacian",
     "LimitError": "kcompile_runtime.errors",
     "NumericLoss": "kcompile_runtime.losses.numeric",
     "PreferenceLoss": "kcompile_runtime.losses.preference",
-    "Report": "kcompile_runtime.report",
+    "Report": "kcompile_runtime.queries.report",
     "Rules": "kcompile_runtime.rules",
     "SemanticLoss": "kcompile_runtime.losses.semantic",
     "SourceError": "kcompile_runtime.errors",
-    "Subgraphs": "kcompile_runtime.knowledge.retrieval",
+    "Subgraphs": "kcompile_runtime.methods.knowledge.retrieval",
     "UnsatisfiableError": "kcompile_runtime.errors",
     "UnsupportedError": "kcompile_runtime.errors",
     "compile": "kcompile.api",

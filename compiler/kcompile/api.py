@@ -11,9 +11,9 @@ from kcompile.frontend.program import Constants, Labels, parse_program
 from kcompile.pipeline import compile_file, compile_program, require_rules
 from kcompile.quantities import parse_bytes, parse_seconds
 from kcompile_runtime.errors import InputError
-from kcompile_runtime.files import FilePath, as_path
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.rules import Rules
+from kcompile_runtime.storage.atomic_write import FilePath, as_path
 
 
 def compile(

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from kcompile_runtime.embeddings.atoms import built_once
-from kcompile_runtime.embeddings.embedder import Embedder
-from kcompile_runtime.embeddings.graphs import BUILDERS
-from kcompile_runtime.embeddings.storage import load_embedder
-from kcompile_runtime.embeddings.training import train_embedder
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.losses.embedding import EmbeddingLoss
+from kcompile_runtime.methods.embeddings.atoms import built_once
+from kcompile_runtime.methods.embeddings.embedder import Embedder
+from kcompile_runtime.methods.embeddings.embedder_file import load_embedder
+from kcompile_runtime.methods.embeddings.rule_graphs import BUILDERS
+from kcompile_runtime.methods.embeddings.training import train_embedder
 
 __all__ = ["Embedder", "EmbeddingLoss", "load_embedder", "train_embedder"]
 

@@ -18,12 +18,12 @@ from kcompile.frontend.program import (
     read_program,
 )
 from kcompile.summary import why_no_circuit
+from kcompile_runtime.direct.lowering.connectives import needs_search
 from kcompile_runtime.errors import InputError, SourceError, UnsatisfiableError, check_choice
-from kcompile_runtime.files import FilePath
-from kcompile_runtime.formulas.lowering import needs_search
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.conditions import with_known_conditions
 from kcompile_runtime.ir.program import Program
+from kcompile_runtime.storage.atomic_write import FilePath
 
 
 def compile_file(

@@ -20,7 +20,7 @@ import kcompile
 from examples.common import Results, example_parser, fit, mlp, percent, split_rows
 from examples.common.data import Rows
 from examples.common.hmc import average_precision, load_hmc
-from kcompile_runtime.embeddings.triplets import auc
+from kcompile_runtime.methods.embeddings.triplets import auc
 
 WEIGHTS = (0.3, 1.0, 3.0)
 _TOLERATED_DROP = 1.0

@@ -12,7 +12,7 @@ import numpy as np
 import kcompile
 from examples.common import read_lines
 from examples.common.data import read_bytes
-from kcompile_runtime.ontology.forms import NormalForms, is_class
+from kcompile_runtime.methods.ontology.forms import NormalForms, is_class
 
 Pairs = list[tuple[str, str]]
 

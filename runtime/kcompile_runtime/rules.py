@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kcompile_runtime import decoding, display
-from kcompile_runtime.artifact import read_artifact, write_artifact
-from kcompile_runtime.checkpoints import Checkpointed, Numbering, output_columns, soft_rule_names
+from kcompile_runtime.circuit import operators
+from kcompile_runtime.circuit.evaluator import KERNELS, evaluator_of, runs_of
+from kcompile_runtime.circuit.interface import Outcome, Task
+from kcompile_runtime.circuit.operators import Call
+from kcompile_runtime.circuit.steps import row_values
 from kcompile_runtime.errors import (
     InputError,
     UnsupportedError,
@@ -22,22 +24,26 @@ from kcompile_runtime.errors import (
     check_number,
     listing,
 )
-from kcompile_runtime.files import FOREIGN_SUFFIXES, TEXT_SUFFIXES, FilePath, as_path
+from kcompile_runtime.inputs.scores import Columns, Scores
+from kcompile_runtime.inputs.tensors import Given, Layout, Tensors
+from kcompile_runtime.ir import description
 from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.omissions import circuit_omission
 from kcompile_runtime.ir.symbols import Role
-from kcompile_runtime.kernels import operators
-from kcompile_runtime.kernels.evaluator import KERNELS, evaluator_of, runs_of
-from kcompile_runtime.kernels.interface import Outcome, Task
-from kcompile_runtime.kernels.operators import Call
-from kcompile_runtime.kernels.steps import row_values
-from kcompile_runtime.omissions import circuit_omission
-from kcompile_runtime.preparation import Preparable
-from kcompile_runtime.replacing import check_replaceable
-from kcompile_runtime.scores import Columns, Scores
-from kcompile_runtime.tensors import Given, Layout, Tensors
+from kcompile_runtime.queries import decoding
+from kcompile_runtime.storage.atomic_write import FOREIGN_SUFFIXES, TEXT_SUFFIXES, FilePath, as_path
+from kcompile_runtime.storage.checkpoints import (
+    Checkpointed,
+    Numbering,
+    output_columns,
+    soft_rule_names,
+)
+from kcompile_runtime.storage.circuit_file import read_artifact, write_artifact
+from kcompile_runtime.storage.replacing import check_replaceable
+from kcompile_runtime.torch_compat.preparation import Preparable
 
 if TYPE_CHECKING:
-    from kcompile_runtime.report import Report
+    from kcompile_runtime.queries.report import Report
 
 Form = TypeVar("Form", Tensor, dict[str, Tensor])
 
@@ -247,25 +253,25 @@ class Rules(Checkpointed, Preparable):
 
     def satisfied(self, y: Tensors, given: Given = None) -> Tensor:
         """Whether each assignment obeys the hard rules."""
-        from kcompile_runtime.report import satisfied
+        from kcompile_runtime.queries.report import satisfied
 
         return satisfied(self, y, given)
 
     def report(self, x: Tensors, given: Given = None, *, inputs: str = "logits") -> Report:
         """How often the network's own decisions break each rule."""
-        from kcompile_runtime.report import report
+        from kcompile_runtime.queries.report import report
 
         return report(self, x, given, inputs)
 
     def project(self, x: Form, given: Given = None, *, partial: bool = False) -> Form:
         """The nearest real outputs that meet the linear equations. Differentiable."""
-        from kcompile_runtime.projection import project
+        from kcompile_runtime.solvers.projection import project
 
         return cast(Form, project(self, x, given, partial))
 
     def graph(self, fact: str) -> Any:
         """A fact as a torch-geometric graph."""
-        from kcompile_runtime.knowledge.graph import fact_graph
+        from kcompile_runtime.methods.knowledge.fact_graph import fact_graph
 
         return fact_graph(self, fact)
 
@@ -326,10 +332,10 @@ class Rules(Checkpointed, Preparable):
         return self.layout.assignments_like(flat.detach(), x)
 
     def __repr__(self) -> str:
-        return display.as_text(self.compiled, self.weights.tolist())
+        return description.as_text(self.compiled, self.weights.tolist())
 
     def _repr_html_(self) -> str:
-        return display.as_html(self.compiled, self.weights.tolist())
+        return description.as_html(self.compiled, self.weights.tolist())
 
 
 def load(path: FilePath, kernel: str = "auto") -> Rules:

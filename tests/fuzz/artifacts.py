@@ -18,20 +18,18 @@ import torch
 from tests.fuzz.harness import fuzz, instrumented
 
 with instrumented():
-    import kcompile_runtime.artifact
+    pass
 
 # numba cannot compile instrumented code, so the kernels are imported first.
-import kcompile_runtime.kernels.native.kernel
 
 with instrumented():
-    import kcompile_runtime.embeddings.lensr
-    import kcompile_runtime.embeddings.storage  # noqa: F401
+    pass
 
 import kcompile
-from kcompile_runtime.artifact import FORMAT_VERSION
-from kcompile_runtime.container import read_container, write_container
-from kcompile_runtime.kernels.interface import Task
-from kcompile_runtime.kernels.operators import Call, run
+from kcompile_runtime.circuit.interface import Task
+from kcompile_runtime.circuit.operators import Call, run
+from kcompile_runtime.storage.circuit_file import FORMAT_VERSION
+from kcompile_runtime.storage.container import read_container, write_container
 
 RELEASED = Path(__file__).parents[1] / "runtime/released"
 RULES = kcompile.load(RELEASED / "format_1.pt")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kcompile.budget import Budget, checked
-from kcompile_runtime.ir.circuit import Circuit
+from kcompile_runtime.ir.gate_graph import Circuit
 
 # Each edge and gate is an int64, held twice while the parts are joined.
 _BYTES_PER_ENTRY = 16

@@ -10,7 +10,7 @@ from weakref import proxy
 import numpy as np
 
 from kcompile.budget import Budget, batch_checked
-from kcompile_runtime.ir.circuit import Circuit
+from kcompile_runtime.ir.gate_graph import Circuit
 
 FALSE = -2
 TRUE = -1

@@ -16,7 +16,7 @@ from kcompile.backends.work import Built, Finish, Race, run_alone
 from kcompile.budget import Budget
 from kcompile.cnf.model import Clause
 from kcompile.passes import shrink
-from kcompile_runtime.ir.circuit import Circuit
+from kcompile_runtime.ir.gate_graph import Circuit
 
 # A GPU runs a circuit layer by layer. At this depth, that is taken to double the cost.
 _DEPTH_THAT_DOUBLES = 2_000

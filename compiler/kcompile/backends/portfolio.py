@@ -16,7 +16,7 @@ from kcompile.cnf.model import Clause, Cnf, Path
 from kcompile.memory import room_to_build
 from kcompile.passes import simplify
 from kcompile_runtime.errors import InputError, check_choice
-from kcompile_runtime.ir.circuit import Circuit
+from kcompile_runtime.ir.gate_graph import Circuit
 
 BACKENDS = ("auto", "ddnnf", "sdd")
 

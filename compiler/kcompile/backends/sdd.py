@@ -13,7 +13,7 @@ from kcompile.cnf.model import Cnf, Literal
 from kcompile.formats.lines import Lines
 from kcompile.formats.sdd import read_sdd
 from kcompile.memory import room_to_build
-from kcompile_runtime.ir.circuit import Circuit
+from kcompile_runtime.ir.gate_graph import Circuit
 
 
 def compile_sdd(cnf: Cnf, budget: Budget) -> Circuit:

@@ -25,7 +25,7 @@ from kcompile.budget import Budget
 from kcompile.cnf.flatten import gates_of
 from kcompile.cnf.model import Clause, Cnf, Constraint, Path
 from kcompile_runtime.errors import UnsatisfiableError
-from kcompile_runtime.ir.circuit import Circuit
+from kcompile_runtime.ir.gate_graph import Circuit
 
 # A wider constraint does not shape the vtree, which it would make a chain.
 _WIDEST_SHAPING = 12

@@ -11,7 +11,7 @@ from kcompile.backends.component import Component, connected, extract, length, s
 from kcompile.backends.contest import best_circuit
 from kcompile.budget import Budget, checked
 from kcompile.cnf.model import Constraint
-from kcompile_runtime.ir.circuit import Circuit
+from kcompile_runtime.ir.gate_graph import Circuit
 
 _SPARE_WORK = 100_000
 _LINEAR_WORK_PER_LITERAL = 100

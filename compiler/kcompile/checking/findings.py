@@ -18,7 +18,7 @@ from kcompile_runtime.errors import LimitError
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Kind, Role
-from kcompile_runtime.sat import Columns
+from kcompile_runtime.solvers.sat import Columns
 
 Value = bool | int | str
 

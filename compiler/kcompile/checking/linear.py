@@ -16,8 +16,8 @@ import numpy as np
 
 from kcompile.budget import Budget
 from kcompile.checking.simplex import Bound, Number, Simplex, Value
-from kcompile_runtime.formulas.entries import linear_entries
-from kcompile_runtime.formulas.reals import LINEAR, MONOTONE
+from kcompile_runtime.direct.lowering.linear_entries import linear_entries
+from kcompile_runtime.direct.lowering.reals import LINEAR, MONOTONE
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.conditions import (
     COMPARISONS,
@@ -30,7 +30,7 @@ from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.static import Scope, evaluate
 from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.ir.terms import Op, Term, walk
-from kcompile_runtime.sat import Columns, truths_of
+from kcompile_runtime.solvers.sat import Columns, truths_of
 
 _CONSTANT = -1
 """The column of a sum's constant term."""

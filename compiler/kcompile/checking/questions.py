@@ -11,7 +11,7 @@ from kcompile.budget import Budget
 from kcompile.checking.linear import Arithmetic
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.symbols import Ints
-from kcompile_runtime.sat import RuleSolver, Undecided, holding, truths_of
+from kcompile_runtime.solvers.sat import RuleSolver, Undecided, holding, truths_of
 
 _PATIENCE = 10
 """How many of the solver's pauses a question may take before the others have had their turn."""

@@ -9,7 +9,7 @@ from kcompile.budget import Budget
 from kcompile_runtime.errors import LimitError, UnsatisfiableError, listing
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.program import Program, Rule
-from kcompile_runtime.sat import RuleSolver, Undecided
+from kcompile_runtime.solvers.sat import RuleSolver, Undecided
 
 _MOST_LISTED = 20
 _TEXT_WIDTH = 80

@@ -16,8 +16,8 @@ from kcompile.cnf.encode import Encoding
 from kcompile.cnf.gates import TRUE, Gates, folded
 from kcompile.cnf.model import Clause, Linear, Path
 from kcompile.memory import room_to_build
-from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.clauses import STRUCTURAL, Clauses
+from kcompile_runtime.ir.gate_graph import Circuit
 from kcompile_runtime.ir.symbols import Ints
 
 _INT_BYTES = 8

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from kcompile.budget import Budget
     from kcompile.frontend.labels import LabelTable
     from kcompile_runtime.ir.compiled import Compiled
-    from kcompile_runtime.report import Report
+    from kcompile_runtime.queries.report import Report
 
 _SHOWN_ROWS = 30
 
@@ -76,9 +76,9 @@ def _read_rules(arguments: Namespace, budget: Budget) -> Compiled:
     from kcompile.cnf.flatten import to_clauses
     from kcompile.frontend.log import ReadLog
     from kcompile.pipeline import compile_file
-    from kcompile_runtime.artifact import read_artifact
-    from kcompile_runtime.formulas.judge import Judge
+    from kcompile_runtime.direct.judge import Judge
     from kcompile_runtime.ir.conditions import with_known_conditions
+    from kcompile_runtime.storage.circuit_file import read_artifact
 
     path: Path = arguments.file
     if path.suffix.lower() == ".pt":
@@ -110,11 +110,11 @@ def _read_rules(arguments: Namespace, budget: Budget) -> Compiled:
 def _judge(compiled: Compiled, labels: LabelTable, budget: Budget) -> Report:
     import torch
 
-    from kcompile_runtime.formulas.lowering import needs_search
+    from kcompile_runtime.direct.lowering.connectives import needs_search
     from kcompile_runtime.ir.symbols import Role
     from kcompile_runtime.ir.terms import Op
     from kcompile_runtime.rules import Rules
-    from kcompile_runtime.solving import limited_by
+    from kcompile_runtime.solvers.clause_queries import limited_by
 
     program = compiled.program
     mentioned = frozenset().union(*(rule.variables for rule in program.rules))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kcompile.commands import options
 from kcompile_runtime.errors import InputError
-from kcompile_runtime.files import FOREIGN_SUFFIXES, TEXT_SUFFIXES
+from kcompile_runtime.storage.atomic_write import FOREIGN_SUFFIXES, TEXT_SUFFIXES
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -79,7 +79,7 @@ def run(arguments: Namespace) -> int:
 
             write_foreign(compiled, output, budget)
         else:
-            from kcompile_runtime.artifact import write_artifact
+            from kcompile_runtime.storage.circuit_file import write_artifact
 
             write_artifact(compiled, output)
     if summary and arguments.json:

@@ -33,8 +33,8 @@ def run(arguments: Namespace) -> int:
         raise InputError(f"draw writes SVG, so it cannot write {output}", hint="end -o in .svg")
     options.check_output(output, "drawing", [path], arguments.force)
     from kcompile.drawing.svg import draw
-    from kcompile_runtime.artifact import read_artifact
-    from kcompile_runtime.files import write_atomically
+    from kcompile_runtime.storage.atomic_write import write_atomically
+    from kcompile_runtime.storage.circuit_file import read_artifact
 
     compiled = read_artifact(path)
     if not compiled.circuits:

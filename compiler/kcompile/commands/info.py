@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> int:
         hint = f"compile it first: kcompile {path} -o circuit.pt"
         raise ArtifactError("info reads a compiled file, not a rule file", Span(str(path)), hint)
     from kcompile.summary import as_json, detail_lines, summarize, summary_lines
-    from kcompile_runtime.artifact import read_artifact
+    from kcompile_runtime.storage.circuit_file import read_artifact
 
     compiled = read_artifact(path)
     summary = summarize(compiled)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kcompile.quantities import parse_bytes, parse_seconds
 from kcompile_runtime.errors import ArtifactError, InputError, Span, printable
-from kcompile_runtime.replacing import check_replaceable
+from kcompile_runtime.storage.replacing import check_replaceable
 
 if TYPE_CHECKING:
     from kcompile.budget import Budget

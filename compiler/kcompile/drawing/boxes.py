@@ -10,8 +10,8 @@ from enum import StrEnum
 import numpy as np
 
 from kcompile_runtime.errors import listing
-from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.gate_graph import Circuit
 from kcompile_runtime.ir.symbols import Domain, Ints
 
 _MOST_LINES = 20

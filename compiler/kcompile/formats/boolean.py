@@ -9,7 +9,7 @@ from kcompile.backends.builder import CircuitBuilder, bits
 from kcompile.backends.one_hot import one_hot_gates
 from kcompile.budget import Budget
 from kcompile.cnf.flatten import gates_of
-from kcompile_runtime.ir.circuit import Circuit
+from kcompile_runtime.ir.gate_graph import Circuit
 
 
 def boolean_circuit(circuit: Circuit, one_hot: Sequence[bool], budget: Budget) -> Circuit:

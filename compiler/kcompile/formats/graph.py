@@ -11,8 +11,8 @@ from kcompile.backends.builder import CircuitBuilder
 from kcompile.cnf.flatten import leaf_literal
 from kcompile.formats.lines import Lines
 from kcompile_runtime.errors import SourceError
-from kcompile_runtime.ir.circuit import Circuit
-from kcompile_runtime.sat import new_solver, solve
+from kcompile_runtime.ir.gate_graph import Circuit
+from kcompile_runtime.solvers.sat import new_solver, solve
 
 _PRIME = 2**127 - 1
 _GATES_PER_CHECK = 1024

@@ -11,7 +11,7 @@ from kcompile.backends.builder import FALSE
 from kcompile.cnf.flatten import gates_of, leaf_literal
 from kcompile.formats.graph import Graph
 from kcompile.formats.lines import Line, Lines
-from kcompile_runtime.ir.circuit import Circuit
+from kcompile_runtime.ir.gate_graph import Circuit
 
 _D4_NODES = ("o", "a", "t", "f")
 

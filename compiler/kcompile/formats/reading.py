@@ -14,11 +14,11 @@ from kcompile.frontend.log import ReadLog
 from kcompile.frontend.tables import read_text
 from kcompile.memory import room_to_build
 from kcompile_runtime.errors import SourceError, Span, UnsatisfiableError
-from kcompile_runtime.files import FilePath
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Domain
 from kcompile_runtime.ir.terms import Op, Term
+from kcompile_runtime.storage.atomic_write import FilePath
 
 
 def read_circuit_file(

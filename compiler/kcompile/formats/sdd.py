@@ -5,7 +5,7 @@ from __future__ import annotations
 from kcompile.backends.builder import FALSE, TRUE
 from kcompile.formats.graph import Graph
 from kcompile.formats.lines import Lines
-from kcompile_runtime.ir.circuit import Circuit
+from kcompile_runtime.ir.gate_graph import Circuit
 
 
 def vtree_variables(lines: Lines) -> int:

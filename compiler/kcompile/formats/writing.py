@@ -18,12 +18,12 @@ from kcompile.formats.boolean import boolean_circuit
 from kcompile.formats.nnf import c2d_text, d4_text
 from kcompile.memory import room_to_build
 from kcompile_runtime.errors import Span, UnsupportedError, listing
-from kcompile_runtime.files import FilePath, write_atomically
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Role
 from kcompile_runtime.ir.terms import Op
-from kcompile_runtime.sat import Columns
+from kcompile_runtime.solvers.sat import Columns
+from kcompile_runtime.storage.atomic_write import FilePath, write_atomically
 
 # Rules that are too hard for a short search are just those that one takes to another solver.
 _PAUSES = 10

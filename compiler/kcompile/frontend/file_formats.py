@@ -11,7 +11,7 @@ from io import BufferedIOBase
 from pathlib import Path
 
 from kcompile_runtime.errors import SourceError, Span
-from kcompile_runtime.files import FilePath
+from kcompile_runtime.storage.atomic_write import FilePath
 
 UNPACKING_ERRORS = (EOFError, lzma.LZMAError, zlib.error)
 """What a damaged compressed file raises, besides `OSError`."""

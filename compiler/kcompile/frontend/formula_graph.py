@@ -8,11 +8,16 @@ from kcompile.budget import Budget
 from kcompile.frontend.ground import Grounder
 from kcompile.frontend.ground_formulas import Formula, Iff, Junction
 from kcompile.memory import room_to_build
-from kcompile_runtime.embeddings.graphs import NodeType, assemble, clauses_of, literal_leaves
-from kcompile_runtime.geometric import Data
 from kcompile_runtime.ir.clauses import STRUCTURAL
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Kind, Role
+from kcompile_runtime.methods.embeddings.rule_graphs import (
+    NodeType,
+    assemble,
+    clauses_of,
+    literal_leaves,
+)
+from kcompile_runtime.torch_compat.geometric import Data
 
 
 class _Arithmetic(Exception):

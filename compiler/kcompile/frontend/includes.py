@@ -12,7 +12,7 @@ from kcompile.frontend.log import ReadLog
 from kcompile.frontend.syntax import Node, Source, Statement, parse, spelling
 from kcompile.frontend.tables import read_text
 from kcompile_runtime.errors import LimitError, SourceError, listing
-from kcompile_runtime.files import ONTOLOGY_SUFFIXES
+from kcompile_runtime.storage.atomic_write import ONTOLOGY_SUFFIXES
 
 RULE_SUFFIXES = (".kr", ".rules")
 

@@ -19,8 +19,8 @@ from kcompile.frontend.syntax import Source
 from kcompile.frontend.tables import clean_text, read_lines, read_text
 from kcompile.memory import room_to_build
 from kcompile_runtime.errors import InputError, LimitError, SourceError, Span
-from kcompile_runtime.files import FilePath
 from kcompile_runtime.ir.program import Program
+from kcompile_runtime.storage.atomic_write import FilePath
 
 Constants = Mapping[str, int | float | Fraction | str] | None
 Labels = FilePath | Sequence[str] | None

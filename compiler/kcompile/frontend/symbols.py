@@ -32,7 +32,7 @@ from kcompile_runtime.errors import InputError, SourceError, Span
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Domain, Fact, Variable
 from kcompile_runtime.ir.terms import MAX_DEPTH, Op, Term
-from kcompile_runtime.ontology.forms import Names
+from kcompile_runtime.methods.ontology.forms import Names
 
 Declared = Value | Domain | Fact | Variable | Define
 """A constant is a `Value`."""

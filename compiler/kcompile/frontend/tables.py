@@ -15,7 +15,7 @@ from itertools import islice
 from kcompile.frontend.file_formats import UNPACKING_ERRORS, open_unpacked
 from kcompile.frontend.limits import MAX_DATA_FILE_BYTES, MAX_ROWS
 from kcompile_runtime.errors import LimitError, SourceError, Span, did_you_mean, listing
-from kcompile_runtime.files import FilePath
+from kcompile_runtime.storage.atomic_write import FilePath
 
 _SEPARATORS = (",", "\t", ";", "|")
 # Files of triples leave the quotes in names as they are.

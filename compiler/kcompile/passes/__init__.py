@@ -9,7 +9,7 @@ from kcompile.passes.factor import factor
 from kcompile.passes.flatten import flatten
 from kcompile.passes.reverse import reverse
 from kcompile.passes.share import share
-from kcompile_runtime.ir.circuit import Circuit
+from kcompile_runtime.ir.gate_graph import Circuit
 
 PASSES = (factor, reverse, share, flatten)
 

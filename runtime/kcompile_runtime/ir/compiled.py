@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.conditions import Condition
+from kcompile_runtime.ir.gate_graph import Circuit
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Ints, Role, Variable
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from kcompile_runtime.ir.circuit import Circuit
 from kcompile_runtime.ir.clauses import STRUCTURAL, Clauses
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.conditions import Condition
+from kcompile_runtime.ir.gate_graph import Circuit
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Ints, Kind, Role
 from kcompile_runtime.ir.terms import MAX_DEPTH, Op, Term, free_names, walk

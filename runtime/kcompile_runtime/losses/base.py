@@ -8,18 +8,18 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from kcompile_runtime.constants import WithConstants
-from kcompile_runtime.eager import is_eager
+from kcompile_runtime.circuit.interface import Outcome, Task
+from kcompile_runtime.circuit.operators import plain
+from kcompile_runtime.circuit.steps import Step, make_step
 from kcompile_runtime.errors import InputError, check_choice
-from kcompile_runtime.files import FilePath
+from kcompile_runtime.inputs.scores import Scores
+from kcompile_runtime.inputs.tensors import INPUTS, Given, Tensors, reduced
+from kcompile_runtime.ir.omissions import circuit_omission, omission
 from kcompile_runtime.ir.program import Rule
-from kcompile_runtime.kernels.interface import Outcome, Task
-from kcompile_runtime.kernels.operators import plain
-from kcompile_runtime.kernels.steps import Step, make_step
-from kcompile_runtime.omissions import circuit_omission, omission
 from kcompile_runtime.rules import Rules, load
-from kcompile_runtime.scores import Scores
-from kcompile_runtime.tensors import INPUTS, Given, Tensors, reduced
+from kcompile_runtime.storage.atomic_write import FilePath
+from kcompile_runtime.torch_compat.constants import WithConstants
+from kcompile_runtime.torch_compat.eager import is_eager
 
 _CHOICES = {"reduction": ("mean", "sum", "none"), "inputs": INPUTS}
 

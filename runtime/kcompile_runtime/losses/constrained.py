@@ -8,14 +8,14 @@ from typing import cast
 import numpy as np
 from torch import Tensor
 
-from kcompile_runtime.decoding import name_row, refusing_rules, with_givens
-from kcompile_runtime.eager import has_memory
+from kcompile_runtime.circuit.interface import Outcome, Task
+from kcompile_runtime.circuit.steps import row_values
 from kcompile_runtime.errors import InputError
-from kcompile_runtime.kernels.interface import Outcome, Task
-from kcompile_runtime.kernels.steps import row_values
+from kcompile_runtime.inputs.scores import Scores
+from kcompile_runtime.inputs.tensors import Given, Tensors, can_inspect, require
 from kcompile_runtime.losses.base import CircuitLoss
-from kcompile_runtime.scores import Scores
-from kcompile_runtime.tensors import Given, Tensors, can_inspect, require
+from kcompile_runtime.queries.decoding import name_row, refusing_rules, with_givens
+from kcompile_runtime.torch_compat.eager import has_memory
 
 
 class ConstrainedNLLLoss(CircuitLoss):

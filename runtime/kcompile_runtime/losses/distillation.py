@@ -9,16 +9,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from kcompile_runtime.checkpoints import Checkpointed
+from kcompile_runtime.direct.execution.spaces import LOG_ZERO, LOGARITHMIC, PLAIN, safe_log
 from kcompile_runtime.errors import InputError, UnsupportedError, check_count, check_number
-from kcompile_runtime.files import FilePath
-from kcompile_runtime.formulas.spaces import LOG_ZERO, LOGARITHMIC, PLAIN, safe_log
+from kcompile_runtime.inputs.scores import Columns, Scores
+from kcompile_runtime.inputs.tensors import (
+    UNKNOWN,
+    Batch,
+    Given,
+    Layout,
+    Tensors,
+    can_inspect,
+    require,
+)
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Role
 from kcompile_runtime.losses.base import RuleLoss
 from kcompile_runtime.rules import Form, Rules
-from kcompile_runtime.scores import Columns, Scores
-from kcompile_runtime.tensors import UNKNOWN, Batch, Given, Layout, Tensors, can_inspect, require
+from kcompile_runtime.storage.atomic_write import FilePath
+from kcompile_runtime.storage.checkpoints import Checkpointed
 
 # Beyond any true loss, and short of what stands for log 0 even after that is scaled down.
 _INFINITE = 1e15

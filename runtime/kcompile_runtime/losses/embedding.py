@@ -9,15 +9,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from kcompile_runtime.checkpoints import Checkpointed, Numbering
-from kcompile_runtime.embeddings.atoms import Atoms, atoms_of
-from kcompile_runtime.embeddings.embedder import Embedder, RuleSets, as_rule_sets, embeddable
-from kcompile_runtime.embeddings.storage import load_embedder
 from kcompile_runtime.errors import InputError
-from kcompile_runtime.files import FilePath
+from kcompile_runtime.inputs.tensors import Given, Tensors, require
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.losses.base import RuleLoss, without_autocast
-from kcompile_runtime.tensors import Given, Tensors, require
+from kcompile_runtime.methods.embeddings.atoms import Atoms, atoms_of
+from kcompile_runtime.methods.embeddings.embedder import (
+    Embedder,
+    RuleSets,
+    as_rule_sets,
+    embeddable,
+)
+from kcompile_runtime.methods.embeddings.embedder_file import load_embedder
+from kcompile_runtime.storage.atomic_write import FilePath
+from kcompile_runtime.storage.checkpoints import Checkpointed, Numbering
 
 
 class EmbeddingLoss(RuleLoss, Checkpointed):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from kcompile_runtime.checkpoints import Checkpointed, Numbering
 from kcompile_runtime.errors import InputError
-from kcompile_runtime.files import FilePath
-from kcompile_runtime.knowledge.graph import FactGraph
+from kcompile_runtime.inputs.tensors import as_tensor, check_scores, require, result_dtype
 from kcompile_runtime.losses.base import Loss, as_rules
+from kcompile_runtime.methods.knowledge.fact_graph import FactGraph
 from kcompile_runtime.rules import Rules
-from kcompile_runtime.tensors import as_tensor, check_scores, require, result_dtype
+from kcompile_runtime.storage.atomic_write import FilePath
+from kcompile_runtime.storage.checkpoints import Checkpointed, Numbering
 
 
 class LaplacianLoss(Loss, Checkpointed):

@@ -6,12 +6,12 @@ import functools
 
 from torch import Tensor
 
+from kcompile_runtime.direct.lowering.violation import FORALL, ViolationLowering
 from kcompile_runtime.errors import UnsupportedError, check_choice
-from kcompile_runtime.files import FilePath
-from kcompile_runtime.formulas.violation import FORALL, ViolationLowering
+from kcompile_runtime.inputs.tensors import Given, Tensors, widest
 from kcompile_runtime.losses.written import WrittenLoss, for_rows
 from kcompile_runtime.rules import Rules
-from kcompile_runtime.tensors import Given, Tensors, widest
+from kcompile_runtime.storage.atomic_write import FilePath
 
 
 class NumericLoss(WrittenLoss):

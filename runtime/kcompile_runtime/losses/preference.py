@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from kcompile_runtime.errors import InputError
+from kcompile_runtime.inputs.tensors import as_tensor, check_scores, require, result_dtype
 from kcompile_runtime.losses.base import Loss
-from kcompile_runtime.tensors import as_tensor, check_scores, require, result_dtype
 
 
 class PreferenceLoss(Loss):

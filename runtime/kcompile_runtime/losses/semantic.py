@@ -6,9 +6,9 @@ from typing import cast
 
 from torch import Tensor
 
-from kcompile_runtime.kernels.interface import Task
+from kcompile_runtime.circuit.interface import Task
+from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.losses.base import CircuitLoss
-from kcompile_runtime.tensors import Given, Tensors
 
 
 class SemanticLoss(CircuitLoss):

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kcompile_runtime.direct.execution.block_inputs import Call
+from kcompile_runtime.direct.execution.spaces import zero_of
+from kcompile_runtime.direct.lowering.connectives import needs_search
+from kcompile_runtime.direct.rule_evaluator import Evaluator, Reading
 from kcompile_runtime.errors import UnsupportedError, listing
-from kcompile_runtime.formulas.evaluator import Evaluator, Reading
-from kcompile_runtime.formulas.lowering import needs_search
-from kcompile_runtime.formulas.reading import Call
-from kcompile_runtime.formulas.spaces import zero_of
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.losses.base import RuleLoss
 

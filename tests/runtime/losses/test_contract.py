@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 
 import kcompile
-from tests.runtime.embeddings.support import untrained
+from tests.runtime.methods.embeddings.support import untrained
 
 TEXT = """
 domain Node = 0..2

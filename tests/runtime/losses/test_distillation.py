@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import kcompile
 from tests.oracle import rule_files
-from tests.runtime.formulas.cases import as_assignments, as_certainties, random_logits
+from tests.runtime.direct.cases import as_assignments, as_certainties, random_logits
 
 TEXT = """
 output bird, flies: bool

@@ -1,4 +1,4 @@
-"""`FuzzyLoss` as users meet it. Random formulas are in tests/runtime/formulas."""
+"""`FuzzyLoss` as users meet it. Random formulas are in tests/runtime/direct."""
 
 import copy
 import pickle
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kcompile
-from kcompile_runtime.formulas.evaluator import Evaluator
+from kcompile_runtime.direct.rule_evaluator import Evaluator
 
 SIMPLE = """
 output a, b, c: bool

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from kcompile.frontend.file_formats import format_suffix
 from kcompile.frontend.log import ReadLog
-from kcompile_runtime.files import FilePath
+from kcompile_runtime.storage.atomic_write import FilePath
 
 if TYPE_CHECKING:
     from kcompile_runtime.ir.program import Program

@@ -10,7 +10,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from kcompile_runtime.errors import LimitError, Span
-from kcompile_runtime.ontology.forms import ANONYMOUS, BOTTOM, TOP
+from kcompile_runtime.methods.ontology.forms import ANONYMOUS, BOTTOM, TOP
 
 MAX_DISJOINT = 1_000
 

@@ -12,7 +12,14 @@ import networkx as nx
 
 from kcompile.frontend.ontology.axioms import Axiom, Ontology, Shape
 from kcompile.frontend.ontology.eliminate import Clause, eliminate
-from kcompile_runtime.ontology.forms import ANONYMOUS, BOTTOM, TOP, is_class, is_nominal, short_name
+from kcompile_runtime.methods.ontology.forms import (
+    ANONYMOUS,
+    BOTTOM,
+    TOP,
+    is_class,
+    is_nominal,
+    short_name,
+)
 
 Pair = tuple[str, str]
 _PART_OF = re.compile(r"(is[ _]?)?part[ _]?of|BFO[:_]0000050", re.IGNORECASE)

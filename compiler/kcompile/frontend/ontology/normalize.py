@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import product
 
 from kcompile.frontend.ontology.axioms import Axiom, Ontology, Shape, digest
-from kcompile_runtime.ontology.forms import ANONYMOUS, BOTTOM, TOP, NormalForms, is_nominal
+from kcompile_runtime.methods.ontology.forms import ANONYMOUS, BOTTOM, TOP, NormalForms, is_nominal
 
 
 def normalize(ontology: Ontology, axioms: Iterable[Axiom]) -> NormalForms:

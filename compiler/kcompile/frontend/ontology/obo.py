@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kcompile.frontend.ontology.axioms import Ontology, Shape
 from kcompile.frontend.tables import read_text
 from kcompile_runtime.errors import SourceError, Span
-from kcompile_runtime.ontology.forms import BOTTOM, TOP, is_class, nominal
+from kcompile_runtime.methods.ontology.forms import BOTTOM, TOP, is_class, nominal
 
 # The tags that bear on logic, and how many names each takes. The rest are never parsed.
 _NAMES = {

@@ -8,7 +8,7 @@ from kcompile.frontend.ontology.axioms import Ontology, Shape, digest
 from kcompile.frontend.ontology.conversion_worker import DISJOINT_MARK
 from kcompile.frontend.ontology.triples import OWL, RDF, Triples, read_triples, text_of
 from kcompile_runtime.errors import LimitError, SourceError, Span
-from kcompile_runtime.ontology.forms import ANONYMOUS, BOTTOM, TOP, nominal
+from kcompile_runtime.methods.ontology.forms import ANONYMOUS, BOTTOM, TOP, nominal
 
 MAX_NESTING = 64
 

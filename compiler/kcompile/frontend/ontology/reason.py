@@ -16,7 +16,7 @@ from scipy.sparse.csgraph import connected_components
 
 from kcompile_runtime.errors import LimitError
 from kcompile_runtime.ir.symbols import Ints
-from kcompile_runtime.ontology.forms import BOTTOM, NormalForms, is_class
+from kcompile_runtime.methods.ontology.forms import BOTTOM, NormalForms, is_class
 
 MAX_CONCLUSIONS = 30_000_000
 

@@ -18,7 +18,7 @@ from kcompile_runtime.errors import InputError, SourceError, Span
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Domain, Fact, Kind, Role, Variable
 from kcompile_runtime.ir.terms import Op, Term
-from kcompile_runtime.ontology.forms import BOTTOM, TOP, Names, left_out_fact, short_name
+from kcompile_runtime.methods.ontology.forms import BOTTOM, TOP, Names, left_out_fact, short_name
 
 _CONNECTIVES = {Shape.AND: Op.AND, Shape.OR: Op.OR, Shape.NOT: Op.NOT}
 _TEXT_LENGTH = 300

@@ -8,7 +8,7 @@ import kcompile
 from kcompile.cli import main
 from kcompile.frontend.log import ReadLog
 from kcompile.frontend.ontology import read_ontology
-from kcompile_runtime.ontology.forms import NormalForms, left_out, short_name
+from kcompile_runtime.methods.ontology.forms import NormalForms, left_out, short_name
 from tests.compiler.frontend.ontology.generated import HEADER
 
 OBO = """format-version: 1.2

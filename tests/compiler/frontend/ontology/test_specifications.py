@@ -4,7 +4,7 @@ import pytest
 
 import kcompile
 from kcompile.frontend.ontology import read_ontology
-from kcompile_runtime.ontology.forms import left_out
+from kcompile_runtime.methods.ontology.forms import left_out
 from tests.compiler.frontend.ontology.generated import BASE, HEADER
 from tests.compiler.frontend.ontology.test_files import XML, pairs
 

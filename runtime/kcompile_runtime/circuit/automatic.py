@@ -1,0 +1,104 @@
+"""What `kernel="auto"` does with tensors that are not on the CPU."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from kcompile_runtime.circuit.interface import AS_COMPUTED, Job, Kernel, Runner
+from kcompile_runtime.circuit.plan import Plan
+from kcompile_runtime.inputs.tensors import widest
+
+_WORK_FOR_A_LAYER = 300_000
+"""The terms x rows that the CPU kernel does while the torch kernel launches one layer."""
+_LAYERS_FOR_THE_COLUMNS = 20
+_CHECKED_ROWS = 8
+
+
+class ThroughCpu:
+    """Copies a device's tensors to the CPU kernel, and the results back."""
+
+    def __init__(self, cpu: Callable[[], Kernel]) -> None:
+        self._cpu = cpu
+
+    def prepare(self, job: Job) -> Runner:
+        on_cpu = self._cpu().prepare(job)
+
+        def run(scores: Tensor, direction: Tensor | None) -> tuple[Tensor, Tensor]:
+            values, results = on_cpu(scores.cpu(), None if direction is None else direction.cpu())
+            dtype = job.outcome.dtype or widest(scores.device)
+            return values.to(dtype).to(scores.device), results.to(scores.device)
+
+        return run
+
+
+class WithoutTriton:
+    """The CPU kernel, unless the work is large enough for the torch kernel to win."""
+
+    def __init__(
+        self, plan: Plan, device: torch.device, through_cpu: Kernel, layered: Callable[[], Kernel]
+    ) -> None:
+        self._through_cpu, self._layered = through_cpu, layered
+        sweeps = plan.forward, plan.backward
+        self._terms = sum(len(sweep.left) for sweep in sweeps) + 20 * plan.columns
+        self._layers = sum(len(sweep.layers) for sweep in sweeps) + _LAYERS_FOR_THE_COLUMNS
+        # Logarithms in float32 are not precise enough to be a default.
+        self._has_float64 = widest(device) is torch.float64
+
+    def prepare(self, job: Job) -> Runner:
+        is_large = job.rows * self._terms > self._layers * _WORK_FOR_A_LAYER
+        return (self._layered() if is_large and self._has_float64 else self._through_cpu).prepare(
+            job
+        )
+
+
+class CheckedOnce:
+    """The Triton kernel, once its first call of each kind on a card has agreed with the CPU's."""
+
+    _trusted: ClassVar[dict[tuple[object, ...], bool]] = {}
+
+    def __init__(
+        self, device: torch.device, triton: Callable[[], Kernel], cpu: Kernel, otherwise: Kernel
+    ) -> None:
+        self._device, self._triton, self._cpu, self._otherwise = device, triton, cpu, otherwise
+
+    def prepare(self, job: Job) -> Runner:
+        kind = (self._device, job.task, job.inputs, job.dtype)
+        if kind in self._trusted:
+            return (self._triton() if self._trusted[kind] else self._otherwise).prepare(job)
+        if not job.rows:
+            return self._otherwise.prepare(job)
+
+        def run(scores: Tensor, direction: Tensor | None) -> tuple[Tensor, Tensor]:
+            if kind not in self._trusted:
+                self._trusted[kind] = self._agrees(job, scores, direction)
+            return self.prepare(job)(scores, direction)
+
+        return run
+
+    def _agrees(self, job: Job, scores: Tensor, direction: Tensor | None) -> bool:
+        rows = min(job.rows, _CHECKED_ROWS)
+        probe = job._replace(rows=rows, wants_columns=True, outcome=AS_COMPUTED)
+        arguments = scores[:rows], None if direction is None else direction[:rows]
+        expected = self._cpu.prepare(probe)(*arguments)
+        # Ties and draws may fall differently, and such a task's value is only a sign.
+        compared = slice(1) if job.task.descends else slice(2)
+        try:
+            found = self._triton().prepare(probe)(*arguments)
+            for ours, theirs in zip(found[compared], expected[compared], strict=True):
+                size = theirs.nan_to_num(0.0, 0.0, 0.0).abs().sum().item() / max(theirs.numel(), 1)
+                noise = 1e-5 * (1 + size)
+                torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=noise, equal_nan=True)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # A missing C compiler, an old card or driver, and more.
+            warnings.warn(
+                f"the triton kernel fails on {self._device}, so a slower one runs: {error}",
+                stacklevel=2,
+            )
+            return False
+        return True

@@ -1,0 +1,136 @@
+"""Running the compiled CPU kernel on tensors, on as many threads as torch uses."""
+
+from __future__ import annotations
+
+import os
+from array import array
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kcompile_runtime.circuit.cpu.numba_entry import entry_point
+from kcompile_runtime.circuit.cpu.tape import Header, make_tape
+from kcompile_runtime.circuit.cpu.tile import Variant
+from kcompile_runtime.circuit.interface import Job, Runner, labelled_rows
+from kcompile_runtime.circuit.numbers import Tier, count_parts, tiers_for
+from kcompile_runtime.circuit.plan import Plan
+
+_CPU = torch.device("cpu")
+_CACHE_LINE = 64
+_WORK_FOR_A_THREAD = 1_500_000
+"""Tape entries times rows. Less takes about as long as waking a thread."""
+_ROWS_FOR_NUMPY = 400
+
+Attempt = Callable[[Tensor, Tensor | None, "array[float]", Tensor, float], bool]
+"""Fills the values and the results from the scores. False if the arithmetic does not hold."""
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), "kcompile")
+
+
+if hasattr(os, "register_at_fork"):
+    # A forked DataLoader worker inherits the pool but not its threads.
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+class NativeKernel:
+    def __init__(self, plan: Plan) -> None:
+        self._tape = make_tape(plan)
+        self._address = self._tape.ctypes.data
+        self._slots, self._columns = int(self._tape[Header.SLOTS]), plan.columns
+        self._work = len(self._tape) + 20 * plan.columns
+        self._variants: dict[Variant, tuple[Callable[..., bool], int]] = {}
+        self._spare: list[tuple[NDArray[np.uint8], int, int]] = []
+
+    def prepare(self, job: Job) -> Runner:
+        """On a small circuit, Python costs more than the kernel, so a call does little else."""
+        rows, wants_columns, outcome = job.rows, job.wants_columns, job.outcome
+        summed, dtype = outcome.summed, outcome.dtype or torch.float64
+        # The last entry is the counter from which threads claim rows.
+        blank = array("d", bytes(8 * rows + 8))
+        cheapest, *wider = tiers_for(job.task, job.dtype.itemsize)
+        first_attempt = self._attempt(job, cheapest)
+        add_up: Callable[[Any], Any] = sum if rows < _ROWS_FOR_NUMPY else np.add.reduce
+
+        def run(scores: Tensor, direction: Tensor | None) -> tuple[Tensor, Tensor]:
+            results = torch.empty_like(scores) if wants_columns else scores.new_empty(0)
+            values, scale = blank[:], outcome.scale
+            if outcome.per_labelled_row and direction is not None:
+                scale /= max(int(labelled_rows(direction)), 1)
+            if not first_attempt(scores, direction, values, results, scale):
+                for tier in wider:
+                    # Redoing the whole batch keeps the result independent of the threads' shares.
+                    values = blank[:]
+                    if self._attempt(job, tier)(scores, direction, values, results, scale):
+                        break
+            values[-1] = 0.0
+            if summed:
+                return torch.scalar_tensor(add_up(values), dtype=dtype, device=_CPU), results
+            return torch.frombuffer(values, dtype=torch.float64)[:-1].to(dtype, copy=True), results
+
+        return run
+
+    def _attempt(self, job: Job, tier: Tier) -> Attempt:
+        rows, wants_columns = job.rows, job.wants_columns
+        # Numbers of two parts or more take half the rows, so that a tile fits the same cache.
+        lanes = 16 if count_parts(job.task, tier) == 1 else 8
+        lanes = 4 if rows <= 4 or tier is Tier.WIDE else lanes
+        variant = Variant(job.task, job.inputs, job.dtype.itemsize, lanes, tier)
+        if variant not in self._variants:
+            size = variant.scratch_bytes(self._slots, self._columns)
+            self._variants[variant] = entry_point(variant), size
+        (function, size), spare = self._variants[variant], self._spare
+        seed, zero_infinity = job.seed, int(job.outcome.zero_infinity)
+
+        def work_off(
+            scores: Tensor,
+            direction: Tensor | None,
+            values: array[float],
+            results: Tensor,
+            scale: float,
+        ) -> bool:
+            try:
+                scratch = spare.pop()
+            except IndexError:
+                scratch = _allocate(size)
+            if scratch[2] < size:
+                scratch = _allocate(size)
+            finished = function(
+                scratch[1],
+                self._address,
+                scores.data_ptr(),
+                0 if direction is None else direction.data_ptr(),
+                values.buffer_info()[0],
+                results.data_ptr() if wants_columns else 0,
+                rows,
+                seed,
+                zero_infinity,
+                scale,
+            )
+            spare.append(scratch)
+            return finished
+
+        useful_threads = min(rows * self._work // _WORK_FOR_A_THREAD, -(-rows // lanes))
+        return work_off if useful_threads < 2 else partial(_share, work_off, useful_threads)
+
+
+def _share(attempt: Attempt, threads: int, *arguments: Any) -> bool:
+    count = min(threads, torch.get_num_threads()) - 1
+    helpers = [_pool().submit(attempt, *arguments) for _ in range(count)]
+    outcomes = [attempt(*arguments)]
+    outcomes += [helper.result() for helper in helpers if not helper.cancel()]
+    return all(outcomes)
+
+
+def _allocate(size: int) -> tuple[NDArray[np.uint8], int, int]:
+    """Memory, the address of its first whole cache line, and the bytes from there on."""
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    return memory, -(-memory.ctypes.data // _CACHE_LINE) * _CACHE_LINE, size

@@ -1,0 +1,1 @@
+"""The torch kernel, which runs on any device."""

@@ -1,0 +1,1 @@
+"""Running stages: with torch operations, or in one pass on the CPU."""

@@ -1,0 +1,122 @@
+"""Turning one call's tensors into a plan's blocks of inputs."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from kcompile_runtime.direct.execution.spaces import LOG_ZERO, LOGARITHMIC, PLAIN, Space
+from kcompile_runtime.direct.lowering.blocks import Block, Form
+from kcompile_runtime.direct.lowering.reals import DOUBLE_ROUNDING
+from kcompile_runtime.direct.lowering.stages import Do
+from kcompile_runtime.inputs.tensors import Batch, check_range, codes_of
+from kcompile_runtime.ir.symbols import Kind, Role
+
+_SINGLE_ROUNDING = 2.0**-24
+
+
+class Call(NamedTuple):
+    """Checked tensors, and the type of results from them.
+
+    `inputs` is None for an assignment. `flat` is the prediction as `[rows, columns]`, if it is one.
+    `scores` has its tensors in either form.
+    """
+
+    batch: Batch
+    inputs: str | None = None
+    dtype: torch.dtype = torch.float32
+    flat: Tensor | None = None
+    scores: tuple[Tensor, ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.batch.shape)
+
+
+def read_block(
+    block: Block, call: Call, dtype: torch.dtype, space: Space, any_shape: bool = False
+) -> Tensor:
+    """The block's slots, `[rows, slots]`. Plain zeros and ones stay bools, to save memory.
+
+    With `any_shape`, only their order is sure: a reshape costs more than small rules do.
+    """
+    variable = block.variables[0]
+    inputs = call.inputs if variable.role is Role.OUTPUT else None
+    raw = _raw(block, call, inputs is not None, any_shape and not variable.domain)
+    if variable.kind is Kind.REAL:
+        return raw.to(dtype) if block.form is Form.VALUE else _rounding(raw, dtype)
+    if block.form is Form.VALUE:
+        return codes_of(variable, raw.device)[raw].to(dtype)
+    complement = block.form is Form.COMPLEMENT
+    if inputs is None:
+        if variable.domain:
+            raw = (raw[..., None] == torch.arange(variable.width, device=raw.device)).flatten(1)
+        negate = _negate_once if any_shape else torch.logical_not
+        truths = negate(raw) if complement else raw.bool()
+        return truths if space is PLAIN else space.from_plain(truths.to(dtype))
+    check_range(raw, inputs, variable.domain is None)
+    if variable.domain is None:
+        return bool_chances(raw if raw.dtype is dtype else raw.to(dtype), inputs, complement, space)
+    chances = choice_chances(raw.to(dtype).unflatten(1, (-1, variable.width)), inputs, space)
+    return (_others(chances, space) if complement else chances).flatten(1)
+
+
+def _raw(block: Block, call: Call, scores: bool, any_shape: bool) -> Tensor:
+    if scores and call.flat is not None:
+        whole = block.columns == ((0, call.flat.shape[1]),)
+        parts = [call.flat if whole else call.flat[:, start:stop] for start, stop in block.columns]
+    elif any_shape and len(block.variables) == 1:
+        return call.batch.spread(block.variables[0], scores)
+    else:
+        tensors = (call.batch.rows(variable, scores) for variable in block.variables)
+        parts = [tensor.reshape(call.rows, math.prod(tensor.shape[1:])) for tensor in tensors]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def _negate_once(truths: Tensor) -> Tensor:
+    """What the rows share stays shared."""
+    once = truths[tuple(slice(None if stride else 1) for stride in truths.stride())]
+    return once.logical_not().expand_as(truths)
+
+
+def _rounding(values: Tensor, dtype: torch.dtype) -> Tensor:
+    coarse = values.is_floating_point() and values.dtype is not torch.float64
+    sizes = values.detach().to(dtype).abs().nan_to_num(0, 0)
+    return sizes * (_SINGLE_ROUNDING if coarse else DOUBLE_ROUNDING)
+
+
+def bool_chances(
+    scores: Tensor, inputs: str, complement: bool = False, space: Space = PLAIN
+) -> Tensor:
+    """The probability that each bool is true, or false if `complement`."""
+    if inputs == "logits":
+        logits = -scores if complement else scores
+        return logits.sigmoid() if space is PLAIN else logsigmoid(logits).clamp_min(LOG_ZERO)
+    if inputs == "probs":
+        return space.from_plain(1 - scores if complement else scores)
+    if complement:
+        return space.from_plain(-scores.expm1())
+    return scores.exp() if space is PLAIN else scores.clamp_min(LOG_ZERO)
+
+
+def choice_chances(scores: Tensor, inputs: str, space: Space = PLAIN) -> Tensor:
+    """The distribution over the last axis. It is even if every value is ruled out."""
+    if inputs == "probs":
+        scores = scores + (scores.sum(-1, keepdim=True) == 0)
+        return space.from_plain(scores / scores.sum(-1, keepdim=True))
+    # An infinite logit is a certainty, where softmax would give NaN.
+    scores = scores.clamp(LOG_ZERO, -LOG_ZERO)
+    return scores.softmax(-1) if space is PLAIN else scores.log_softmax(-1).clamp_min(LOG_ZERO)
+
+
+def _others(chances: Tensor, space: Space) -> Tensor:
+    """The sum of each value's rivals. Only the likeliest value's would cancel in a subtraction."""
+    top = chances.argmax(-1, keepdim=True) == torch.arange(chances.shape[-1], device=chances.device)
+    rivals = chances.masked_fill(top, LOG_ZERO if space is LOGARITHMIC else 0)
+    whole = space.total(chances, [-1])[..., None]
+    rest = space.operations[Do.SUBTRACT](whole, rivals)
+    return torch.where(top, space.total(rivals, [-1])[..., None], rest)

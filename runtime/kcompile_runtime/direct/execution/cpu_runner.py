@@ -1,0 +1,211 @@
+"""Running a plan on the CPU in one pass over each tile of rows, with a hand-derived gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kcompile_runtime.direct.execution import cpu_loops
+from kcompile_runtime.direct.execution.spaces import negligible
+from kcompile_runtime.direct.execution.stage_arrays import Tables
+from kcompile_runtime.direct.lowering import sparse
+from kcompile_runtime.direct.lowering.stages import Plan
+from kcompile_runtime.torch_compat.eager import is_eager, known_scalar, without_functorch
+
+_LINE = 16
+Array = Any
+
+
+class FusedPlan:
+    """`starts` has each input block's first slot. `on_truths` is the lowering's."""
+
+    def __init__(
+        self, plan: Plan, starts: Sequence[int], dtype: torch.dtype, on_truths: bool
+    ) -> None:
+        self.plan, self.starts = plan, starts
+        self._numbers = np.float64 if dtype is torch.float64 else np.float32, negligible(dtype)
+        self._whole = Tables(plan, starts, *self._numbers)
+        self._can_thin = on_truths and bool(sparse.guards(plan))
+        self._last: tuple[dict[int, bytes], Tables] = {}, self._whole
+
+    def run(
+        self,
+        blocks: Sequence[Tensor],
+        rows: int,
+        weights: Tensor | None,
+        scale: float | None,
+        again: Callable[[Sequence[Tensor]], Tensor],
+    ) -> Tensor:
+        """Each rule's value, `[rows, rules]`; with `weights` their sum, `[rows]`; with a `scale`
+        too, the rows' sum times it.
+
+        A block has any shape that holds `[rows, slots]` in order. `again` computes the same with
+        torch, from blocks of exactly that shape.
+        """
+        return _apply(Job(self, rows, weights, scale, again, torch.is_grad_enabled()), *blocks)
+
+    def tables(self, blocks: Sequence[Array]) -> Tables:
+        """Without the instances that the rows' common givens decide. Those seldom change."""
+        # A NaN counts even in an instance that is decided.
+        if not self._can_thin or any(it.dtype != bool and np.isnan(it.sum()) for it in blocks):
+            return self._whole
+        relations = {
+            start: np.ascontiguousarray(block[0])
+            for start, block in zip(self.starts, blocks, strict=True)
+            if block.dtype == bool and (len(block) == 1 or not block.strides[0])
+        }
+        seen, tables = self._last
+        # `startswith` compares memory without making an array of the results.
+        if seen.keys() != relations.keys() or not all(
+            seen[start].startswith(flags.data) for start, flags in relations.items()
+        ):
+            plan = sparse.thinned(self.plan, relations)
+            unread = {at for at, it in relations.items() if not sparse.reads(plan, at, len(it))}
+            starts = [None if start in unread else start for start in self.starts]
+            is_same = plan.stages == self.plan.stages
+            tables = self._whole if is_same else Tables(plan, starts, *self._numbers)
+            self._last = {start: flags.tobytes() for start, flags in relations.items()}, tables
+        return tables
+
+
+class Job(NamedTuple):
+    """The arguments of `FusedPlan.run`, and whether autograd is on."""
+
+    plan: FusedPlan
+    rows: int
+    weights: Tensor | None
+    scale: float | None
+    again: Callable[[Sequence[Tensor]], Tensor]
+    learns: bool
+
+
+class _Tiles:
+    """One call's memory, which holds a tile of rows at a time."""
+
+    def __init__(self, job: Job, blocks: Sequence[Tensor]) -> None:
+        self.rows = rows = job.rows
+        self.blocks = [block.numpy(force=True).reshape(rows, -1) for block in blocks]
+        self.tables = tables = job.plan.tables(self.blocks)
+        self.width = width = tables.width(rows)
+        self.count, dtype = -(-rows // width), tables.dtype
+        size = -(-tables.slots * width // _LINE) * _LINE
+        size += -(-tables.registers * max(cpu_loops.LANES, width) // _LINE) * _LINE
+        padded = np.empty((2 + tables.has_extremes) * size + _LINE, dtype)
+        self.memory = padded[cpu_loops.to_cache_line(padded) :]
+        self.values, self.flows = self.memory[:size], self.memory[size : 2 * size]
+        self.ties = self.memory[2 * size : 3 * size] if tables.has_extremes else self.values
+        self.arguments = (*tables.arrays, np.empty(tables.registers, np.int64), width)
+        if job.weights is None:
+            self.weights, self.results = np.ones(len(tables.roots), dtype), len(tables.roots)
+        else:
+            # numpy has no bfloat16, to which `Module.to` may have cast learned weights.
+            weights = job.weights.float() if job.weights.dtype is torch.bfloat16 else job.weights
+            self.weights, self.results = weights.numpy(force=True).astype(dtype), 1
+        self._starts = job.plan.starts
+        self._held: int | None = None
+
+    def forward(self, tile: int) -> None:
+        tables, values, width = self.tables, self.values, self.width
+        cpu_loops.preset(values, tables.runs, tables.presets, width)
+        if tables.has_extremes:
+            cpu_loops.preset(self.ties, tables.runs, tables.zeros, width)
+        for start, block in zip(tables.starts, self.blocks, strict=True):
+            if start is not None:
+                rows = np.ascontiguousarray(block[tile * width : (tile + 1) * width])
+                cpu_loops.load(values, rows, start, width)
+        cpu_loops.sweep(values, self.ties, values, *self.arguments, False)
+        self._held = tile
+
+    def backward(self, tile: int, up: Array, gradients: Sequence[Array | None]) -> None:
+        """Fill the tile's rows of the blocks' gradients, from that of its `[results, width]`."""
+        if self._held != tile:
+            self.forward(tile)
+        tables, flows, width = self.tables, self.flows, self.width
+        pairs = zip(self._starts, gradients, strict=True)
+        wanted = [(start, gradient) for start, gradient in pairs if gradient is not None]
+        # Nothing reads the flows into the other blocks, which may be large.
+        cpu_loops.preset(flows, tables.runs, tables.zeros, width)
+        for start, gradient in wanted:
+            flows[start * width : (start + gradient.shape[1]) * width] = 0
+        cpu_loops.seed_roots(flows, tables.roots, self.weights, up, width)
+        cpu_loops.sweep(self.values, self.ties, flows, *self.arguments, True)
+        for start, gradient in wanted:
+            cpu_loops.unload(flows, gradient[tile * width : (tile + 1) * width], start, width)
+
+    def gradients(self, wanted: Sequence[bool]) -> list[Array | None]:
+        blocks = zip(self.blocks, wanted, strict=True)
+        return [np.empty(it.shape, self.tables.dtype) if needed else None for it, needed in blocks]
+
+
+class _Fused(torch.autograd.Function):
+    """With one result for each row, the gradient is found while the tile is in cache."""
+
+    @staticmethod
+    def forward(ctx: Any, job: Job, *blocks: Tensor) -> Tensor:
+        tiles, wanted, scale = _Tiles(job, blocks), ctx.needs_input_grad[1:], job.scale
+        width, dtype, gradients = tiles.width, tiles.tables.dtype, None
+        out = np.zeros((tiles.count, tiles.results, width), dtype)
+        if job.learns and job.weights is not None and any(wanted):
+            gradients, up = tiles.gradients(wanted), np.empty((1, width), dtype)
+            up.fill(1.0 if scale is None else scale)
+        for tile in range(tiles.count):
+            tiles.forward(tile)
+            cpu_loops.collect(tiles.values, tiles.tables.roots, tiles.weights, out[tile], width)
+            if gradients:
+                tiles.backward(tile, up, gradients)
+        ctx.job, ctx.gradients, ctx.tiles = job, gradients, None if gradients else tiles
+        ctx.save_for_backward(*blocks)
+        if job.weights is None:
+            by_row = out.transpose(0, 2, 1).reshape(tiles.count * width, tiles.results)
+            return torch.from_numpy(by_row[: job.rows])
+        rows = out.ravel()[: job.rows]
+        return torch.from_numpy(rows if scale is None else np.array(rows.sum() * scale, dtype))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        job, wanted, blocks = ctx.job, ctx.needs_input_grad[1:], ctx.saved_tensors
+        gradients, tiles, ctx.gradients, ctx.tiles = ctx.gradients, ctx.tiles, None, None
+        if torch.is_grad_enabled() or not is_eager(upstream):
+            return None, *_by_torch(job, blocks, wanted, upstream)
+        if gradients is None:
+            gradients = _by_tiles(job, tiles or _Tiles(job, blocks), wanted, upstream)
+        elif known_scalar(upstream) != 1.0:
+            factors = upstream.reshape(-1, 1)
+            for gradient in gradients:
+                if gradient is not None:
+                    torch.from_numpy(gradient).mul_(factors)
+        pairs = zip(gradients, blocks, strict=True)
+        return None, *(g if g is None else torch.from_numpy(g.reshape(it.shape)) for g, it in pairs)
+
+
+_apply: Callable[..., Tensor] = without_functorch(_Fused)
+
+
+def _by_tiles(job: Job, tiles: _Tiles, wanted: Sequence[bool], upstream: Tensor) -> list[Any]:
+    up = np.zeros((tiles.count * tiles.width, tiles.results), tiles.tables.dtype)
+    up[: job.rows] = upstream.numpy(force=True).reshape(-1, tiles.results)
+    if job.scale is not None:
+        up *= job.scale
+    up = np.ascontiguousarray(up.reshape(tiles.count, tiles.width, -1).transpose(0, 2, 1))
+    gradients = tiles.gradients(wanted)
+    for tile in reversed(range(tiles.count)):
+        tiles.backward(tile, up[tile], gradients)
+    return gradients
+
+
+def _by_torch(
+    job: Job, blocks: Sequence[Tensor], wanted: Sequence[bool], upstream: Tensor
+) -> list[Tensor | None]:
+    """For second derivatives, and for gradients that come in batches."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # One block may be computed from another. A view takes only its own block's gradient.
+        views = [block.view_as(block) for block in blocks]
+        result = job.again([view.reshape(job.rows, -1) for view in views])
+    learned = [view for view, needed in zip(views, wanted, strict=True) if needed]
+    found = iter(torch.autograd.grad(result, learned, upstream, create_graph=again))
+    return [next(found) if needed else None for needed in wanted]

@@ -1,0 +1,161 @@
+"""Which rules an assignment breaks, exactly."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from kcompile_runtime.direct.condition_truths import Truths
+from kcompile_runtime.direct.execution.block_inputs import Call
+from kcompile_runtime.direct.lowering.connectives import needs_search
+from kcompile_runtime.direct.lowering.crisp import EXACT_IN_SINGLE, CrispLowering, TooLargeError
+from kcompile_runtime.direct.rule_evaluator import Evaluator
+from kcompile_runtime.errors import UnsupportedError, listing
+from kcompile_runtime.inputs.tensors import Batch, Given, widest
+from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.symbols import Kind, Role
+
+if TYPE_CHECKING:
+    from kcompile_runtime.rules import Rules
+
+
+class Judge:
+    """Evaluates the rules as written, and asks the circuit or a solver about the other `groups`.
+
+    A group is one rule, or the rules that share hidden variables, which hold or fail together.
+    """
+
+    def __init__(self, compiled: Compiled, indices: Sequence[int]) -> None:
+        program = compiled.program
+        self.indices = list(indices)
+        searched = {at for at in indices if needs_search(program, program.rules[at])}
+        try:
+            self.evaluator = _evaluator(program, indices, searched)
+        except TooLargeError:
+            if not program.sized:
+                raise
+            searched |= {at for at in indices if at not in searched and _too_large(program, at)}
+            self.evaluator = _evaluator(program, indices, searched)
+        self.groups = _linked(program, sorted(searched))
+        self.numeric = any(program.is_numeric(program.rules[at]) for at in self.evaluator.indices)
+        conditions = compiled.conditions if searched else ()
+        self._truths = Truths(program, conditions) if conditions else None
+        needed = {program.rules[at] for at in searched}
+        if numeric := [rule for rule in compiled.left_out if rule in needed]:
+            cause = f"cannot judge {listing(numeric)}: it mixes reals with what needs a search"
+            raise UnsupportedError(cause, numeric[0].span)
+
+    def add_givens(self, rules: Rules, batch: Batch, given: Given) -> None:
+        self.evaluator.add_givens(rules.layout, batch, given)
+        if self._truths:
+            self._truths.add_to(batch, rules.layout, given)
+        if self.groups:
+            rules.layout.add_givens(batch, given, rules.program.discrete(Role.GIVEN))
+
+    def obeyed(self, rules: Rules, batch: Batch, given: Given) -> Tensor:
+        """Whether each row obeys all of the rules, which are the hard ones: `[rows]`."""
+        call = Call(batch)
+        ones = torch.ones(len(self.evaluator.indices), device="cpu")
+        holds = self._values(call, ones) == len(ones)
+        if self.groups and rules.compiled.exact:
+            return holds & _accepted(rules, batch, given)
+        for group in self.groups:
+            holds &= ~_breaks(rules, group, _positions(rules, batch))
+        return holds
+
+    def broken(self, rules: Rules, batch: Batch, given: Given) -> Tensor:
+        """Whether each row breaks each rule: `[rows, rules]`."""
+        call = Call(batch)
+        written = self._values(call, None) == 0
+        if not self.groups:
+            return written
+        column = {at: k for k, at in enumerate(self.indices)}
+        broken = written.new_zeros(call.rows, len(self.indices))
+        broken[:, [column[at] for at in self.evaluator.indices]] = written
+        positions, everyone = _positions(rules, batch), written.new_ones(call.rows)
+        suspects = ~_accepted(rules, batch, given) if rules.compiled.exact else everyone
+        for group in self.groups:
+            rows = suspects if rules.program.rules[group[0]].weight is None else everyone
+            verdict = torch.zeros_like(rows)
+            if rules.compiled.exact and len(rules.program.rules) == 1 and rows is suspects:
+                verdict = suspects
+            elif rows.any():
+                verdict[rows] = _breaks(rules, group, positions[rows])
+            broken[:, [column[at] for at in group]] = verdict[:, None]
+        return broken
+
+    def _values(self, call: Call, weights: Tensor | None) -> Tensor:
+        largest = self.evaluator.prepared(self.evaluator.sizes(call)).largest
+        dtype = widest(call.batch.device) if self.numeric else torch.float32
+        if max(largest, len(self.indices)) > EXACT_IN_SINGLE:
+            dtype = torch.float64
+        with torch.no_grad():
+            return self.evaluator.values(call, dtype, weights)
+
+
+def _evaluator(program: Program, indices: Sequence[int], searched: set[int]) -> Evaluator:
+    return Evaluator(program, [at for at in indices if at not in searched], CrispLowering)
+
+
+def _too_large(program: Program, index: int) -> bool:
+    with suppress(TooLargeError):
+        CrispLowering(program, {}).rule(program.rules[index])
+        return False
+    return True
+
+
+def _linked(program: Program, indices: Sequence[int]) -> list[list[int]]:
+    hidden = {variable.name for variable in program.with_role(Role.HIDDEN)}
+    groups: list[tuple[set[str], list[int]]] = []
+    for at in indices:
+        names, members = hidden & program.rules[at].variables, [at]
+        for group in [group for group in groups if group[0] & names]:
+            groups.remove(group)
+            names, members = names | group[0], members + group[1]
+        groups.append((names, sorted(members)))
+    return [members for _, members in groups]
+
+
+def _positions(rules: Rules, batch: Batch) -> Tensor:
+    """The position of each of the circuit's outputs and givens: `[rows, elements]`."""
+    variables = rules.compiled.variables
+    rows = Call(batch).rows
+    return torch.cat([batch.rows(it).reshape(rows, it.elements) for it in variables], 1)
+
+
+def _accepted(rules: Rules, batch: Batch, given: Given) -> Tensor:
+    """Whether the circuit accepts each row."""
+    certain = {}
+    for output in rules.layout.outputs:
+        values = batch.tensors[output.name]
+        certain[output.name] = (
+            one_hot(values, output.width) if output.kind is Kind.CHOICE else values
+        ).float()
+    return rules.is_possible(certain, given, "probs").reshape(-1)
+
+
+def _breaks(rules: Rules, group: list[int], positions: Tensor) -> Tensor:
+    if rules.compiled.clauses is None:
+        named = [rules.program.rules[at] for at in group]
+        raise UnsupportedError(
+            f"only compiled rules can judge {listing(named)}: "
+            "hidden variables, paths and integers past 2^52 take a search",
+            named[0].span,
+            "compile without --no-circuit, and give every domain a size",
+        )
+    from kcompile_runtime.solvers.clause_queries import breaks
+
+    known = positions.cpu().numpy()
+    if rules.program.rules[group[0]].weight is not None:
+        # A soft rule has no clauses of its own. It holds if its indicators can all be true.
+        indicators = np.where(rules.compiled.indicator_rules == group[0], 1, -1)
+        known, group = np.hstack([known, np.tile(indicators, (len(known), 1))]), []
+    verdict = breaks(rules.compiled, group, known)
+    return torch.as_tensor(verdict, device=positions.device)

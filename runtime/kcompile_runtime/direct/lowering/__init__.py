@@ -1,0 +1,1 @@
+"""From the rules as written to stages of tensor operations."""

@@ -1,0 +1,213 @@
+"""Rules ready to run: their plans, kept by the sizes of the unsized domains."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from kcompile_runtime.direct.execution.block_inputs import Call, read_block
+from kcompile_runtime.direct.execution.spaces import PLAIN, Space
+from kcompile_runtime.direct.execution.torch_runner import LayeredPlan
+from kcompile_runtime.direct.lowering.connectives import Lowering
+from kcompile_runtime.direct.lowering.stages import ACROSS_ROWS
+from kcompile_runtime.errors import InputError, SourceError, listing
+from kcompile_runtime.inputs.tensors import (
+    Batch,
+    Given,
+    Layout,
+    Tensors,
+    can_inspect,
+    check_scores,
+    reduced,
+    result_dtype,
+)
+from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.symbols import Kind, Role
+from kcompile_runtime.ir.terms import Op, walk
+from kcompile_runtime.torch_compat.eager import has_memory, is_recorded, is_transformed
+from kcompile_runtime.torch_compat.preparation import Preparable, preparation
+
+if TYPE_CHECKING:
+    from kcompile_runtime.direct.execution.cpu_runner import FusedPlan
+
+Reading = Callable[[Program, Mapping[str, int]], Lowering]
+Sizes = tuple[int, ...]
+
+_KEPT_PLANS = 64
+_KEPT_SLOTS = 2**25
+_TRIAL_SIZE = 3
+
+
+class Prepared:
+    """The plan for one choice of sizes, and its forms for each device and type."""
+
+    def __init__(self, lowering: Lowering, indices: Sequence[int]) -> None:
+        roots = [lowering.rule(lowering.program.rules[index]) for index in indices]
+        self.plan = lowering.builder.finish(roots)
+        self.blocks = lowering.blocks.used()
+        self.starts = [block.start for block in self.blocks]
+        self.largest = lowering.largest
+        self.operations = self.plan.operations
+        self.layered: dict[str, LayeredPlan] = {}
+        self._on_truths = lowering.on_truths
+        self._fused: dict[torch.dtype, FusedPlan] = {}
+
+    def fused(self, dtype: torch.dtype) -> FusedPlan:
+        if dtype not in self._fused:
+            from kcompile_runtime.direct.execution.cpu_runner import FusedPlan
+
+            self._fused[dtype] = FusedPlan(self.plan, self.starts, dtype, self._on_truths)
+        return self._fused[dtype]
+
+
+class Evaluator(Preparable):
+    """Some rules of a program under one reading. Rules that it cannot read are refused at once."""
+
+    def __init__(self, program: Program, indices: Sequence[int], reading: Reading) -> None:
+        self.program = program
+        self.indices = list(indices)
+        self.reading = reading
+        self._plans: dict[Sizes, Prepared] = {}
+        rules = [program.rules[index] for index in indices]
+        names = frozenset().union(*(rule.variables for rule in rules))
+        self._mentioned = names & {it.name for it in program.with_role(Role.GIVEN)}
+        self.unsized: list[str] = []
+        if not program.sized:
+            terms = walk(rule.body for rule in rules)
+            ranged = {term.value[1] for term in terms if term.op is Op.FOR_DOMAIN}
+            ranged |= {axis.name for name in names for axis in program.variables[name].axes}
+            self.unsized = [
+                k for k, it in program.domains.items() if it.size is None and k in ranged
+            ]
+        if not self.unsized:
+            self.prepared(())
+            return
+        trial = reading(program, dict.fromkeys(self.unsized, _TRIAL_SIZE))
+        for rule in rules:
+            # An index may be out of range at this size alone.
+            with suppress(SourceError):
+                trial.rule(rule)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_plans": {}}
+
+    def read(self, layout: Layout, x: Tensors, given: Given, inputs: str) -> Call:
+        """Check a prediction and its givens."""
+        flat = None
+        if isinstance(x, Tensor):
+            layout.check_flat(x)
+            check_scores(x)
+            # Splitting it by variable could take longer than the rules do.
+            batch = Batch(tuple(x.shape[:-1]), x.device)
+            flat = x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+        else:
+            batch = layout.predictions(x)
+        scores = tuple(batch.tensors.values()) if flat is None else (flat,)
+        self.add_givens(layout, batch, given)
+        return Call(batch, inputs, result_dtype(*scores), flat, scores)
+
+    def add_givens(self, layout: Layout, batch: Batch, given: Given) -> None:
+        """Add the givens that the rules mention, and any other that tells a domain's size."""
+        if given is None and not self._mentioned:
+            return
+        passed = given if isinstance(given, Mapping) else {}
+        needed = []
+        for it in layout.givens:
+            value = passed.get(it.name)
+            if it.name not in self._mentioned and (it.sized or value is None):
+                continue
+            if it.kind is Kind.BOOL and isinstance(value, Tensor) and _are_truths(value):
+                # Widening a large relation to positions would take longer than its rules do.
+                batch.add(it, value.to(batch.device, torch.bool))
+            else:
+                needed.append(it)
+        layout.add_givens(batch, given, needed)
+
+    def sizes(self, call: Call) -> Sizes:
+        return sizes_of(call.batch, self.unsized) if self.unsized else ()
+
+    def prepared(self, sizes: Sizes) -> Prepared:
+        prepared = self._plans.get(sizes)
+        if prepared is None:
+            lowering = self.reading(self.program, dict(zip(self.unsized, sizes, strict=True)))
+            prepared = Prepared(lowering, self.indices)
+            slots = sum(it.plan.slots for it in list(self._plans.values()))
+            if len(self._plans) >= _KEPT_PLANS or slots > _KEPT_SLOTS:
+                self._plans = {}
+            self._plans[sizes] = prepared
+        return prepared
+
+    def can_fuse(self, call: Call) -> bool:
+        return (
+            not (is_recorded() or is_transformed())
+            and all(map(has_memory, (*call.scores, *call.batch.tensors.values())))
+            and call.batch.device.type == "cpu"
+            and call.rows > 0
+            and ACROSS_ROWS.isdisjoint(self.prepared(self.sizes(call)).operations)
+        )
+
+    def values(
+        self,
+        call: Call,
+        dtype: torch.dtype,
+        weights: Tensor | None = None,
+        space: Space = PLAIN,
+        reduction: str = "none",
+    ) -> Tensor:
+        """Each rule's value, `[rows, rules]`, or their sum with constant `weights`, `[rows]`.
+
+        A `reduction` then joins the rows.
+        """
+        sizes, device, rows = self.sizes(call), call.batch.device, call.rows
+
+        def by_torch(blocks: Sequence[Tensor]) -> Tensor:
+            values = self._laid_out(sizes, device, dtype)[1].run(blocks, rows, space)
+            # A matrix product would drop to half precision under autocast.
+            return (
+                values
+                if weights is None
+                else reduced((values * weights.to(values)).sum(1), reduction)
+            )
+
+        if not (space is PLAIN and self.can_fuse(call)):
+            prepared, _ = self._laid_out(sizes, device, dtype)
+            return by_torch([read_block(it, call, dtype, space) for it in prepared.blocks])
+        prepared = self.prepared(sizes)
+        blocks = [read_block(it, call, dtype, space, any_shape=True) for it in prepared.blocks]
+        scale = None if reduction == "none" else 1 / rows if reduction == "mean" else 1.0
+        return prepared.fused(dtype).run(blocks, rows, weights, scale, by_torch)
+
+    def _laid_out(
+        self, sizes: Sizes, device: torch.device, dtype: torch.dtype
+    ) -> tuple[Prepared, LayeredPlan]:
+        while True:  # Another thread may empty the cache in between.
+            key = _lay_out(self, sizes, device, dtype)
+            prepared = self._plans.get(sizes)
+            if prepared is not None and key in prepared.layered:
+                return prepared, prepared.layered[key]
+
+
+def sizes_of(batch: Batch, domains: Sequence[str]) -> Sizes:
+    """The lengths that a call's tensors give to these unsized domains."""
+    unknown = [name for name in domains if name not in batch.sizes]
+    if unknown:
+        raise InputError(f"no tensor tells the size of the domain {listing(unknown)}")
+    return tuple(operator.index(batch.sizes[name]) for name in domains)
+
+
+@preparation
+def _lay_out(evaluator: Evaluator, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> str:
+    """Make the plan's indices, and return their key."""
+    prepared, key = evaluator.prepared(sizes), f"{device} {dtype}"
+    if key not in prepared.layered:
+        prepared.layered[key] = LayeredPlan(prepared.plan, prepared.starts, device, dtype)
+    return key
+
+
+def _are_truths(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.bool or (can_inspect(tensor) and tensor.equal(tensor.bool()))

@@ -1,0 +1,1 @@
+"""Users' tensors: checked, turned into one matrix, and turned back."""

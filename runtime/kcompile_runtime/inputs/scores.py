@@ -1,0 +1,193 @@
+"""Users' predictions, givens and targets as the matrices that the kernels read, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kcompile_runtime.errors import InputError, check_choice
+from kcompile_runtime.inputs.tensors import (
+    INPUTS,
+    UNKNOWN,
+    Batch,
+    Given,
+    Layout,
+    Tensors,
+    check_range,
+    check_scores,
+    result_dtype,
+)
+from kcompile_runtime.ir.conditions import Condition
+from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.symbols import Kind, Role, Variable
+from kcompile_runtime.torch_compat.constants import WithConstants
+
+if TYPE_CHECKING:
+    from kcompile_runtime.direct.condition_truths import Truths
+
+
+class Scores(NamedTuple):
+    """`matrix` has a row for each of the batch's `shape`, and the columns of a `Plan`.
+
+    `flat` has the same rows and the user's columns, with those of real outputs.
+    """
+
+    matrix: Tensor
+    shape: tuple[int, ...]
+    flat: Tensor
+
+    def in_shape(self, values: Tensor) -> Tensor:
+        """A value for each row in the batch's shape. A sum over the rows stays as it is."""
+        return values.reshape(self.shape) if values.ndim and len(self.shape) != 1 else values
+
+
+class Columns(WithConstants):
+    """The discrete outputs' columns. They come first in a matrix, before givens and weights."""
+
+    places: Tensor
+    """Where each stands among the user's columns."""
+    variables: Tensor
+    """Its variable in the circuit."""
+    values: Tensor
+    """The position of the value that it scores."""
+    is_bool: Tensor
+    truths: Truths | None = None
+
+    def __init__(
+        self, program: Program, layout: Layout, conditions: Sequence[Condition] = ()
+    ) -> None:
+        super().__init__()
+        self.layout = layout
+        self.givens = program.discrete(Role.GIVEN)
+        self._outputs = program.discrete(Role.OUTPUT)
+        outputs = layout.outputs
+        repeats = [it.elements for it in outputs]
+        widths = np.repeat(np.array([it.width for it in outputs], np.int64), repeats)
+        kinds = np.array([it.kind for it in outputs], str).repeat(repeats)
+        elements = np.repeat(np.arange(len(widths)), widths)
+        discrete = kinds != Kind.REAL
+        places = np.flatnonzero(discrete[elements])
+        is_bool = (kinds == Kind.BOOL)[elements[places]]
+        self.keep(
+            places=places,
+            variables=(np.cumsum(discrete) - 1)[elements[places]],
+            values=places - (np.cumsum(widths) - widths)[elements[places]] + is_bool,
+            is_bool=is_bool,
+        )
+        self.count = len(places)
+        if conditions:
+            from kcompile_runtime.direct.condition_truths import Truths
+
+            self.truths = Truths(program, conditions)
+        self.given_count = sum(variable.elements for variable in self.observed)
+
+    @property
+    def observed(self) -> list[Variable]:
+        """The discrete givens, and then the comparisons of real ones."""
+        return self.givens + self.truths.variables if self.truths else self.givens
+
+    def read(self, x: Tensors, given: Given, inputs: str, weights: Tensor | None) -> Scores:
+        """Check a call's arguments. `weights` has an entry for each indicator."""
+        layout = self.layout
+        if isinstance(x, Tensor):
+            layout.check_flat(x)
+            check_scores(x)
+            flat = x
+        else:
+            flat = layout.flatten(layout.predictions(x))
+        shape = tuple(flat.shape[:-1])
+        if flat.dtype is not torch.float32:
+            flat = flat.to(result_dtype(flat))
+        if inputs != "logits":
+            check_choice("inputs", inputs, INPUTS)
+            check_range(self._discrete(flat), inputs, self.is_bool.to(flat.device))
+        if len(shape) != 1:
+            flat = flat.reshape(prod(shape), layout.width)
+        parts = [self._discrete(flat)]
+        if self.givens or self.truths or given is not None:
+            batch = Batch(shape, flat.device)
+            layout.add_givens(batch, given, self.givens)
+            if self.truths:
+                self.truths.add_to(batch, layout, given)
+            parts += [_as_matrix(batch, it).to(flat.dtype) for it in self.observed]
+        if weights is not None:
+            parts.append(weights.to(flat).expand(flat.shape[0], -1))
+        return Scores(parts[0] if len(parts) == 1 else torch.cat(parts, 1), shape, flat)
+
+    def target(self, y: Tensors, scores: Scores) -> Tensor:
+        """A flat target with the columns of the scores. A flat one's values are not checked."""
+        matrix = scores.matrix
+        if isinstance(y, Tensor):
+            self.layout.check_flat(y)
+            shape, parts = (
+                y.shape[:-1],
+                [self._discrete(y.detach().reshape(y.shape[:-1].numel(), y.shape[-1]))],
+            )
+        else:
+            batch = self.layout.assignments(y, partial=True)
+            shape = torch.Size(batch.shape)
+            parts = [_one_hot(_as_matrix(batch, it), it, matrix) for it in self._outputs]
+        if shape != scores.shape:
+            raise InputError(
+                f"the target has batch shape {list(shape)}, but x has {list(scores.shape)}"
+            )
+        if matrix.shape[1] > self.count or not parts:
+            parts.append(torch.full_like(matrix[:, self.count :], UNKNOWN))
+        if len(parts) == 1:
+            # A copy, since a later `backward` may read it after the user has reused their tensor.
+            return parts[0].to(matrix, copy=True)
+        return torch.cat([it.to(matrix) for it in parts], 1)
+
+    def positions(self, y: Tensors) -> Tensor:
+        """A checked target as [rows, discrete output variables], with -1 for unknown."""
+        batch = self.layout.assignments(y, partial=True)
+        return torch.cat([_as_matrix(batch, it) for it in self._outputs], 1)
+
+    def as_logits(self, matrix: Tensor, inputs: str) -> Tensor:
+        if inputs == "logits":
+            return matrix
+        matrix = matrix.double()
+        given = matrix[:, : self.count]
+        if inputs == "probs":
+            true, false = given.log(), (-given).log1p()
+        else:
+            true, false = given, (-given.expm1()).log()
+        is_bool = self.is_bool.to(matrix.device)
+        return self._with_outputs(matrix, torch.where(is_bool, true - false, true))
+
+    def for_user(self, results: Tensor, scores: Scores, draws: tuple[int, ...] = ()) -> Tensor:
+        """A kernel's results in the user's columns and batch shape. Reals pass through."""
+        flat = scores.flat
+        if results.shape[1] != self.count:
+            results = results[:, : self.count]
+        results = results.to(flat.dtype)
+        if self.count != self.layout.width:
+            places = self.places.to(flat.device)
+            results = flat.repeat(prod(draws), 1).index_copy(1, places, results)
+        return results.reshape(*draws, *scores.shape, self.layout.width).contiguous()
+
+    def _discrete(self, flat: Tensor) -> Tensor:
+        return flat if self.count == self.layout.width else flat[..., self.places.to(flat.device)]
+
+    def _with_outputs(self, matrix: Tensor, outputs: Tensor) -> Tensor:
+        if matrix.shape[1] == self.count:
+            return outputs
+        return torch.cat([outputs, matrix[:, self.count :]], 1)
+
+
+def _as_matrix(batch: Batch, variable: Variable) -> Tensor:
+    return batch.rows(variable).reshape(prod(batch.shape), variable.elements)
+
+
+def _one_hot(positions: Tensor, variable: Variable, like: Tensor) -> Tensor:
+    positions = positions.to(like.device)
+    if not variable.domain:
+        return positions.to(like).masked_fill_(positions < 0, UNKNOWN)
+    columns = like.new_zeros(*positions.shape, variable.width)
+    columns = columns.scatter(2, positions.clamp(min=0)[..., None], 1.0)
+    return columns.masked_fill_(positions[..., None] < 0, UNKNOWN).flatten(1)

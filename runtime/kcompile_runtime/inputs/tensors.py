@@ -1,0 +1,343 @@
+"""Checking users' tensors against the declarations, and moving between their forms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kcompile_runtime.errors import InputError, UnsupportedError, did_you_mean, listing
+from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.symbols import Domain, Kind, Role, Variable
+from kcompile_runtime.torch_compat.eager import all_mapped, is_mapped
+
+Tensors = Tensor | Mapping[str, Tensor]
+Given = Mapping[str, Any] | None
+INPUTS = ("logits", "probs", "log_probs")
+UNKNOWN = -100
+
+
+def can_inspect(tensor: Tensor) -> bool:
+    """Whether reading the tensor's values neither stalls a device nor breaks a graph or `vmap`."""
+    return tensor.is_cpu and not (torch.compiler.is_compiling() or is_mapped())
+
+
+def result_dtype(*tensors: Tensor) -> torch.dtype:
+    return torch.float64 if any(it.dtype is torch.float64 for it in tensors) else torch.float32
+
+
+def widest(device: torch.device) -> torch.dtype:
+    """Apple's GPUs have no float64."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def reduced(losses: Tensor, reduction: str) -> Tensor:
+    """The mean of no rows is 0, so that an empty batch cannot poison training."""
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" and losses.numel() else losses.sum()
+
+
+class Batch:
+    """One call's tensors by variable name, with the batch shape that they broadcast to.
+
+    `sizes` has the lengths that they give to unsized domains.
+    """
+
+    def __init__(self, shape: tuple[int, ...] = (), device: torch.device | None = None) -> None:
+        """Without a device, the first tensor decides both the shape and the device."""
+        self.tensors: dict[str, Tensor] = {}
+        self.shape = shape
+        self._device = device
+        self.sizes: dict[str, int] = {}
+
+    def add(self, variable: Variable, tensor: Tensor, scores: bool = False) -> None:
+        """Check a tensor's shape and keep it. A choice's `scores` have an axis for its values."""
+        expected = list(variable.shape) + ([variable.width] if scores and variable.domain else [])
+        split = tensor.dim() - len(expected)
+        if split >= 0:
+            for at, axis in enumerate(variable.axes):
+                if expected[at] < 0:
+                    expected[at] = self.sizes.setdefault(axis.name, tensor.shape[split + at])
+        if split < 0 or list(tensor.shape[split:]) != expected:
+            shown = ["n" if length < 0 else str(length) for length in expected]
+            raise InputError(
+                f"'{variable.name}' must have shape [{', '.join(['...', *shown])}], "
+                f"not {list(tensor.shape)}"
+            )
+        self._join(variable, tuple(tensor.shape[:split]))
+        self.tensors[variable.name] = tensor
+
+    def _join(self, variable: Variable, shape: tuple[int, ...]) -> None:
+        if not self.tensors and self._device is None:
+            self.shape = shape
+            return
+        # Givens spread over the batch but never enlarge it: [B, 1] against [B] is a mistake.
+        trailing = self.shape[len(self.shape) - len(shape) :]
+        spreads = len(shape) <= len(self.shape) and all(
+            length in (1, full) for length, full in zip(shape, trailing, strict=True)
+        )
+        if shape == self.shape or (variable.role is Role.GIVEN and spreads):
+            return
+        raise InputError(
+            f"'{variable.name}' has batch shape {list(shape)}, "
+            f"which does not fit the batch shape {list(self.shape)} of the outputs"
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return self._device or next(iter(self.tensors.values())).device
+
+    def spread(self, variable: Variable, scores: bool = False) -> Tensor:
+        """The variable's tensor with the batch's leading axes."""
+        tensor = self.tensors[variable.name]
+        split = tensor.dim() - len(variable.axes) - bool(scores and variable.domain)
+        if variable.role is Role.OUTPUT or not (split or self.shape):
+            return tensor
+        return tensor.expand((*self.shape, *tensor.shape[split:]))
+
+    def rows(self, variable: Variable, scores: bool = False) -> Tensor:
+        """The variable's tensor with one leading axis for the whole batch."""
+        tensor = self.spread(variable, scores)
+        return tensor.reshape(math.prod(self.shape), *tensor.shape[len(self.shape) :])
+
+
+class Layout:
+    """The columns of a program's outputs, and the readers of predictions and assignments.
+
+    Inside the runtime, a discrete assignment is an int64 *position*, or -1 where it is unknown.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self.outputs = program.with_role(Role.OUTPUT)
+        self.givens = program.with_role(Role.GIVEN)
+        self.sized = all(output.sized for output in self.outputs)
+        self.widths = [output.elements * output.width for output in self.outputs]
+        self.width = sum(self.widths)
+
+    def check_flat(self, x: Tensor) -> None:
+        if not self.sized:
+            raise InputError(
+                "outputs over an unsized domain have no fixed columns",
+                hint="pass a dict with a tensor for each output",
+            )
+        _check_dense(x)
+        if not x.dim() or x.shape[-1] != self.width:
+            parts = zip(self.outputs, self.widths, strict=True)
+            raise InputError(
+                f"expected a tensor of shape [..., {self.width}], not {list(x.shape)}",
+                hint=f"the columns are {listing(f'{it.name} ({width})' for it, width in parts)}",
+            )
+
+    def predictions(self, x: Tensors) -> Batch:
+        """Each output's scores: `[..., *shape]`, with a last axis of values for a choice."""
+        batch = Batch()
+        for output, tensor in zip(self.outputs, self._by_output(x), strict=True):
+            check_scores(tensor)
+            batch.add(output, tensor, scores=True)
+        return batch
+
+    def assignments(self, y: Tensors, partial: bool = False) -> Batch:
+        """Each output's positions, or its values if it is real. `partial` admits unknowns."""
+        batch = Batch()
+        for output, tensor in zip(self.outputs, self._by_output(y), strict=True):
+            flat_choice = isinstance(y, Tensor) and output.domain
+            read = _read_one_hot if flat_choice else _read_values
+            batch.add(output, read(output, tensor, partial))
+        return batch
+
+    def add_givens(self, batch: Batch, given: Given, needed: Sequence[Variable]) -> None:
+        """Add the `needed` givens to the batch, as positions or real values."""
+        if given is not None and not isinstance(given, Mapping):
+            raise InputError(f"given must be a dict by name, not {type(given).__name__}")
+        given = given or {}
+        _check_names("given", given, self.givens, needed)
+        for variable in needed:
+            tensor = as_tensor(variable.name, given[variable.name], variable.domain)
+            batch.add(variable, _read_values(variable, tensor, False).to(batch.device))
+
+    def flatten(self, batch: Batch) -> Tensor:
+        """The outputs' scores as `[..., columns]`."""
+        parts = zip(self.outputs, self.widths, strict=True)
+        flat = [batch.tensors[it.name].reshape(*batch.shape, width) for it, width in parts]
+        return flat[0] if len(flat) == 1 else torch.cat(flat, -1)
+
+    def scores_like(self, flat: Tensor, x: Tensors) -> Tensors:
+        """A value for each column, in the form that `x` has."""
+        if isinstance(x, Tensor):
+            return flat
+        return {it.name: part for it, part in zip(self.outputs, self._split(flat), strict=True)}
+
+    def assignments_like(self, one_hot: Tensor, x: Tensors) -> Tensors:
+        """A flat assignment, in the form that `x` has."""
+        if isinstance(x, Tensor):
+            return one_hot
+        values = {}
+        for output, part in zip(self.outputs, self._split(one_hot), strict=True):
+            if output.domain:
+                values[output.name] = codes_of(output, part.device)[part.argmax(-1)]
+            else:
+                values[output.name] = part if output.kind is Kind.REAL else part.long()
+        return values
+
+    def _by_output(self, x: Tensors) -> list[Tensor]:
+        if not self.outputs:
+            raise UnsupportedError("the rules declare no output")
+        if isinstance(x, Tensor):
+            self.check_flat(x)
+            return self._split(x)
+        if not isinstance(x, Mapping):
+            raise InputError(f"expected a tensor or a dict of tensors, not {type(x).__name__}")
+        _check_names("output", x, self.outputs, self.outputs)
+        return [as_tensor(it.name, x[it.name], it.domain) for it in self.outputs]
+
+    def _split(self, flat: Tensor) -> list[Tensor]:
+        return [
+            part.reshape((*flat.shape[:-1], *it.shape, *([it.width] if it.domain else [])))
+            for it, part in zip(self.outputs, flat.split(self.widths, -1), strict=True)
+        ]
+
+
+def check_scores(tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise InputError(f"predictions must be a tensor, not {type(tensor).__name__}")
+    if not tensor.is_floating_point():
+        raise InputError(f"predictions must be floating point, not {tensor.dtype}")
+
+
+def check_range(scores: Tensor, inputs: str, is_bool: Tensor | bool) -> None:
+    """Refuse what is no probability. A choice's are divided by their sum, so may be larger."""
+    if inputs == "logits":
+        return
+    scores = scores.detach()
+    low, high = (0.0, 1.0) if inputs == "probs" else (-torch.inf, 0.0)
+    if _lies_within(scores, low, high):
+        return
+    valid = ~((scores < low) | ((scores > high) & ((scores == torch.inf) | is_bool)))
+    require(valid, scores, f"with inputs='{inputs}', x must lie in [{low:g}, {high:g}]")
+
+
+def _lies_within(tensor: Tensor, low: float, high: float) -> bool:
+    """A quick way to accept the usual case. False says nothing."""
+    if not (can_inspect(tensor) and tensor.numel()):
+        return False
+    least, most = tensor.aminmax()
+    return low <= least.item() and most.item() <= high
+
+
+def codes_of(variable: Variable, device: torch.device) -> Tensor:
+    """What stands for each of a discrete variable's values in an assignment."""
+    domain = variable.domain
+    if domain is None or domain.named:
+        return torch.arange(variable.choices, device=device)
+    if isinstance(domain.values, range):
+        return torch.arange(domain.values.start, domain.values.stop, device=device)
+    return torch.tensor(domain.values, device=device)
+
+
+def require(valid: Tensor, values: Tensor, cause: str) -> None:
+    """Refuse `values` unless all are `valid`. Off the CPU this is a device-side assertion."""
+    if torch.compiler.is_compiling():
+        torch._assert_async(valid.all(), cause)
+    elif not valid.is_cpu:
+        torch._assert_async(all_mapped(valid), cause)
+    elif is_mapped():
+        if not all_mapped(valid):
+            raise InputError(cause)
+    elif not valid.all():
+        where = (~valid).nonzero()[0].tolist()
+        place = f" at index {where}" if where else ""
+        raise InputError(f"{cause}, but has {values[tuple(where)].tolist()}{place}")
+
+
+def _check_dense(tensor: Tensor) -> None:
+    if tensor.layout != torch.strided:
+        raise InputError(f"expected a dense tensor, not {tensor.layout}", hint="call .to_dense()")
+
+
+def as_tensor(name: str, value: Any, domain: Domain | None = None) -> Tensor:
+    if isinstance(value, Tensor):
+        _check_dense(value)
+        return value
+    try:
+        if hasattr(value, "__array__"):
+            # torch takes no reversed or read-only array, and reads a pandas column by its labels.
+            value = np.array(value)
+        tensor = torch.as_tensor(value, device="cpu")
+        if tensor.is_floating_point():
+            return torch.as_tensor(value, dtype=torch.float64, device="cpu")
+        return tensor
+    except (TypeError, ValueError, RuntimeError):
+        hint = None
+        if domain and domain.named:
+            codes = (f"{at} for {label}" for at, label in enumerate(domain.values or ()))
+            hint = f"pass a named value's position: {listing(codes)}"
+        cause = f"'{name}' must be a tensor of numbers, not {type(value).__name__}"
+        raise InputError(cause, hint=hint) from None
+
+
+def _check_names(
+    role: str, passed: Mapping[str, Any], known: Sequence[Variable], needed: Sequence[Variable]
+) -> None:
+    names = dict.fromkeys(variable.name for variable in known)
+    for name in passed:
+        if name not in names:
+            raise InputError(
+                f"unknown {role} {name!r}; the rules declare {listing(names) or 'none'}",
+                hint=did_you_mean(str(name), names),
+            )
+    missing = [repr(variable.name) for variable in needed if variable.name not in passed]
+    if missing:
+        raise InputError(f"missing {role} {listing(missing)}; expected {listing(names)}")
+
+
+def _read_values(variable: Variable, tensor: Tensor, partial: bool) -> Tensor:
+    if variable.kind is Kind.REAL:
+        return tensor
+    domain, whole = variable.domain, tensor.long()
+    if domain and not domain.named and not isinstance(domain.values, range):
+        codes = codes_of(variable, tensor.device)
+        positions = (whole.unsqueeze(-1) == codes).byte().argmax(-1)
+        valid, allowed = codes[positions] == whole, f"one of {listing(domain.values or ())}"
+    else:
+        low = domain.values.start if domain and isinstance(domain.values, range) else 0
+        positions = whole - low if low else whole
+        if tensor.dtype is torch.bool and not domain:
+            return positions
+        is_plain = not tensor.is_floating_point() and low > UNKNOWN
+        if is_plain and _lies_within(positions, 0, variable.choices - 1):
+            return positions
+        valid = (positions >= 0) & (positions < variable.choices)
+        allowed = f"an integer from {low} to {low + variable.choices - 1}" if domain else "0 or 1"
+    if tensor.is_floating_point():
+        valid = valid & (whole == tensor)
+    if partial:
+        unknown = _is_unknown(tensor)
+        if domain and not domain.named and UNKNOWN in (domain.values or ()):
+            cause = f"{UNKNOWN} is both a value and the mark for unknown, so pass a flat target"
+            require(~unknown, tensor, f"{cause}: in a dict '{variable.name}' cannot hold it")
+        valid, positions = valid | unknown, positions.masked_fill(unknown, -1)
+        allowed += f", or {UNKNOWN} for unknown"
+    require(valid, tensor, f"'{variable.name}' must be {allowed}")
+    return positions
+
+
+def _is_unknown(tensor: Tensor) -> Tensor:
+    """An unsigned tensor would wrap the mark around."""
+    return (tensor if tensor.is_floating_point() else tensor.long()) == UNKNOWN
+
+
+def _read_one_hot(variable: Variable, tensor: Tensor, partial: bool) -> Tensor:
+    ones = tensor == 1
+    unknown = _is_unknown(tensor) if partial else torch.zeros_like(ones)
+    marked = ones.sum(-1)
+    valid = (ones | unknown | (tensor == 0)).all(-1) & (
+        (marked == 1) | ((marked == 0) & unknown.any(-1))
+    )
+    allowed = f", or {UNKNOWN} in those that it may be" if partial else ""
+    require(valid, tensor, f"'{variable.name}' must have a single 1 among its columns{allowed}")
+    return torch.where(marked == 1, ones.byte().argmax(-1), -1)

@@ -1,0 +1,1 @@
+"""Learning methods that are more than a loss."""

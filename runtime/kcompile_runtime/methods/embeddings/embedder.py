@@ -1,0 +1,187 @@
+"""What the two encoders share: the variables' vectors and the public methods."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kcompile_runtime.errors import InputError
+from kcompile_runtime.inputs.tensors import Given, Tensors
+from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.omissions import require_hard_logic
+from kcompile_runtime.losses.base import as_rules
+from kcompile_runtime.methods.embeddings.atoms import Atoms
+from kcompile_runtime.methods.embeddings.triplets import Pairs, auc, draw_pairs, nothing_to_separate
+from kcompile_runtime.methods.embeddings.vocabulary import Vocabulary
+from kcompile_runtime.rules import Rules
+from kcompile_runtime.storage.atomic_write import FilePath
+from kcompile_runtime.storage.checkpoints import Checkpointed, Numbering
+from kcompile_runtime.storage.replacing import check_replaceable
+from kcompile_runtime.torch_compat.eager import cpu_by_default
+
+_CHECKED_PAIRS = 512
+
+RuleSets = Rules | FilePath | Sequence[Rules | FilePath]
+Groups = Sequence[tuple[Atoms, Pairs]]
+"""The pairs of several rule sets, stacked in runs that have the same atoms."""
+Prepared = TypeVar("Prepared")
+
+
+def as_rule_sets(rules: RuleSets) -> list[Rules]:
+    if isinstance(rules, str) or not isinstance(rules, Sequence):
+        return [as_rules(rules)]
+    if not rules:
+        raise InputError("expected at least one rule set, not an empty list")
+    return [as_rules(it) for it in rules]
+
+
+def embeddable(rules: RuleSets, user: str, partial: bool) -> list[Compiled]:
+    """The rule sets, refused unless `partial` if an embedding would leave some rule out."""
+    rule_sets = [each.compiled for each in as_rule_sets(rules)]
+    for compiled in () if partial else rule_sets:
+        require_hard_logic(user, compiled)
+    return rule_sets
+
+
+class Epoch(NamedTuple):
+    """The training objective, and the triplet loss and the AUC on the validation pairs."""
+
+    loss: float
+    validation_loss: float
+    validation_auc: float
+
+
+class Embedder(Checkpointed, ABC, Generic[Prepared]):
+    """Maps rule sets and predictions into one space. `train_embedder` makes one.
+
+    A variable is known by its column's name, so any rule set over known names can be embedded.
+    """
+
+    encoder: ClassVar[str]
+    epochs: ClassVar[int]
+    learning_rate: ClassVar[float]
+    pairs_per_step: ClassVar[int]
+
+    def __init__(self, vocabulary: Vocabulary, dimension: int) -> None:
+        super().__init__()
+        self.vocabulary = vocabulary
+        self.dimension = dimension
+        self.history: list[Epoch] = []
+
+    def numbering(self) -> Numbering:
+        return {"columns": list(self.vocabulary.positions)}
+
+    def weights(self) -> dict[str, Tensor]:
+        """What its file holds."""
+        return {**dict(self.named_parameters()), **dict(self.named_buffers())}
+
+    def trained(self) -> Self:
+        """Finish training or loading: `reset_parameters` comes back to the present weights."""
+        self.start_here(*self.weights())
+        return self.eval()
+
+    @property
+    def kept(self) -> Epoch:
+        """The epoch whose weights the embedder has."""
+        return min(self.history, key=lambda epoch: epoch.validation_loss)
+
+    def embed_rules(self, rules: RuleSets, *, partial: bool = False) -> Tensor:
+        """`[dimension]`, or `[rule sets, dimension]` for a list.
+
+        Soft rules and rules over reals are refused, unless `partial` accepts leaving them out.
+        """
+        embedded = self.encode_rules(self.prepare(embeddable(rules, "embed_rules", partial)))
+        return (
+            embedded if isinstance(rules, Sequence) and not isinstance(rules, str) else embedded[0]
+        )
+
+    def embed(
+        self, rules: Rules | FilePath, x: Tensors, given: Given = None, inputs: str = "logits"
+    ) -> Tensor:
+        """Predictions as `[..., dimension]`. Of `rules`, only the declarations are read."""
+        rules = as_rules(rules)
+        atoms = Atoms(rules.compiled).to(self.vocabulary.table.device)
+        return self.encode(atoms.probabilities(rules, x, given, inputs), atoms, self.vectors(atoms))
+
+    @torch.no_grad()
+    def separation(self, rules: Rules | FilePath, *, partial: bool = False) -> float:
+        """The AUC on fresh valid assignments and near misses: 1 is perfect, and 0.5 is chance."""
+        (compiled,) = embeddable(as_rules(rules), "separation", partial)
+        with cpu_by_default():
+            pairs = draw_pairs(compiled, _CHECKED_PAIRS, far=0)
+        if pairs is None:
+            raise nothing_to_separate()
+        center = self.encode_rules(self.prepare([compiled]))
+        atoms = Atoms(compiled).to(center.device)
+        sides = (self.encode(side.to(center), atoms, self.vectors(atoms)) for side in pairs)
+        return auc(*(self.distance(center, side) for side in sides))
+
+    def save(self, path: FilePath, *, force: bool = False) -> None:
+        """Write the embedder. It replaces only another embedder file, unless `force` is set."""
+        from kcompile_runtime.methods.embeddings.embedder_file import save_embedder
+
+        if not force:
+            check_replaceable(path, "embedder")
+        save_embedder(self, path)
+
+    def vectors(self, atoms: Atoms) -> Tensor:
+        """`[atoms, width]`."""
+        vectors: Tensor = self.vocabulary()
+        return vectors.index_select(0, self.vocabulary.find(atoms.names))
+
+    def encode_pairs(self, groups: Groups) -> Tensor:
+        """`[2, rule sets, pairs, dimension]`, the valid side first."""
+        encoded = []
+        for atoms, pairs in groups:
+            # Over a few variables the same assignments recur, and each is encoded once.
+            rows = torch.stack(pairs).flatten(0, -2)
+            keys = rows.numpy().view(f"V{rows.shape[1]}").ravel()
+            first, inverse = map(torch.from_numpy, np.unique(keys, True, True)[1:])
+            vectors = self.vectors(atoms)
+            distinct = self.encode(rows[first].to(vectors.dtype), atoms, vectors)
+            encoded.append(
+                distinct.index_select(0, inverse).unflatten(0, (2, len(pairs.valid), -1))
+            )
+        return torch.cat(encoded, 1)
+
+    @abstractmethod
+    def distance(self, rules: Tensor, predictions: Tensor) -> Tensor:
+        """From embedded rules to embedded predictions. Their leading axes broadcast."""
+
+    @abstractmethod
+    def encode(self, probabilities: Tensor, atoms: Atoms, vectors: Tensor) -> Tensor:
+        """`[..., atoms]` to `[..., dimension]`, in the type of `probabilities`."""
+
+    @abstractmethod
+    def prepare(self, rule_sets: Sequence[Compiled]) -> Prepared:
+        """The part of embedding these rule sets that training does not change."""
+
+    @abstractmethod
+    def encode_rules(self, prepared: Prepared) -> Tensor:
+        """`[rule sets, dimension]`."""
+
+    @abstractmethod
+    def objective(self, prepared: Prepared, groups: Groups) -> Tensor:
+        """The training loss."""
+
+    @abstractmethod
+    def initialize(self, groups: Groups) -> None:
+        """Draw the first weights, given the training pairs."""
+
+    def after_step(self, groups: Groups, learning_rate: float) -> None:
+        """Adjust the weights after each step of the optimiser."""
+
+    def cover_rare_violations(self, rule_sets: Sequence[Compiled]) -> None:
+        """After training, add coordinates for violations that it missed, if the encoder can."""
+
+    def settings(self) -> Mapping[str, Any]:
+        """The constructor's keywords."""
+        return {"dimension": self.dimension}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.settings().items())

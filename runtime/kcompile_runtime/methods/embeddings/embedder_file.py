@@ -1,0 +1,54 @@
+"""The embedder file."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from kcompile_runtime.errors import InputError
+from kcompile_runtime.methods.embeddings.embedder import Embedder, Epoch
+from kcompile_runtime.methods.embeddings.encoders import make_embedder
+from kcompile_runtime.storage.atomic_write import FilePath
+from kcompile_runtime.storage.container import MALFORMED, damaged, read_container, write_container
+
+_KIND = "embedder"
+_VERSION = 1
+
+
+def save_embedder(embedder: Embedder[Any], path: FilePath) -> None:
+    content = {
+        "encoder": embedder.encoder,
+        "settings": dict(embedder.settings()),
+        "names": list(embedder.vocabulary.positions),
+        "history": embedder.history,
+    }
+    weights = {
+        name: held.detach().cpu().float().numpy() for name, held in embedder.weights().items()
+    }
+    write_container(path, _KIND, _VERSION, content, weights)
+
+
+def load_embedder(path: FilePath) -> Embedder[Any]:
+    """Read and verify an embedder file. No code in the file can run."""
+    if not isinstance(path, str) and not hasattr(path, "__fspath__"):
+        raise InputError(f"expected an embedder or the path of one, not {type(path).__name__}")
+    content, arrays = read_container(path, _KIND, _VERSION)
+    try:
+        names = content["names"]
+        weights = {name: torch.tensor(array, device="cpu") for name, array in arrays.items()}
+        if len({name for name in names if isinstance(name, str)}) != len(names):
+            raise ValueError("its columns' names are not distinct texts")
+        if not all(it.dtype is torch.float32 and it.isfinite().all() for it in weights.values()):
+            raise ValueError("a weight is not a finite float32")
+        # The settings allocate nothing until the stored weights are known to fit them.
+        with torch.device("meta"):
+            mixing = torch.empty(weights["vocabulary.mixing"].shape)
+            embedder = make_embedder(content["encoder"], names, mixing, **content["settings"])
+        embedder.load_state_dict(weights, assign=True)
+        embedder.history = [Epoch(*map(float, epoch)) for epoch in content["history"]]
+        if not embedder.history:
+            raise ValueError("it records no training")
+    except MALFORMED as error:
+        raise damaged(path, error) from None
+    return embedder.trained()

@@ -1,0 +1,124 @@
+"""Concept expansion of bags of terms (Hotho et al. 2003)."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from kcompile_runtime.errors import InputError, check_count
+from kcompile_runtime.methods.ontology.hierarchy import (
+    Transformer,
+    ancestors,
+    read_parents,
+    several,
+    warn_if_unrelated,
+)
+from kcompile_runtime.storage.atomic_write import FilePath
+
+if TYPE_CHECKING:
+    from kcompile_runtime.rules import Rules
+
+Bag = Iterable[Hashable] | Mapping[Any, float]
+_Feature = tuple[str, Hashable]
+
+
+class ConceptExpansion(Transformer):
+    """Counts each document's terms, their concepts, and the concepts up to `depth` steps above.
+
+    A document is a list of terms, or a dict from term to count. `lexicon` gives each term's concept
+    or concepts; without it, a term is the concept of the same name. `hierarchy` is compiled rules
+    with a (child, parent) `fact`, such as an ontology's, or a dict from child to parents. Features
+    that fewer than `min_documents` training documents have are left out.
+    """
+
+    def __init__(
+        self,
+        hierarchy: Rules | FilePath | Mapping[Any, Any],
+        lexicon: Mapping[Any, Any] | None = None,
+        *,
+        depth: int | None = None,
+        keep_terms: bool = True,
+        min_documents: int = 1,
+        fact: str = "is_a",
+    ) -> None:
+        self.hierarchy = hierarchy
+        self.lexicon = lexicon
+        self.depth = depth
+        self.keep_terms = keep_terms
+        self.min_documents = min_documents
+        self.fact = fact
+
+    def fit(self, documents: Iterable[Bag], y: object = None) -> Self:
+        self.fit_transform(documents)
+        return self
+
+    def fit_transform(self, documents: Iterable[Bag], y: object = None) -> csr_array:
+        if self.depth is not None:
+            check_count("depth", self.depth, 0)
+        check_count("min_documents", self.min_documents, 0)
+        if self.lexicon is not None and not hasattr(self.lexicon, "get"):
+            raise InputError(f"the lexicon must be a dict, not {type(self.lexicon).__name__}")
+        self.parents_ = read_parents(self.hierarchy, self.fact)
+        self.concepts_ = {*self.parents_, *(up for it in self.parents_.values() for up in it)}
+        counts, terms = _count(documents)
+        expanded = [self._expand(term) for term in terms]
+        features = sorted({it for features in expanded for it in features}, key=repr)
+        warn_if_unrelated(self.parents_, (name for kind, name in features if kind == "concept"))
+        matrix = counts @ _incidence(expanded, {it: at for at, it in enumerate(features)})
+        common = np.flatnonzero((matrix != 0).sum(0) >= self.min_documents)
+        self.vocabulary_ = {features[old]: new for new, old in enumerate(common)}
+        return matrix[:, common]
+
+    def transform(self, documents: Iterable[Bag]) -> csr_array:
+        """`[documents, features]` counts. A term that training never saw still has its concepts."""
+        self._check_fitted()
+        counts, terms = _count(documents)
+        return counts @ _incidence([self._expand(term) for term in terms], self.vocabulary_)
+
+    def get_feature_names_out(self, input_features: object = None) -> NDArray[np.object_]:
+        self._check_fitted()
+        return np.array([f"{kind}={name}" for kind, name in self.vocabulary_], object)
+
+    def _expand(self, term: Hashable) -> list[_Feature]:
+        if self.lexicon is None:
+            concepts: tuple[Hashable, ...] = (term,) if term in self.concepts_ else ()
+        else:
+            concepts = several(self.lexicon.get(term, ()))
+        features = [("concept", it) for it in ancestors(self.parents_, concepts, self.depth)]
+        return [("term", term), *features] if self.keep_terms else features
+
+
+def _count(documents: Iterable[Bag]) -> tuple[csr_array, list[Hashable]]:
+    bags = []
+    for at, document in enumerate(documents):
+        if isinstance(document, str | bytes) or not isinstance(document, Iterable):
+            raise InputError(
+                f"document {at} must be a list of terms, not {type(document).__name__}",
+                hint="split a text into its terms first",
+            )
+        try:
+            bags.append({term: float(count) for term, count in Counter(document).items()})
+        except (TypeError, ValueError) as error:
+            cause = f"document {at} must be a list of terms or a dict of their counts: {error}"
+            raise InputError(cause) from None
+    terms = list(dict.fromkeys(term for bag in bags for term in bag))
+    counts = _incidence(bags, {term: at for at, term in enumerate(terms)})
+    counts.data[:] = [count for bag in bags for count in bag.values()]
+    return counts, terms
+
+
+def _incidence(rows: Iterable[Iterable[Any]], columns: Mapping[Any, int]) -> csr_array:
+    """A 1 for each row's items that are among the columns, stored in the rows' own order."""
+    indices: list[int] = []
+    starts = [0]
+    for row in rows:
+        indices += [columns[item] for item in row if item in columns]
+        starts.append(len(indices))
+    # Several of scikit-learn's models refuse 64-bit indices.
+    parts = np.ones(len(indices)), np.array(indices, np.int32), np.array(starts, np.int32)
+    return csr_array(parts, shape=(len(starts) - 1, len(columns)))

@@ -1,0 +1,159 @@
+"""Frequent, closed, ontology-generalised graph patterns as features (Martin et al. 2020)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from functools import cache, reduce
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import networkx as nx
+import numpy as np
+from numpy.typing import NDArray
+
+from kcompile_runtime.errors import InputError, check_count, check_number
+from kcompile_runtime.ir.symbols import Ints
+from kcompile_runtime.methods.ontology.hierarchy import Transformer, read_parents, warn_if_unrelated
+from kcompile_runtime.methods.ontology.matching import BitTable, Graphs, Shape
+from kcompile_runtime.methods.ontology.mining import Labelling, Search, Vocabulary
+from kcompile_runtime.storage.atomic_write import FilePath
+
+if TYPE_CHECKING:
+    from kcompile_runtime.rules import Rules
+
+
+class Pattern(NamedTuple):
+    """Node labels, edges as (node, node, label), and how many training graphs have the pattern."""
+
+    nodes: tuple[Hashable, ...]
+    edges: tuple[tuple[int, int, Hashable], ...]
+    support: int
+
+
+class GraphPatterns(Transformer):
+    """Mines connected patterns from networkx graphs, and counts them in each graph.
+
+    A pattern's label matches itself and all below it in the `hierarchy`, which is as in
+    `ConceptExpansion`. Nodes have their label in `attribute`, and edges may. A pattern is kept if
+    it occurs in `min_support` graphs (a float is a share), and in more of them than any narrower or
+    larger pattern of up to `max_edges` edges. Past `max_candidates` patterns tried, or
+    `max_matches` matches of one shape, the search stops with a `LimitError`.
+    """
+
+    def __init__(
+        self,
+        hierarchy: Rules | FilePath | Mapping[Any, Any] | None = None,
+        *,
+        min_support: float = 0.1,
+        max_edges: int = 3,
+        binary: bool = False,
+        attribute: str = "label",
+        fact: str = "is_a",
+        max_candidates: int = 1_000_000,
+        max_matches: int = 5_000_000,
+    ) -> None:
+        self.hierarchy = hierarchy
+        self.min_support = min_support
+        self.max_edges = max_edges
+        self.binary = binary
+        self.attribute = attribute
+        self.fact = fact
+        self.max_candidates = max_candidates
+        self.max_matches = max_matches
+
+    def fit(self, graphs: Iterable[nx.Graph], y: object = None) -> Self:
+        self._mine(Graphs(graphs, self.attribute, self.max_matches))
+        return self
+
+    def fit_transform(self, graphs: Iterable[nx.Graph], y: object = None) -> NDArray[np.float32]:
+        arrays = Graphs(graphs, self.attribute, self.max_matches)
+        self._mine(arrays)
+        return self._count(arrays)
+
+    def transform(self, graphs: Iterable[nx.Graph]) -> NDArray[np.float32]:
+        """`[graphs, patterns]`: in how many ways each pattern occurs, or if `binary`, whether."""
+        self._check_fitted()
+        arrays = Graphs(graphs, self.attribute, self.max_matches)
+        if arrays.size and arrays.directed != self.directed_:
+            raise InputError(
+                "these graphs and the training graphs must both be directed, or neither"
+            )
+        return self._count(arrays)
+
+    def get_feature_names_out(self, input_features: object = None) -> NDArray[np.object_]:
+        self._check_fitted()
+        tip, names = ">" if self.directed_ else "", []
+        for nodes, edges, _ in self.patterns_:
+            links = [f"{u}-{'' if it is None else f'[{it}]-'}{tip}{v}" for u, v, it in edges]
+            names.append(" ".join([*(f"{at}:{label}" for at, label in enumerate(nodes)), *links]))
+        return np.array(names, object)
+
+    def _mine(self, graphs: Graphs) -> None:
+        if isinstance(self.min_support, Integral):
+            least = check_count("min_support", self.min_support)
+        else:
+            share = check_number("min_support, as a share,", self.min_support, 0, 1, above=True)
+            # Rounding first keeps 0.07 of 100 graphs at 7.
+            least = math.ceil(round(share * graphs.size, 6))
+        check_count("max_edges", self.max_edges, 0)
+        for limit in ("max_candidates", "max_matches"):
+            if getattr(self, limit) != math.inf:
+                check_number(limit, getattr(self, limit))
+        if not graphs.size:
+            raise InputError("mining needs at least one graph")
+        self.parents_ = read_parents(self.hierarchy, self.fact)
+        warn_if_unrelated(self.parents_, graphs.labels)
+        self.directed_ = graphs.directed
+        self.vocabulary_ = Vocabulary.frequent(graphs, self.parents_, least)
+        covers, names = self.vocabulary_.covers(graphs, self.parents_), self.vocabulary_.labels
+        search = Search(graphs, covers, self.vocabulary_.above, max(least, 1), self.max_candidates)
+        found = search.run(self.max_edges)
+        self.patterns_: list[Pattern] = []
+        self.columns_: dict[Shape, dict[Labelling, int]] = {}
+        for shape in sorted(found, key=lambda it: len(it.edges)):
+            for labelling, support in sorted(found[shape].items()):
+                self.columns_.setdefault(shape, {})[labelling] = len(self.patterns_)
+                labels = [names[label] for label in labelling]
+                ends = zip(shape.edges, labels[shape.nodes :], strict=True)
+                edges = tuple((u, v, label) for (u, v), label in ends)
+                self.patterns_.append(Pattern(tuple(labels[: shape.nodes]), edges, support))
+
+    def _count(self, graphs: Graphs) -> NDArray[np.float32]:
+        features = np.zeros((graphs.size, len(self.patterns_)), np.float32)
+        covers = self.vocabulary_.covers(graphs, self.parents_)
+
+        def visit(shape: Shape, matches: Ints, wanted: list[Shape]) -> None:
+            """Count the `wanted` shapes' patterns. Each is `shape`, or grows from it."""
+            edges = len(shape.edges)
+            slots = [[*range(shape.nodes), *range(it.nodes, it.nodes + edges)] for it in wanted]
+            labels = np.concatenate(
+                [
+                    np.array(list(self.columns_[it]))[:, own]
+                    for it, own in zip(wanted, slots, strict=True)
+                ]
+            )
+            for slot, column in enumerate(labels.T):
+                matches = matches[covers[np.unique(column)].any(0)[graphs.codes[matches[:, slot]]]]
+            if not len(matches):
+                return
+            if shape in wanted:
+                self._count_shape(shape, BitTable(graphs, matches, covers), features)
+            branches: dict[Shape, list[Shape]] = {}
+            for it in wanted:
+                if it != shape:
+                    branches.setdefault(Shape(it.edges[: edges + 1], it.directed), []).append(it)
+            for larger, rest in branches.items():
+                visit(larger, graphs.extend(matches, larger), rest)
+
+        if self.columns_:
+            visit(Shape((), self.directed_), graphs.single_nodes(), list(self.columns_))
+        return np.minimum(features, 1) if self.binary else features
+
+    def _count_shape(self, shape: Shape, table: BitTable, features: NDArray[np.float32]) -> None:
+        admitted = cache(table.admitted)
+        for labels, column in self.columns_[shape].items():
+            words = reduce(np.bitwise_and, map(admitted, range(len(labels)), labels))
+            # Each of a pattern's symmetries finds the same place once more.
+            repeats = sum(labels == tuple(labels[slot] for slot in it) for it in shape.symmetries)
+            features[table.graphs, column] = table.counts(words) // repeats

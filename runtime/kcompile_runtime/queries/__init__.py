@@ -1,0 +1,1 @@
+"""What `Rules` answers, one kind of question a module."""

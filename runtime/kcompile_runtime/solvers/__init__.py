@@ -1,0 +1,1 @@
+"""Questions for a solver: SAT, MaxSAT and projection."""

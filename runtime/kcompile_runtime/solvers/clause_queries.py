@@ -1,0 +1,157 @@
+"""Questions that are put to a program's clauses because no circuit can answer them.
+
+Positions are those of the circuits' variables, outputs and then givens, with -1 for unknown.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from threading import Lock
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kcompile_runtime.errors import InputError, LimitError, UnsupportedError, listing
+from kcompile_runtime.ir.clauses import Clauses
+from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.symbols import Ints
+from kcompile_runtime.solvers.maxsat import CheapestModel, OutOfTime, cheapest_model_finder
+from kcompile_runtime.solvers.sat import Columns, RuleSolver, Undecided, holding
+
+SECONDS_PER_ROW = 60.0
+_PATIENCE = 10
+_own_check: ContextVar[Callable[[], None] | None] = ContextVar("own_check", default=None)
+
+
+class _Solvers:
+    """Built on first use, and kept for as long as the compiled program is."""
+
+    def __init__(self, clauses: Clauses, columns: Columns) -> None:
+        self.clauses = clauses
+        self.columns = columns
+        self.lock = Lock()
+        self._sat: RuleSolver | None = None
+
+    def sat(self, check: Callable[[], None], pauses: int | None = None) -> RuleSolver:
+        """The solver, with the limits of the next search. Hold the lock."""
+        if self._sat is None:
+            self._sat = RuleSolver(self.clauses, check)
+        self._sat.check, self._sat.pauses = check, pauses
+        return self._sat
+
+    @cached_property
+    def cheapest(self) -> CheapestModel:
+        return cheapest_model_finder(self.clauses)
+
+
+_SOLVERS: WeakKeyDictionary[Compiled, _Solvers] = WeakKeyDictionary()
+if hasattr(os, "register_at_fork"):
+    # A thread that a fork leaves behind may hold a lock, with its solver in mid-search.
+    os.register_at_fork(after_in_child=_SOLVERS.clear)
+
+
+def _solvers(compiled: Compiled) -> _Solvers:
+    if compiled.clauses is None:
+        raise UnsupportedError(
+            "this needs the rules' clauses, which are stored only beside a circuit",
+            hint="compile without --no-circuit, and with a size for every domain",
+        )
+    if compiled not in _SOLVERS:
+        _SOLVERS[compiled] = _Solvers(compiled.clauses, Columns(compiled))
+    return _SOLVERS[compiled]
+
+
+def conflicting_rules(compiled: Compiled, positions: Ints) -> list[int]:
+    """Hard rules that together refuse a partial assignment, though any fewer allow it.
+
+    The list is empty if the rules allow it, if they were read as a circuit and have no clauses, or
+    if a short search finds none: it only explains an error, which must not wait for a hard proof.
+    """
+    if compiled.clauses is None and compiled.circuits:
+        return []
+    solvers = _solvers(compiled)
+    with solvers.lock:
+        try:
+            sat = solvers.sat(lambda: None, _PATIENCE)
+            return sat.conflict(solvers.columns.literals(positions))
+        except Undecided:
+            return []
+
+
+@contextmanager
+def limited_by(check: Callable[[], None]) -> Iterator[None]:
+    """Let `check`, which may raise, stand for the time limit on each row that `breaks` judges."""
+    token = _own_check.set(check)
+    try:
+        yield
+    finally:
+        _own_check.reset(token)
+
+
+def _row_limit(compiled: Compiled, rule_indices: Sequence[int]) -> Callable[[], None]:
+    deadline = time.monotonic() + SECONDS_PER_ROW
+
+    def check() -> None:
+        if time.monotonic() > deadline:
+            rules = [compiled.program.rules[index] for index in rule_indices]
+            raise LimitError(
+                f"could not tell within {SECONDS_PER_ROW:g} s whether a row obeys "
+                f"{listing(rules) if rules else 'a soft rule'}",
+                rules[0].span if rules else None,
+                "'kcompile audit' takes a longer --timeout",
+            )
+
+    return check
+
+
+def breaks(compiled: Compiled, rule_indices: Sequence[int], positions: Ints) -> NDArray[np.bool_]:
+    """For each row, whether no values of the hidden and unknown variables satisfy these rules."""
+    solvers = _solvers(compiled)
+    rules = [int(rule) for rule in rule_indices]
+    distinct, rows = np.unique(positions, axis=0, return_inverse=True)
+    holds = []
+    with solvers.lock:
+        for row in distinct:
+            sat = solvers.sat(_own_check.get() or _row_limit(compiled, rules))
+            holds.append(sat.solve(rules, solvers.columns.literals(row)))
+    return ~np.array(holds, np.bool_)[rows.ravel()]
+
+
+def most_probable(
+    compiled: Compiled, log_weights: NDArray[np.floating], seconds: float
+) -> Ints | None:
+    """The valid assignment whose leaves have the greatest sum of log-weights.
+
+    It has a position for each of the circuits' variables, and is None if all sums are -inf.
+    """
+    deadline = time.monotonic() + seconds
+    solvers = _solvers(compiled)
+    columns, weights = solvers.columns, np.asarray(log_weights, np.float64)
+    if not (weights < np.inf).all():
+        raise InputError("the predictions hold NaN, so no answer is the most probable")
+    best = np.maximum.reduceat(weights, columns.first_leaves)
+    if (best == -np.inf).any():
+        return None
+    # costs[0] is paid for a false SAT variable, and costs[1] for a true one.
+    costs = np.zeros((2, solvers.clauses.variables))
+    literals = columns.of_leaves
+    costs[(literals > 0).astype(np.int64), np.abs(literals) - 1] = (
+        best.repeat(columns.sizes) - weights
+    )
+    try:
+        truths = solvers.cheapest(costs, deadline)
+    except OutOfTime:
+        raise LimitError(
+            f"the most probable valid answer was not found within {seconds:g} s",
+            hint="predictions that are far from any valid answer take the longest; "
+            "train further, or allow more time",
+        ) from None
+    if truths is None:
+        return None
+    return np.flatnonzero(holding(literals, truths)) - columns.first_leaves

@@ -1,0 +1,1 @@
+"""Files and checkpoints: the `.pt` container, atomic writes and migrations."""

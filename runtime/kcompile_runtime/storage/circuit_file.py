@@ -1,0 +1,172 @@
+"""A `Compiled` as a `.pt` file. docs/architecture.md describes the format."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from kcompile_runtime.errors import Span
+from kcompile_runtime.ir.clauses import Clauses
+from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.conditions import Condition
+from kcompile_runtime.ir.gate_graph import Circuit
+from kcompile_runtime.ir.program import Program, Rule
+from kcompile_runtime.ir.symbols import Domain, Fact, Ints, Kind, Role, Variable
+from kcompile_runtime.ir.terms import Op, Term, walk
+from kcompile_runtime.ir.verify import ensure, verify
+from kcompile_runtime.storage.atomic_write import FilePath
+from kcompile_runtime.storage.container import (
+    MALFORMED,
+    Arrays,
+    damaged,
+    read_container,
+    write_container,
+)
+
+FORMAT_VERSION = 2
+_CIRCUIT_ARRAYS = ("sizes", "is_or", "starts", "children")
+_CLAUSE_ARRAYS = ("starts", "literals", "owners")
+
+
+def write_artifact(compiled: Compiled, path: FilePath) -> None:
+    program, clauses = compiled.program, compiled.clauses
+    arrays: dict[str, Any] = {"indicator_rules": compiled.indicator_rules}
+    for at, fact in enumerate(program.facts.values()):
+        arrays[f"fact{at}"] = fact.rows
+    for at, circuit in enumerate(compiled.circuits):
+        arrays |= {f"circuit{at}.{name}": getattr(circuit, name) for name in _CIRCUIT_ARRAYS}
+    if clauses:
+        arrays |= {f"clauses.{name}": getattr(clauses, name) for name in _CLAUSE_ARRAYS}
+    for at, condition in enumerate(compiled.conditions):
+        arrays[f"condition{at}"] = condition.codes
+    roots = [*(rule.body for rule in program.rules), *(each.term for each in compiled.conditions)]
+    numbers = {term: at for at, term in enumerate(walk(roots))}
+    content = {
+        **_program_as_data(program, numbers),
+        "conditions": [
+            [each.name, numbers[each.term], each.bound, each.rules] for each in compiled.conditions
+        ],
+        "circuits": len(compiled.circuits),
+        "clause_variables": int(clauses.variables) if clauses else None,
+    }
+    narrowed = {name: _narrow(array) for name, array in arrays.items()}
+    write_container(path, "circuit", FORMAT_VERSION, content, narrowed)
+
+
+def read_artifact(path: FilePath) -> Compiled:
+    content, stored = read_container(path, "circuit", FORMAT_VERSION)
+    try:
+        arrays = {name: array.astype(np.int64, casting="safe") for name, array in stored.items()}
+        circuits = []
+        for at in range(content["circuits"]):
+            sizes, is_or, starts, children = (arrays[f"circuit{at}.{it}"] for it in _CIRCUIT_ARRAYS)
+            circuits.append(Circuit(sizes, is_or.astype(bool), starts, children))
+        clauses = None
+        if content["clause_variables"] is not None:
+            parts = (arrays[f"clauses.{name}"] for name in _CLAUSE_ARRAYS)
+            clauses = Clauses(content["clause_variables"], *parts)
+        terms = _terms_from_data(content)
+        program = _program_from_data(content, arrays, terms)
+        # Format 1 has none, and `Compiled.left_out` then has every rule that mentions a real.
+        conditions = tuple(
+            Condition(name, terms[term], tuple(bound), arrays[f"condition{at}"], tuple(rules))
+            for at, (name, term, bound, rules) in enumerate(content.get("conditions", ()))
+        )
+        indicator_rules = arrays["indicator_rules"]
+        compiled = Compiled(program, tuple(circuits), indicator_rules, clauses, conditions)
+        verify(compiled)
+    except MALFORMED as error:
+        raise damaged(path, error) from None
+    return compiled
+
+
+def _narrow(array: Ints) -> Any:
+    """The array in the smallest signed type that holds it."""
+    largest = max(int(array.max(initial=0)), -int(array.min(initial=0)))
+    return array.astype(np.min_scalar_type(-largest - 1))
+
+
+def _program_as_data(program: Program, numbers: dict[Term, int]) -> dict[str, Any]:
+    return {
+        "domains": [[it.name, _values_as_data(it)] for it in program.domains.values()],
+        "facts": [[it.name, [axis.name for axis in it.domains]] for it in program.facts.values()],
+        "variables": [
+            [
+                it.name,
+                it.role,
+                it.kind,
+                [[isinstance(axis, Fact), axis.name] for axis in it.axes],
+                it.domain and it.domain.name,
+                it.bare,
+            ]
+            for it in program.variables.values()
+        ],
+        "terms": [
+            [
+                term.op,
+                [numbers[arg] for arg in term.args],
+                str(term.value) if isinstance(term.value, Fraction) else term.value,
+            ]
+            for term in numbers
+        ],
+        # Without its folder, a file's name neither leaks a path nor varies between machines.
+        "rules": [
+            [it.name, numbers[it.body], it.weight, _file_name(it.span), it.span.line, it.text]
+            for it in program.rules
+        ],
+    }
+
+
+def _file_name(span: Span) -> str:
+    return PurePath(span.file).name
+
+
+def _values_as_data(domain: Domain) -> Any:
+    if isinstance(domain.values, range):
+        return {"start": domain.values.start, "stop": domain.values.stop}
+    return domain.values
+
+
+def _program_from_data(content: dict[str, Any], arrays: Arrays, terms: list[Term]) -> Program:
+    domains = {
+        name: Domain(name, range(it["start"], it["stop"]) if isinstance(it, dict) else _frozen(it))
+        for name, it in content["domains"]
+    }
+    facts = {
+        name: Fact(name, tuple(domains[column] for column in columns), arrays[f"fact{at}"])
+        for at, (name, columns) in enumerate(content["facts"])
+    }
+    variables = {
+        name: Variable(
+            name,
+            Role(role),
+            Kind(kind),
+            tuple(facts[axis] if is_fact else domains[axis] for is_fact, axis in axes),
+            None if domain is None else domains[domain],
+            bool(bare),
+        )
+        for name, role, kind, axes, domain, bare in content["variables"]
+    }
+    rules = tuple(
+        Rule(name, terms[body], weight, Span(file, line), text)
+        for name, body, weight, file, line, text in content["rules"]
+    )
+    return Program(domains, facts, variables, rules)
+
+
+def _terms_from_data(content: dict[str, Any]) -> list[Term]:
+    terms: list[Term] = []
+    for op, args, value in content["terms"]:
+        if op == Op.NUMBER and isinstance(value, str):
+            value = Fraction(*map(int, value.split("/")))
+        ensure(min(args, default=0) >= 0, "a term has a negative argument")
+        terms.append(Term(Op(op), tuple(terms[arg] for arg in args), _frozen(value)))
+    return terms
+
+
+def _frozen(value: Any) -> Any:
+    """JSON turns tuples into lists."""
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

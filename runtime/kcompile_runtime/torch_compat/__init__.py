@@ -1,0 +1,1 @@
+"""What depends on torch's release: its private names, its tracers and torch-geometric."""
