@@ -26,13 +26,13 @@ from typing import Any, NamedTuple
 
 from benchmarks import compilation_workloads as workloads
 from benchmarks.compilation_workloads import Workload
-from kcompile.budget import Budget
-from kcompile.formats import write_foreign
-from kcompile.formats.lines import Lines
-from kcompile.formats.nnf import read_nnf
-from kcompile.formats.sdd import read_sdd
-from kcompile.frontend.program import read_program
+from kcompile.circuit_formats.lines import Lines
+from kcompile.circuit_formats.nnf_format import read_nnf
+from kcompile.circuit_formats.sdd_format import read_sdd
+from kcompile.export.write_foreign import write_foreign
 from kcompile.pipeline import compile_program
+from kcompile.semantics.read_program import read_program
+from kcompile.support.budget import Budget
 
 PEER_SECONDS = 10
 _PEER_STACK_BYTES = 2**29

@@ -17,7 +17,7 @@ import torch
 
 import kcompile
 from benchmarks.timing import duration, print_header, print_row, race, with_gradient
-from kcompile.frontend.program import read_program
+from kcompile.semantics.read_program import read_program
 
 
 def write_obo(path: Path, terms: int, relations: bool = True) -> Path:

@@ -21,8 +21,8 @@ from torch import Tensor
 import kcompile
 from benchmarks.circuits import klay_loss
 from benchmarks.timing import duration, print_header, print_row, race, with_gradient
-from kcompile.budget import Budget
-from kcompile.formats import write_foreign
+from kcompile.export.write_foreign import write_foreign
+from kcompile.support.budget import Budget
 
 PERMUTATION = "output x[8, 8]: bool\n" + "\n".join(
     f"rule: forall i in 0..7: exactly_one({line})" for line in ("x[i, :]", "x[:, i]")

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given, settings
 
 import kcompile
-from kcompile.frontend.program import parse_program
 from kcompile.pipeline import compile_program
+from kcompile.semantics.read_program import parse_program
 from tests.oracle import rule_files
 
 CASES = Path(__file__).parent / "cases"

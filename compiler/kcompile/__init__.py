@@ -11,10 +11,10 @@ from kcompile_runtime import __version__ as __version__
 if TYPE_CHECKING:
     from kcompile.api import compile as compile
     from kcompile.api import compile_text as compile_text
-    from kcompile.embeddings import Embedder as Embedder
-    from kcompile.embeddings import EmbeddingLoss as EmbeddingLoss
-    from kcompile.embeddings import load_embedder as load_embedder
-    from kcompile.embeddings import train_embedder as train_embedder
+    from kcompile.logic_embeddings import Embedder as Embedder
+    from kcompile.logic_embeddings import EmbeddingLoss as EmbeddingLoss
+    from kcompile.logic_embeddings import load_embedder as load_embedder
+    from kcompile.logic_embeddings import train_embedder as train_embedder
     from kcompile_runtime.errors import ArtifactError as ArtifactError
     from kcompile_runtime.errors import InputError as InputError
     from kcompile_runtime.errors import KCompileError as KCompileError
@@ -48,8 +48,8 @@ _HOMES = {
     "ConceptExpansion": "kcompile_runtime.methods.ontology.expansion",
     "ConstrainedNLLLoss": "kcompile_runtime.losses.constrained",
     "DistillationLoss": "kcompile_runtime.losses.distillation",
-    "Embedder": "kcompile.embeddings",
-    "EmbeddingLoss": "kcompile.embeddings",
+    "Embedder": "kcompile.logic_embeddings",
+    "EmbeddingLoss": "kcompile.logic_embeddings",
     "FactGraph": "kcompile_runtime.methods.knowledge.fact_graph",
     "FuzzyLoss": "kcompile_runtime.losses.fuzzy",
     "GatedFusion": "kcompile_runtime.methods.knowledge.fusion",
@@ -73,8 +73,8 @@ _HOMES = {
     "compile": "kcompile.api",
     "compile_text": "kcompile.api",
     "load": "kcompile_runtime.rules",
-    "load_embedder": "kcompile.embeddings",
-    "train_embedder": "kcompile.embeddings",
+    "load_embedder": "kcompile.logic_embeddings",
+    "train_embedder": "kcompile.logic_embeddings",
 }
 
 if not TYPE_CHECKING:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import warnings
 from pathlib import Path
 
-from kcompile.budget import DEFAULT_BYTES, DEFAULT_SECONDS, Budget
-from kcompile.frontend.log import ReadLog
-from kcompile.frontend.program import Constants, Labels, parse_program
 from kcompile.pipeline import compile_file, compile_program, require_rules
-from kcompile.quantities import parse_bytes, parse_seconds
+from kcompile.semantics.read_program import Constants, Labels, parse_program
+from kcompile.support.budget import DEFAULT_BYTES, DEFAULT_SECONDS, Budget
+from kcompile.support.quantities import parse_bytes, parse_seconds
+from kcompile.support.read_log import ReadLog
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.rules import Rules

@@ -5,12 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from kcompile.backends.portfolio import BACKENDS, compile_cnf
-from kcompile.budget import Budget
 from kcompile.cnf.conflict import require_satisfiable, unsatisfiable_error
 from kcompile.cnf.encode import encode
-from kcompile.cnf.flatten import to_clauses
-from kcompile.frontend.log import ReadLog
-from kcompile.frontend.program import (
+from kcompile.cnf.plain_clauses import to_clauses
+from kcompile.semantics.read_program import (
     Constants,
     Labels,
     check_options,
@@ -18,6 +16,8 @@ from kcompile.frontend.program import (
     read_program,
 )
 from kcompile.summary import why_no_circuit
+from kcompile.support.budget import Budget
+from kcompile.support.read_log import ReadLog
 from kcompile_runtime.direct.lowering.connectives import needs_search
 from kcompile_runtime.errors import InputError, SourceError, UnsatisfiableError, check_choice
 from kcompile_runtime.ir.compiled import Compiled
@@ -43,7 +43,7 @@ def compile_file(
     path = Path(path)
     _check_strategy(backend, split, circuit)
     if is_circuit_file(path):
-        from kcompile.formats import read_circuit_file
+        from kcompile.circuit_formats.read_circuit import read_circuit_file
 
         check_options(path, constants, part_of, keep, variables)
         return read_circuit_file(path, budget, log, variables)

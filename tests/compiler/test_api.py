@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import kcompile
-from kcompile.quantities import parse_bytes
+from kcompile.support.quantities import parse_bytes
 
 RULES = "const N = 2\noutput x[N]: bool\nrule: exactly_one(x)\n"
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kcompile.frontend.program import parse_program
 from kcompile.pipeline import compile_program
+from kcompile.semantics.read_program import parse_program
 from kcompile_runtime.errors import UnsatisfiableError
 
 BOOLS, CHOICES, HIDDEN = 11, 2, 2

@@ -7,7 +7,7 @@ from examples.galen_boxes.__main__ import main as galen_boxes
 from examples.hyperbolic_labels.__main__ import main as hyperbolic_labels
 from examples.mutagenesis.__main__ import main as mutagenesis
 from examples.wordnet_concepts.__main__ import main as wordnet_concepts
-from tests.compiler.frontend.ontology.generated import BASE, HEADER
+from tests.compiler.axioms.generated import BASE, HEADER
 from tests.examples.generated import write_hmc
 
 

@@ -6,11 +6,12 @@ An input is a file's text, and then optionally "|" and a vtree's.
 from tests.fuzz.harness import fuzz, instrumented
 
 with instrumented():
-    from kcompile.budget import Budget
-    from kcompile.formats import lines, read_circuit_file
+    from kcompile.circuit_formats import lines
+    from kcompile.circuit_formats.read_circuit import read_circuit_file
+    from kcompile.support.budget import Budget
 
 from kcompile_runtime.ir.verify import verify
-from tests.compiler.formats.test_reading import C2D, D4, SDD, VTREE, XOR_OR_AND, models
+from tests.compiler.circuit_formats.test_reading import C2D, D4, SDD, VTREE, XOR_OR_AND, models
 
 # A million free variables are legal, and would take most of the time.
 lines.MAX_VARIABLES = 1000

@@ -3,12 +3,13 @@
 from tests.fuzz.harness import fuzz, instrumented
 
 with instrumented():
-    from kcompile.frontend.ontology import obo, owl, read_ontology, translate  # noqa: F401
+    from kcompile.axioms import obo, owl, translate  # noqa: F401
+    from kcompile.axioms.read_ontology import read_ontology
 
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.verify import verify
-from tests.compiler.frontend.ontology.generated import HEADER
-from tests.compiler.frontend.ontology.test_files import OBO, XML
+from tests.compiler.axioms.generated import HEADER
+from tests.compiler.axioms.test_files import OBO, XML
 
 TURTLE = (
     HEADER

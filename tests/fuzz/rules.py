@@ -8,11 +8,11 @@ import atheris
 from tests.fuzz.harness import fuzz, instrumented
 
 with instrumented():
-    from kcompile.frontend.program import parse_program
+    from kcompile.semantics.read_program import parse_program
     from kcompile_runtime.ir.compiled import Compiled
     from kcompile_runtime.ir.verify import verify
 
-from tests.compiler.frontend import test_errors as samples
+from tests.compiler.semantics import test_errors as samples
 
 LEAVES_THE_FOLDER = re.compile(r"""["'][/\\]|\.\.[/\\]""")
 FILES = {

@@ -3,8 +3,8 @@
 from tests.fuzz.harness import fuzz, instrumented
 
 with instrumented():
-    from kcompile.frontend.program import parse_program, read_program
-    from kcompile.frontend.tables import read_table
+    from kcompile.readers.tables import read_table
+    from kcompile.semantics.read_program import parse_program, read_program
     from kcompile_runtime.ir.compiled import Compiled
     from kcompile_runtime.ir.verify import verify
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from functools import partial
 from typing import NamedTuple
 
-from kcompile.backends.builder import FALSE
-from kcompile.backends.component import Component
-from kcompile.backends.hidden import classify
-from kcompile.backends.one_hot import merge_one_hot
-from kcompile.backends.preprocess import unsatisfiable
-from kcompile.backends.resolution import resolve
+from kcompile.backends.prepare.component import Component
+from kcompile.backends.prepare.one_hot import merge_one_hot
+from kcompile.backends.prepare.preprocess import unsatisfiable
+from kcompile.backends.prepare.resolution import resolve
+from kcompile.backends.race import Finish, Race, run_alone
+from kcompile.backends.search.determined import classify
 from kcompile.backends.strategies import Strategies
-from kcompile.backends.work import Built, Finish, Race, run_alone
-from kcompile.budget import Budget
-from kcompile.cnf.model import Clause
-from kcompile.passes import shrink
+from kcompile.circuits.builder import FALSE, Built
+from kcompile.circuits.passes import shrink
+from kcompile.cnf.constraints import Clause
+from kcompile.support.budget import Budget
 from kcompile_runtime.ir.gate_graph import Circuit
 
 # A GPU runs a circuit layer by layer. At this depth, that is taken to double the cost.

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from kcompile.backends import split as splitting
-from kcompile.backends.assembly import Copies, assemble
-from kcompile.backends.builder import CircuitBuilder
-from kcompile.backends.component import Component, renamed, scope
-from kcompile.backends.preprocess import as_component, preprocess, unsatisfiable
+from kcompile.backends import splitter as splitting
+from kcompile.backends.prepare.component import Component, renamed, scope
+from kcompile.backends.prepare.preprocess import as_component, preprocess, unsatisfiable
 from kcompile.backends.shapes import Shapes
-from kcompile.budget import Budget, checked
-from kcompile.cnf.model import Clause, Cnf, Path
-from kcompile.memory import room_to_build
-from kcompile.passes import simplify
+from kcompile.circuits.assembly import Copies, assemble
+from kcompile.circuits.builder import CircuitBuilder
+from kcompile.circuits.passes import simplify
+from kcompile.cnf.constraints import Clause, Cnf, Path
+from kcompile.support.budget import Budget, checked
+from kcompile.support.memory import room_to_build
 from kcompile_runtime.errors import InputError, check_choice
 from kcompile_runtime.ir.gate_graph import Circuit
 
@@ -111,7 +111,7 @@ def _as_cnf(component: Component, rule: int) -> Cnf:
 
 
 def _by_pysdd(cnf: Cnf, budget: Budget) -> Circuit:
-    from kcompile.backends.sdd import compile_sdd
+    from kcompile.backends.sdd.compile_sdd import compile_sdd
 
     circuit = simplify(compile_sdd(cnf, budget), budget)
     if circuit.is_or[-1] and not circuit.edges:

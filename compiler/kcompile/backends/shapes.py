@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kcompile.backends.assembly import Copies
-from kcompile.backends.component import Component, connected, extract, length, scope
 from kcompile.backends.contest import best_circuit
-from kcompile.budget import Budget, checked
-from kcompile.cnf.model import Constraint
+from kcompile.backends.prepare.component import Component, connected, extract, length, scope
+from kcompile.circuits.assembly import Copies
+from kcompile.cnf.constraints import Constraint
+from kcompile.support.budget import Budget, checked
 from kcompile_runtime.ir.gate_graph import Circuit
 
 _SPARE_WORK = 100_000

@@ -7,14 +7,14 @@ from functools import cached_property, partial
 from itertools import chain
 from random import Random
 
-from kcompile.backends import orders
-from kcompile.backends.component import Component, length, scope
-from kcompile.backends.counting import as_linear, count
-from kcompile.backends.elimination import eliminate
-from kcompile.backends.search import Index, search, suits_search
-from kcompile.backends.work import Attempt, Entrant
-from kcompile.budget import Budget, checked
-from kcompile.cnf.model import Clause, Linear, Path
+from kcompile.backends.elimination import variable_orders as orders
+from kcompile.backends.elimination.eliminate import eliminate
+from kcompile.backends.prepare.component import Component, length, scope
+from kcompile.backends.race import Attempt, Entrant
+from kcompile.backends.search.top_down import Index, search, suits_search
+from kcompile.backends.sum_tree import as_linear, count
+from kcompile.cnf.constraints import Clause, Linear, Path
+from kcompile.support.budget import Budget, checked
 
 # The first entrant has time to finish anything that it can do in linear time.
 _HEAD_START_PER_LITERAL = 35

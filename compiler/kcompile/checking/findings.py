@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kcompile.budget import Budget
-from kcompile.checking.linear import Arithmetic, with_inequalities
+from kcompile.checking.linear_rules import Arithmetic, with_inequalities
 from kcompile.checking.questions import Questions
-from kcompile.cnf.conditions import SPREAD_WHEN_CHECKING
 from kcompile.cnf.encode import Encoding, encode
-from kcompile.cnf.flatten import to_clauses
+from kcompile.cnf.gate_encodings import SPREAD_WHEN_CHECKING
+from kcompile.cnf.plain_clauses import to_clauses
+from kcompile.support.budget import Budget
 from kcompile_runtime.errors import LimitError
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program, Rule

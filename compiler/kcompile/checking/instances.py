@@ -7,10 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
-from kcompile.backends.builder import bits
-from kcompile.budget import Budget
-from kcompile.frontend.ground import Grounder
-from kcompile.frontend.ground_formulas import (
+from kcompile.grounding.ground_formulas import (
     Carry,
     Formula,
     Iff,
@@ -20,8 +17,11 @@ from kcompile.frontend.ground_formulas import (
     Terms,
     Within,
 )
-from kcompile.frontend.ground_sums import mask_of
-from kcompile.memory import room_to_build
+from kcompile.grounding.ground_sums import mask_of
+from kcompile.grounding.grounder import Grounder
+from kcompile.support.bit_masks import bits
+from kcompile.support.budget import Budget
+from kcompile.support.memory import room_to_build
 from kcompile_runtime.errors import InputError, UnsupportedError, did_you_mean, listing
 from kcompile_runtime.ir.conditions import with_known_conditions
 from kcompile_runtime.ir.program import Program

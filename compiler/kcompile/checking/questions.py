@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from kcompile.budget import Budget
-from kcompile.checking.linear import Arithmetic
+from kcompile.checking.linear_rules import Arithmetic
+from kcompile.support.budget import Budget
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.symbols import Ints
 from kcompile_runtime.solvers.sat import RuleSolver, Undecided, holding, truths_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 
-from kcompile.budget import Budget
+from kcompile.support.budget import Budget
 from kcompile_runtime.errors import LimitError, UnsatisfiableError, listing
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.program import Program, Rule

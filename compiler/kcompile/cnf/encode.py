@@ -10,12 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kcompile.budget import Budget
-from kcompile.cnf.model import Clause, Cnf, Constraint, Linear, Literal, Path
+from kcompile.cnf.constraints import Clause, Cnf, Constraint, Linear, Path
 from kcompile.cnf.pairs import Pairs, Quantity
 from kcompile.cnf.tabulate import Disjunction, Tables, plain_clauses, tabulated_clauses
-from kcompile.frontend.ground import Grounder
-from kcompile.frontend.ground_formulas import (
+from kcompile.grounding.ground_formulas import (
     Carry,
     Formula,
     Formulas,
@@ -27,7 +25,10 @@ from kcompile.frontend.ground_formulas import (
     Terms,
     Within,
 )
-from kcompile.memory import room_to_build
+from kcompile.grounding.grounder import Grounder
+from kcompile.support.bit_masks import Literal
+from kcompile.support.budget import Budget
+from kcompile.support.memory import room_to_build
 from kcompile_runtime.ir.clauses import STRUCTURAL
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Ints

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from kcompile.cnf.tabulate import Disjunction
-from kcompile.frontend.ground_formulas import Carry, Formulas, Iff, Junction, Node, Terms, Within
-from kcompile.frontend.ground_sums import mask_table, quotient
+from kcompile.grounding.ground_formulas import Carry, Formulas, Iff, Junction, Node, Terms, Within
+from kcompile.grounding.ground_sums import mask_table, quotient
 
 Quantity = int | Carry
 Carriers = Mapping[Quantity, tuple[int, tuple[int, ...]]]

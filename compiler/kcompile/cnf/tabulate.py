@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
 
-from kcompile.cnf.model import Literal
-from kcompile.frontend.ground_formulas import Within
-from kcompile.frontend.ground_sums import mask_of
+from kcompile.grounding.ground_formulas import Within
+from kcompile.grounding.ground_sums import mask_of
+from kcompile.support.bit_masks import Literal
 
 Disjunction = tuple[Literal, ...]
 Tables = Sequence[tuple[int, tuple[int, ...]]]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from unicodedata import east_asian_width
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from kcompile.drawing.boxes import Box, Names, Outline, Style
-from kcompile.drawing.layout import Point, lay_out
+from kcompile.drawing.outline import Box, Names, Outline, Style
+from kcompile.drawing.placement import Point, lay_out
 from kcompile.summary import summarize, summary_lines
 from kcompile_runtime.errors import printable
 from kcompile_runtime.ir.compiled import Compiled

@@ -8,10 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kcompile.backends import builder, elimination, layout, step, sums
-from kcompile.backends.builder import CircuitBuilder, bits
-from kcompile.backends.elimination import eliminate
-from kcompile.budget import Budget
+from kcompile.backends.elimination import eliminate as elimination
+from kcompile.backends.elimination import states as layout
+from kcompile.backends.elimination import transitions as step
+from kcompile.backends.elimination.eliminate import eliminate
+from kcompile.backends.prepare import sum_bounds as sums
+from kcompile.circuits import builder
+from kcompile.circuits.builder import CircuitBuilder
+from kcompile.support.bit_masks import bits
+from kcompile.support.budget import Budget
 from kcompile_runtime.errors import UnsatisfiableError
 from tests.compiler.backends import truth
 from tests.compiler.backends.test_portfolio import circuit_of

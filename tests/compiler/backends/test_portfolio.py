@@ -9,12 +9,13 @@ import networkx as nx
 import pytest
 from hypothesis import given, settings
 
-from kcompile.backends import portfolio, sdd, shapes
+from kcompile.backends import portfolio, shapes
 from kcompile.backends.portfolio import compile_cnf
-from kcompile.budget import Budget
-from kcompile.cnf.model import Clause, Cnf, Path
-from kcompile.frontend.program import parse_program
+from kcompile.backends.sdd import compile_sdd as sdd
+from kcompile.cnf.constraints import Clause, Cnf, Path
 from kcompile.pipeline import compile_program
+from kcompile.semantics.read_program import parse_program
+from kcompile.support.budget import Budget
 from kcompile_runtime.errors import InputError, LimitError, UnsatisfiableError
 from kcompile_runtime.ir.verify import verify_circuit
 from tests.compiler.backends import truth
@@ -114,7 +115,7 @@ def test_the_circuit_does_not_depend_on_the_hash_seed():
     script = """
 import random
 from kcompile.backends.portfolio import compile_cnf
-from kcompile.budget import Budget
+from kcompile.support.budget import Budget
 from kcompile_runtime.errors import UnsatisfiableError
 from tests.compiler.backends.truth import random_cnf
 for seed in range(40):

@@ -6,10 +6,10 @@ import numpy as np
 import psutil
 import pytest
 
-from kcompile.backends.sdd import compile_sdd
-from kcompile.backends.sdd_process import run_worker
-from kcompile.budget import Budget
-from kcompile.cnf.model import Clause, Cnf
+from kcompile.backends.sdd.compile_sdd import compile_sdd
+from kcompile.backends.sdd.sdd_process import run_worker
+from kcompile.cnf.constraints import Clause, Cnf
+from kcompile.support.budget import Budget
 from kcompile_runtime.errors import LimitError
 from tests.compiler.cnf.helpers import encoded
 

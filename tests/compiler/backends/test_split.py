@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 
-from kcompile.backends import portfolio, split
+from kcompile.backends import portfolio
+from kcompile.backends import splitter as split
 from kcompile.backends.portfolio import compile_cnf
-from kcompile.budget import Budget
-from kcompile.cnf.model import Clause, Cnf
-from kcompile.frontend.program import parse_program
+from kcompile.cnf.constraints import Clause, Cnf
 from kcompile.pipeline import compile_program
+from kcompile.semantics.read_program import parse_program
+from kcompile.support.budget import Budget
 from tests.compiler.backends import truth
 
 

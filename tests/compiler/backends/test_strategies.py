@@ -6,19 +6,19 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from kcompile.backends.builder import bits, blocks
-from kcompile.backends.component import Component
-from kcompile.backends.counting import count
-from kcompile.backends.elimination import eliminate
-from kcompile.backends.hidden import classify
-from kcompile.backends.one_hot import merge_one_hot
-from kcompile.backends.preprocess import as_component, preprocess
-from kcompile.backends.resolution import resolve
-from kcompile.backends.search import Index, search
+from kcompile.backends.elimination.eliminate import eliminate
+from kcompile.backends.prepare.component import Component
+from kcompile.backends.prepare.one_hot import merge_one_hot
+from kcompile.backends.prepare.preprocess import as_component, preprocess
+from kcompile.backends.prepare.resolution import resolve
+from kcompile.backends.race import run_alone
+from kcompile.backends.search.determined import classify
+from kcompile.backends.search.top_down import Index, search
 from kcompile.backends.strategies import Strategies
-from kcompile.backends.work import run_alone
-from kcompile.budget import Budget
-from kcompile.cnf.model import Clause, Cnf, Linear, Path
+from kcompile.backends.sum_tree import count
+from kcompile.cnf.constraints import Clause, Cnf, Linear, Path
+from kcompile.support.bit_masks import bits, blocks
+from kcompile.support.budget import Budget
 from kcompile_runtime.errors import UnsatisfiableError
 from tests.compiler.backends import truth
 

@@ -6,8 +6,8 @@ import networkx as nx
 import numpy as np
 from hypothesis import strategies as st
 
-from kcompile.backends.builder import bits
-from kcompile.cnf.model import Clause, Cnf, Linear, Path
+from kcompile.cnf.constraints import Clause, Cnf, Linear, Path
+from kcompile.support.bit_masks import bits
 
 
 def is_path(edges, used, marked):

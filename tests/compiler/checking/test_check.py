@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from kcompile.budget import Budget
 from kcompile.checking.findings import examine
 from kcompile.checking.instances import ground_instances
 from kcompile.cli import main
-from kcompile.frontend.program import parse_program
 from kcompile.pipeline import compile_program
+from kcompile.semantics.read_program import parse_program
+from kcompile.support.budget import Budget
 from kcompile_runtime.errors import LimitError
 from tests.oracle import rule_files
 

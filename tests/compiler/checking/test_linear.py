@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kcompile.budget import Budget
 from kcompile.checking.findings import examine
-from kcompile.checking.telling import report_lines
-from kcompile.frontend.program import parse_program
+from kcompile.checking.findings_text import report_lines
+from kcompile.semantics.read_program import parse_program
+from kcompile.support.budget import Budget
 
 HEADER = "output x, y, z, v[3]: real\noutput on: bool\noutput n: 1..3\ngiven u: real\n"
 # Each way in which a comparison can hold, as the sign of its sum and whether that is strict.

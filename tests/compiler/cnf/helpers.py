@@ -1,9 +1,9 @@
 from pysat.solvers import Solver
 
-from kcompile.budget import Budget
 from kcompile.cnf.encode import encode
-from kcompile.cnf.flatten import to_clauses
-from kcompile.frontend.program import parse_program
+from kcompile.cnf.plain_clauses import to_clauses
+from kcompile.semantics.read_program import parse_program
+from kcompile.support.budget import Budget
 from kcompile_runtime.ir.compiled import Compiled
 
 

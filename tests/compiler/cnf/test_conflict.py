@@ -1,7 +1,7 @@
 import pytest
 
-from kcompile.budget import Budget
 from kcompile.cnf.conflict import unsatisfiable_error
+from kcompile.support.budget import Budget
 from tests.compiler.cnf.helpers import with_clauses
 
 SEATS = """\

@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from kcompile.budget import Budget
-from kcompile.cnf.flatten import to_clauses
-from kcompile.cnf.model import Clause, Linear, Path
-from kcompile.frontend.program import parse_program
+from kcompile.cnf.constraints import Clause, Linear, Path
+from kcompile.cnf.plain_clauses import to_clauses
 from kcompile.pipeline import compile_program
+from kcompile.semantics.read_program import parse_program
+from kcompile.support.budget import Budget
 from kcompile_runtime.errors import LimitError, SourceError
 from kcompile_runtime.ir.clauses import STRUCTURAL
 from tests.compiler.cnf.helpers import encoded, sat_models, with_clauses
-from tests.compiler.frontend.test_language import BOOL, assert_means
+from tests.compiler.semantics.test_language import BOOL, assert_means
 from tests.oracle import rule_files
 
 TRIANGLE = """

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kcompile
-from kcompile.budget import Budget
 from kcompile.cnf.encode import encode
-from kcompile.frontend.program import parse_program
-from tests.compiler.frontend.test_language import BOOL, assert_means
+from kcompile.semantics.read_program import parse_program
+from kcompile.support.budget import Budget
+from tests.compiler.semantics.test_language import BOOL, assert_means
 
 TESTS = ["(a < b)", "(a + b == 3)", "(a != b)", "(a > 0 and b < 2)", "(a == 1 or b == 3)"]
 TESTS += ["((a < 2) == (b > 1))", "(a >= b)", "(a < b and c)", "(c and b > 0)", "(c or b == 2)"]

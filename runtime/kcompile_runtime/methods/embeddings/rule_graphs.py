@@ -37,7 +37,7 @@ def graph_of(compiled: Compiled, form: str) -> Data:
     if form not in BUILDERS:
         raise UnsupportedError(
             f"graphs of the form {form!r} need the compiler",
-            hint="import kcompile.embeddings first",
+            hint="import kcompile.logic_embeddings first",
         )
     return BUILDERS[form](compiled)
 

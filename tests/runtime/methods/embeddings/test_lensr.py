@@ -9,7 +9,7 @@ from pysat.solvers import Solver
 from torch.testing import assert_close
 
 import kcompile
-import kcompile.embeddings
+import kcompile.logic_embeddings
 from kcompile_runtime.methods.embeddings.atoms import atoms_of
 from kcompile_runtime.methods.embeddings.gcn import GraphBatch, and_penalty, or_penalty
 from kcompile_runtime.methods.embeddings.lensr import FORMS

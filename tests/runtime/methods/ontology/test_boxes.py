@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import kcompile
 from kcompile_runtime.methods.ontology.forms import FORMS, NormalForms
-from tests.compiler.frontend.ontology.generated import HEADER
+from tests.compiler.axioms.generated import HEADER
 
 EVERY_FORM = """
 :r a owl:ObjectProperty ; rdfs:subPropertyOf :s ; rdfs:range :B .

@@ -1,0 +1,1 @@
+"""OBO and OWL files as axioms, and those as programs."""

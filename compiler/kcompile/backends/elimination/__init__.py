@@ -1,0 +1,1 @@
+"""Compiling bottom-up, by dynamic programming along an elimination tree."""

@@ -1,0 +1,158 @@
+"""What the variables above a tree node still ask of those below, as the bits of one integer.
+
+Each variable owns a run of bits, and the runs follow the tree's preorder. A run holds:
+- a bit for each value, set if the value is ruled out, and then a spare bit, unless the values
+  are many and no clause reads them;
+- a bit for each tail of a clause that starts at the variable, set if the tail must hold;
+- a field for each sum or path that reads the variable, holding its automaton's state.
+A node's state starts at its own run, so states stay short however large the tree is.
+"""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from typing import Any
+
+from kcompile.backends.elimination.automata import Reader, reader_of
+from kcompile.backends.elimination.elimination_tree import JUNCTION, Tree
+from kcompile.backends.prepare.component import Component, scope
+from kcompile.backends.prepare.sum_bounds import IS_EITHER, IS_FALSE, IS_TRUE
+from kcompile.circuits.builder import MANY_VALUES
+from kcompile.cnf.constraints import Clause
+from kcompile.support.budget import Budget, checked
+
+Target = tuple[int, int, int]
+"""(variable, shift, pattern): bits to set in a variable's run."""
+
+_LOOKAHEAD_NODES = 64
+_LOOKAHEAD_BITS = 8192
+
+
+class Machine:
+    """A reader joined with its constraint's result. Each step numbers its states from 1."""
+
+    def __init__(self, reader: Reader, result: int | None, layout: Layout) -> None:
+        wanted = True if result is None else None
+        if result is not None and layout.component.domains[result] != IS_EITHER:
+            wanted, result = layout.component.domains[result] == IS_TRUE, None
+        self.reader = reader
+        self._check = layout.budget.check
+        self.result = result
+        self.variables = reader.variables
+        self.result_step = -1
+        if result is not None:
+            self.variables = sorted([*reader.variables, result], key=layout.position.__getitem__)
+            self.result_step = self.variables.index(result)
+        self.width = min(32, reader.most_states.bit_length() + (result is not None))
+        self.shifts: list[int] = []
+        self._numbers: dict[int, dict[tuple[bool | None, Any], int]] = {}
+        self._states: dict[int, list[tuple[bool | None, Any]]] = {}
+        self._target(0, wanted, reader.start)
+
+    def moves(self, step: int, number: int, domain: int) -> tuple[int, list[tuple[int, Target]]]:
+        """The values that remain possible, and what some of them ask of later variables."""
+        wanted, state = self._states[step][number - 1]
+        if step == self.result_step:
+            return IS_EITHER, [
+                (IS_FALSE, self._target(step + 1, False, state)),
+                (IS_TRUE, self._target(step + 1, True, state)),
+            ]
+        holding, onward = self.reader.read(step - (0 <= self.result_step < step), state)
+        undecided = 0
+        moves = []
+        for mask, following in onward:
+            self._check()
+            undecided |= mask
+            if mask & domain:
+                moves.append((mask, self._target(step + 1, wanted, following)))
+        if wanted:
+            return holding | undecided, moves
+        if wanted is None and self.result is not None:
+            moves.append((holding, (self.result, 0, IS_FALSE)))
+            moves.append((domain & ~holding & ~undecided, (self.result, 0, IS_TRUE)))
+            return domain, moves
+        return domain & ~holding, moves
+
+    def forget(self, step: int) -> None:
+        self._numbers.pop(step, None)
+        self._states.pop(step, None)
+
+    def _target(self, step: int, wanted: bool | None, state: Any) -> Target:
+        numbers = self._numbers.setdefault(step, {})
+        number = numbers.get((wanted, state))
+        if number is None:
+            number = numbers[wanted, state] = len(numbers) + 1
+            self._states.setdefault(step, []).append((wanted, state))
+        return self.variables[step], self.shifts[step] if step else 0, number
+
+
+class Layout:
+    """Where each constraint's bits lie."""
+
+    def __init__(self, component: Component, tree: Tree, budget: Budget) -> None:
+        self.component = component
+        self.tree = tree
+        self.budget = budget
+        self.position = [0] * len(component.sizes)
+        for node, variable in enumerate(tree.variables):
+            if variable != JUNCTION:
+                self.position[variable] = node
+        clauses = [each for each in component.constraints if isinstance(each, Clause)]
+        self.value_widths = [size + 1 if size <= MANY_VALUES else 0 for size in component.sizes]
+        if not all(self.value_widths):
+            for clause in checked(clauses, budget):
+                for variable in scope(clause):
+                    self.value_widths[variable] = component.sizes[variable] + 1
+        self.widths = self.value_widths.copy()
+        self.openings: dict[int, list[tuple[int, Target]]] = {}
+        """By first variable, each clause's mask and what it asks if that literal is false."""
+        self.tails: dict[int, dict[tuple[int, Target], int]] = {}
+        """The same for the later parts of clauses, each with its bit."""
+        self.fields: dict[int, list[tuple[Machine, int]]] = {}
+        for clause in checked(clauses, budget):
+            self._add_clause(clause)
+        for constraint in checked(component.constraints, budget):
+            if not isinstance(constraint, Clause):
+                reader = reader_of(constraint, component.domains, self.position)
+                self._add_machine(Machine(reader, constraint.result, self))
+        widths = [0 if each == JUNCTION else self.widths[each] for each in tree.variables]
+        self.offsets = [0, *accumulate(widths)]
+
+    def lookahead(self, first_node: int) -> tuple[int, int, int]:
+        """Masks over the next few runs: their domains, all their values, and their spare bits.
+
+        Adding the second to the values still possible carries into each spare bit, unless that
+        variable has no value left.
+        """
+        domains = values = spares = 0
+        last_node = min(first_node + _LOOKAHEAD_NODES, len(self.tree.variables))
+        for node in range(first_node, last_node):
+            variable = self.tree.variables[node]
+            shift = self.offsets[node] - self.offsets[first_node]
+            if shift > _LOOKAHEAD_BITS:
+                break
+            if variable != JUNCTION and self.value_widths[variable]:
+                size = self.component.sizes[variable]
+                domains |= self.component.domains[variable] << shift
+                values |= (1 << size) - 1 << shift
+                spares |= 1 << size << shift
+        return domains, values, spares
+
+    def _add_clause(self, clause: Clause) -> None:
+        position = self.position
+        first, *middle, last = sorted(clause.literals, key=lambda literal: position[literal[0]])
+        target = (last[0], 0, self.component.domains[last[0]] & ~last[1])
+        for variable, mask in reversed(middle):
+            tails = self.tails.setdefault(variable, {})
+            shift = tails.setdefault((mask, target), self.widths[variable])
+            if shift == self.widths[variable]:
+                self.widths[variable] += 1
+            target = (variable, shift, 1)
+        self.openings.setdefault(first[0], []).append((first[1], target))
+
+    def _add_machine(self, machine: Machine) -> None:
+        for step, variable in enumerate(machine.variables):
+            machine.shifts.append(self.widths[variable])
+            self.fields.setdefault(variable, []).append((machine, step))
+            if step:
+                self.widths[variable] += machine.width

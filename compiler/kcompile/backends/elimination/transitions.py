@@ -1,0 +1,133 @@
+"""Where each of a variable's values leads, from each state of the elimination."""
+
+from __future__ import annotations
+
+from kcompile.backends.elimination.states import Layout, Target
+from kcompile.circuits.builder import MANY_VALUES
+from kcompile.support.bit_masks import bits, blocks
+from kcompile.support.budget import checked
+
+Moves = list[tuple[int, int]]
+"""Masks of values, each with the bits that it sets in the next state."""
+
+Asks = list[tuple[int, Target]]
+
+_FEW_ASKS = 8
+
+
+class Step(dict[int, Moves]):
+    """One variable's moves for each content of its run, worked out when first asked for."""
+
+    def __init__(self, layout: Layout, variable: int) -> None:
+        self.work = 0
+        self._layout = layout
+        self._check = layout.budget.check
+        self._base = layout.offsets[layout.position[variable] + 1]
+        self.size = layout.component.sizes[variable]
+        self._is_large = self.size > MANY_VALUES
+        self._value_width = layout.value_widths[variable]
+        self._domain = self._possible = layout.component.domains[variable]
+        self._tails = list(layout.tails.get(variable, ()))
+        self._fields = layout.fields.get(variable, [])
+        self._read: dict[tuple[int, int], tuple[int, Asks]] = {}
+        domain = self._domain
+        openings = checked(layout.openings.get(variable, ()), layout.budget)
+        asks = [(domain & ~mask, target) for mask, target in openings]
+        for machine, step in self._fields:
+            if not step:
+                possible, more = machine.moves(0, 1, domain)
+                self._possible &= possible
+                asks += more
+                self.work += 6
+        self.opened: dict[int, int] = {}
+        """The bits that values set whatever the state, for the constraints that start here."""
+        self._opening_values = self._spread(asks, self._possible, self.opened)
+        self._classes: Moves = []
+
+    def detach_openings(self) -> None:
+        """Leave `opened` out of the moves."""
+        self.opened, self._opening_values = {}, 0
+
+    def __missing__(self, run: int) -> Moves:
+        possible = self._possible & ~run if self._value_width else self._possible
+        asks = []
+        if self._tails:
+            for index in bits(run >> self._value_width & (1 << len(self._tails)) - 1):
+                mask, target = self._tails[index]
+                asks.append((~mask, target))
+        for index, (machine, step) in enumerate(self._fields):
+            if step and (number := run >> machine.shifts[step] & (1 << machine.width) - 1):
+                read = self._read.get((index, number))
+                if read is None:
+                    self._check()
+                    read = self._read[index, number] = machine.moves(step, number, self._domain)
+                    self.work += 6
+                possible &= read[0]
+                asks += read[1]
+        self.work += 3 + len(self._fields) // 2
+        by_masks = self._is_large and len(asks) <= _FEW_ASKS
+        moves = self[run] = (self._by_masks if by_masks else self._by_values)(possible, asks)
+        return moves
+
+    def finish(self) -> None:
+        for machine, step in self._fields:
+            machine.forget(step)
+
+    def _by_values(self, possible: int, asks: Asks) -> Moves:
+        opening = possible & self._opening_values
+        added = {value: self.opened[value] for value in bits(opening)} if opening else {}
+        asking = self._spread(asks, possible, added) | self._opening_values
+        masks = {0: possible & ~asking} if possible & ~asking else {}
+        for value, pattern in added.items():
+            masks[pattern] = masks.get(pattern, 0) | 1 << value
+            if self._is_large:
+                self._check()
+        self.work += len(added)
+        return [(mask, pattern) for pattern, mask in masks.items()]
+
+    def _by_masks(self, possible: int, asks: Asks) -> Moves:
+        """Each ask cuts the classes of alike values in two, however many values they have."""
+        self._classes = self._classes or self._by_values(self._possible, [])
+        if possible.bit_count() < len(self._classes):
+            return self._by_values(possible, asks)
+        patterns = [(mask, self._pattern(target)) for mask, target in asks]
+        moves = []
+        for values, opened in self._classes:
+            self._check()
+            parts = [(values & possible, opened)]
+            for mask, pattern in patterns:
+                inside = [(part & mask, added | pattern) for part, added in parts]
+                outside = [(part & ~mask, added) for part, added in parts]
+                parts = [part for part in inside + outside if part[0]]
+            moves += [part for part in parts if part[0]]
+        self.work += len(self._classes) * (1 + len(asks))
+        return moves
+
+    def _pattern(self, target: Target) -> int:
+        variable, shift, pattern = target
+        layout = self._layout
+        return pattern << layout.offsets[layout.position[variable]] + shift - self._base
+
+    def _spread(self, asks: Asks, among: int, added: dict[int, int]) -> int:
+        """Add each target's bits to the values in its mask, and give all those values."""
+        asking = 0
+        by_block: dict[range, int] = {}
+        for mask, target in asks if len(asks) <= _FEW_ASKS else checked(asks, self._layout.budget):
+            mask &= among
+            if mask:
+                asking |= mask
+                pattern = self._pattern(target)
+                count = mask.bit_count()
+                if count > MANY_VALUES:
+                    for block in checked(blocks(mask), self._layout.budget):
+                        by_block[block] = by_block.get(block, 0) | pattern
+                        self.work += 1
+                else:
+                    for value in bits(mask) if count > 1 else (mask.bit_length() - 1,):
+                        added[value] = added.get(value, 0) | pattern
+                self.work += 1
+        for block, pattern in by_block.items():
+            for value in checked(block, self._layout.budget):
+                added[value] = added.get(value, 0) | pattern
+            self.work += len(block) // 4
+        return asking

@@ -1,0 +1,157 @@
+"""Variable orders, from the root of an elimination tree down."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from heapq import heapify, heappop, heappush
+from itertools import chain
+
+from kcompile.backends.elimination.automata import links_of
+from kcompile.backends.elimination.elimination_tree import JUNCTION, elimination_tree
+from kcompile.backends.prepare.component import Component, occurrences, scope
+from kcompile.cnf.constraints import Linear, Path
+from kcompile.support.budget import Budget, batch_checked
+
+Scopes = Sequence[Sequence[int]]
+
+_WIDEST_CLIQUE = 12
+_HOPELESS_DEGREE = 48
+
+
+def local_scopes(component: Component, budget: Budget) -> list[list[int]]:
+    """The sets of variables that should lie close together. A path has one for each node."""
+    scopes: list[list[int]] = []
+    # Paths lead, since they are the most sensitive to the order.
+    constraints = sorted(component.constraints, key=lambda each: not isinstance(each, Path))
+    for constraint in batch_checked(constraints, budget):
+        if isinstance(constraint, Path):
+            stars: list[list[int]] = [[] for _ in constraint.marked]
+            for variable, ends in links_of(constraint, component.domains):
+                for node in set(ends):
+                    stars[node].append(variable)
+            scopes += filter(None, stars)
+        else:
+            scopes.append(scope(constraint))
+    return list({frozenset(members): members for members in batch_checked(scopes, budget)}.values())
+
+
+def places(order: Sequence[int]) -> list[int]:
+    """Each variable's place in the order."""
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def heaviest_first(linear: Linear, component: Component) -> list[int]:
+    """Large weights settle a sum soonest. A projected variable last lets more states merge.
+
+    Of two kept variables, though, the second is just a set of values if nothing follows it.
+    """
+    spread = {variable: max(table) - min(table) for variable, table in linear.terms}
+    variables = range(len(component.sizes))
+    late = range(component.kept) if component.kept <= 2 else variables[component.kept :]
+    return sorted(variables, key=lambda each: (each in late, -spread.get(each, 0)))
+
+
+def neighbours_of(count: int, scopes: Scopes, budget: Budget) -> list[set[int]]:
+    """Who shares a scope with whom. Wide scopes are left out: their states are few, not 2^n."""
+    neighbours: list[set[int]] = [set() for _ in range(count)]
+    for members in batch_checked(scopes, budget):
+        if len(members) <= _WIDEST_CLIQUE:
+            for variable in members:
+                neighbours[variable].update(members)
+    for variable, others in enumerate(neighbours):
+        others.discard(variable)
+    return neighbours
+
+
+def min_fill(
+    scopes: Scopes, ties: Sequence[float], budget: Budget, shallow: bool = False
+) -> list[int]:
+    """Eliminate the variable whose neighbours lack the fewest links; of equals, the least tie.
+
+    A `shallow` order takes every other variable of a chain first, which costs edges.
+    """
+    count = len(ties)
+    neighbours = neighbours_of(count, scopes, budget)
+    heights = [0] * count
+
+    def score(variable: int) -> tuple[int, int, float, int]:
+        around = neighbours[variable]
+        degree = len(around)
+        fill = degree * (degree - 1)
+        if 1 < degree <= _HOPELESS_DEGREE:
+            fill -= sum([len(around & neighbours[other]) for other in around])
+        if shallow:
+            return max(fill, 2), heights[variable], ties[variable], variable
+        return fill, degree, ties[variable], variable
+
+    scores = {}
+    for variable in range(count):
+        budget.check()
+        scores[variable] = score(variable)
+    heap = list(scores.values())
+    heapify(heap)
+    order = []
+    while heap:
+        entry = heappop(heap)
+        variable = entry[-1]
+        if scores.get(variable) != entry:
+            continue
+        budget.check()
+        around = neighbours[variable]
+        if len(around) > _HOPELESS_DEGREE:
+            break
+        order.append(variable)
+        del scores[variable]
+        for other in around:
+            neighbours[other] |= around
+            neighbours[other] -= {other, variable}
+            heights[other] = max(heights[other], heights[variable] + 1)
+        for other in around:
+            scores[other] = score(other)
+            heappush(heap, scores[other])
+    order += sorted(scores, key=scores.__getitem__)
+    # Depth first, so that the order stays good when a wide constraint makes the tree a chain.
+    narrow = [members for members in scopes if len(members) <= _WIDEST_CLIQUE]
+    tree = elimination_tree(order[::-1], narrow, budget)
+    return [each for each in tree.variables if each != JUNCTION]
+
+
+def frontier(count: int, scopes: Scopes, budget: Budget, *, greedy: bool) -> list[int]:
+    """Spread out from the first scope, finishing the scopes in the order in which they were begun.
+
+    A `greedy` order first takes any variable that leaves fewer scopes unfinished.
+    """
+    scopes = [each for each in scopes if 1 < len(each) <= max(_WIDEST_CLIQUE, count // 2)]
+    scopes_of = occurrences(batch_checked(scopes, budget), count)
+    unread = [len(members) for members in scopes]
+    growth = [len(each) for each in scopes_of]
+    reached: dict[int, int] = {}
+    order: dict[int, None] = {}
+    for seed in (*chain(*scopes[:1]), *range(count)):
+        heap = [(0, 0, 0, seed)]
+        while heap:
+            variable = heappop(heap)[-1]
+            if variable in order:
+                continue
+            budget.check()
+            order[variable] = None
+            for index in sorted(scopes_of[variable], key=unread.__getitem__):
+                unread[index] -= 1
+                change = (unread[index] == len(scopes[index]) - 1) + (unread[index] == 1)
+                if change:
+                    age = len(reached)
+                    for other in scopes[index]:
+                        if other not in order:
+                            growth[other] -= change
+                            since = reached.setdefault(other, age)
+                            heappush(heap, (growth[other] * greedy, since, growth[other], other))
+    return list(order)
+
+
+def with_pendants_last(order: Sequence[int], component: Component, budget: Budget) -> list[int]:
+    """Move each variable with a single neighbour below it, where it widens no table."""
+    count = len(component.sizes)
+    scopes = [scope(constraint) for constraint in batch_checked(component.constraints, budget)]
+    neighbours = neighbours_of(count, scopes, budget)
+    in_wide = {variable for each in scopes if len(each) > 2 for variable in each}
+    return sorted(order, key=lambda each: len(neighbours[each]) == 1 and each not in in_wide)

@@ -1,0 +1,1 @@
+"""Independent components, simplified before any method compiles them."""

@@ -1,0 +1,129 @@
+"""Work is counted, never timed, so that the same rules always give the same circuit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Generator, Iterable
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+from kcompile.circuits.builder import Built
+from kcompile.support.budget import Budget
+
+Attempt = Generator[tuple[int, float], None, Built | None]
+"""One way to compile a component. It yields the work done since it last yielded, in units of about
+a microsecond, and how far it is, from 0 to 1. It returns None if it has nothing to add."""
+
+WORK_PER_YIELD = 2_000
+_PROMISING = 0.7
+
+
+class Entrant(NamedTuple):
+    """An attempt that starts once its rivals have done `delay` work, and runs at `pace`.
+
+    At a pace of 0 it runs only on spare work, after another has finished. It is then
+    given up once it has done `patience` times the winner's work: a much longer run seldom ends in
+    a smaller circuit.
+    """
+
+    start: Callable[[], Attempt]
+    pace: float = 1.0
+    patience: float = 1.25
+    delay: int = 0
+
+
+class Finish(NamedTuple):
+    built: Built
+    work: int
+
+
+class Race:
+    """Runs attempts side by side, so that a hopeless one cannot hold up the others for long."""
+
+    def __init__(self, entrants: Iterable[Entrant], budget: Budget) -> None:
+        self.work = 0
+        self._entrants = dict(enumerate(entrants))
+        """Those that have not ended."""
+        self._budget = budget
+        self._running: dict[int, Attempt] = {}
+        self._setups: dict[int, int] = {}
+        self._spent = [0] * len(self._entrants)
+        self._done = [0.0] * len(self._entrants)
+
+    def first_finished(self, most_work: float, share: float = 0.0) -> Finish | None:
+        """None past `most_work` in all. The race stands for this `share` of the stage."""
+        budget, begun = self._budget, self._budget.fraction
+        queue = sorted((float(it.delay), at) for at, it in self._entrants.items() if it.pace)
+        while queue and self.work <= most_work:
+            _, place = heappop(queue)
+            entrant = self._entrants[place]
+            if built := self._advance(place):
+                return Finish(built, self._spent[place])
+            if place in self._entrants:
+                # One that has come far is likelier to finish soon.
+                pace = entrant.pace * (1 + 2 * self._done[place])
+                heappush(queue, (entrant.delay + self._spent[place] / pace, place))
+                budget.fraction = max(budget.fraction, begun + share * self._done[place])
+        return None
+
+    def others_finished(
+        self, spare_work: int, winners_work: int, quickest_first: bool = False
+    ) -> list[Built]:
+        """Give the rest a turn each while the spare work lasts.
+
+        Those that are on course to need much less work than the winner go first, and get a share
+        of its work even if none is spare: they may find a circuit several times smaller.
+        """
+        most_work = self.work + spare_work
+        finished = []
+        most_work_on_promise = max(most_work, self.work + winners_work // 2)
+        while self.work < most_work_on_promise:
+            # Work done counts in favour, or equals would take turns and none would finish.
+            promising = [
+                (projected - self._spent[place] / 2, place)
+                for place in self._entrants
+                if (projected := self._projected(place)) < _PROMISING * winners_work
+            ]
+            if not promising:
+                break
+            _, place = min(promising)
+            if built := self._advance(place):
+                finished.append(built)
+                winners_work = self._spent[place]
+        others = sorted(self._entrants.items(), key=lambda it: it[1].patience * quickest_first)
+        for place, entrant in others:
+            turn = entrant.patience * winners_work
+            if entrant.delay > spare_work:
+                continue
+            while place in self._entrants and self._spent[place] < turn and self.work < most_work:
+                if built := self._advance(place):
+                    finished.append(built)
+        return finished
+
+    def _projected(self, place: int) -> float:
+        """The work that an entrant is on course for. One that is only set up gets a chance."""
+        setup, done = self._setups.get(place, 0), self._done[place]
+        if done:
+            return setup + (self._spent[place] - setup) / done
+        return setup if setup and self._spent[place] == setup else math.inf
+
+    def _advance(self, place: int) -> Built | None:
+        self._budget.check()
+        if place not in self._running:
+            self._running[place] = self._entrants[place].start()
+        try:
+            work, self._done[place] = next(self._running[place])
+        except StopIteration as ended:
+            del self._entrants[place], self._running[place]
+            built: Built | None = ended.value
+            return built
+        self._setups.setdefault(place, 0 if self._done[place] else work)
+        self.work += work
+        self._spent[place] += work
+        return None
+
+
+def run_alone(attempt: Attempt, most_work: float, budget: Budget) -> Built | None:
+    """The attempt's result, unless it needs more work than this."""
+    finish = Race([Entrant(lambda: attempt)], budget).first_finished(most_work)
+    return finish.built if finish else None

@@ -1,0 +1,1 @@
+"""Compiling with PySDD, in a process of its own."""

@@ -1,0 +1,1 @@
+"""Compiling top-down, by search with a cache of components."""

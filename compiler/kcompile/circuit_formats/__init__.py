@@ -1,0 +1,1 @@
+"""The .nnf and .sdd formats, in which other tools store circuits."""

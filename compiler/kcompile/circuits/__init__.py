@@ -1,0 +1,1 @@
+"""Building circuits, and the passes that shrink them."""

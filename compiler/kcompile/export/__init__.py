@@ -1,0 +1,1 @@
+"""Writing rules and circuits for other tools."""

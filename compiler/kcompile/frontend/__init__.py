@@ -1,1 +1,0 @@
-"""From files to a checked `Program`, and from there to ground formulas."""

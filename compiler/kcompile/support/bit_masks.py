@@ -1,0 +1,54 @@
+"""Sets of a variable's values, as the bits of an integer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import chain
+
+Literal = tuple[int, int]
+"""(variable, mask): the variable's value is one whose bit is set. Of a bool, 0b10 is true."""
+
+Bounds = tuple[int, ...]
+"""The start and the stop of each run of set bits in a mask."""
+
+_MOST_BITS_ONE_BY_ONE = 64
+_MOST_BOUNDS = 6
+
+
+def bits(mask: int) -> list[int]:
+    """The positions of the set bits, lowest first."""
+    if mask.bit_count() > _MOST_BITS_ONE_BY_ONE:
+        return [at for at, digit in enumerate(f"{mask:b}"[::-1]) if digit == "1"]
+    found = []
+    while mask:
+        found.append(highest := mask.bit_length() - 1)
+        mask ^= 1 << highest
+    return found[::-1]
+
+
+def blocks(mask: int) -> list[range]:
+    """The set bits as a few runs, each aligned to its length, which is a power of two.
+
+    Masks of many values have most of their blocks in common, so work on a block can be shared.
+    """
+    found = []
+    bounds = bits(mask ^ mask << 1)
+    for start, stop in zip(bounds[::2], bounds[1::2], strict=True):
+        while start < stop:
+            length = min(1 << (stop - start).bit_length() - 1, start & -start or stop)
+            found.append(range(start, start + length))
+            start += length
+    return found
+
+
+def compact(mask: int) -> Bounds | int:
+    """The mask's bounds if they are few, which take far less memory in a large domain."""
+    changes = mask ^ mask << 1
+    return tuple(bits(changes)) if changes.bit_count() <= _MOST_BOUNDS else mask
+
+
+def members(values: Bounds | int) -> Iterable[int]:
+    """The values in what `compact` gives."""
+    if isinstance(values, int):
+        return bits(values)
+    return chain(*map(range, values[::2], values[1::2]))
