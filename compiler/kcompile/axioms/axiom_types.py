@@ -15,7 +15,7 @@ from kcompile_runtime.methods.ontology.forms import ANONYMOUS, BOTTOM, TOP
 MAX_DISJOINT = 1_000
 
 
-class Shape(StrEnum):
+class Constructor(StrEnum):
     """How a class expression is built. From SOME on, the value names it in the summary."""
 
     AND = "and"
@@ -28,7 +28,7 @@ class Shape(StrEnum):
 
 
 class Expression(NamedTuple):
-    shape: Shape
+    shape: Constructor
     args: tuple[str, ...] = ()
     role: str = ""
 
@@ -63,27 +63,27 @@ class Ontology:
         """The obsolete classes, each with its replacement if it has one."""
         self.left_out: Counter[str] = Counter()
 
-    def build(self, shape: Shape, args: Sequence[str] = (), role: str = "") -> str:
+    def build(self, shape: Constructor, args: Sequence[str] = (), role: str = "") -> str:
         self.check()
         key = ANONYMOUS + digest([shape, role, *args])
         self.expressions[key] = Expression(shape, tuple(args), role)
         return key
 
     def both(self, concepts: Iterable[str]) -> str:
-        return self._join(Shape.AND, concepts, TOP, BOTTOM)
+        return self._join(Constructor.AND, concepts, TOP, BOTTOM)
 
     def either(self, concepts: Iterable[str]) -> str:
-        return self._join(Shape.OR, concepts, BOTTOM, TOP)
+        return self._join(Constructor.OR, concepts, BOTTOM, TOP)
 
     def complement(self, concept: str) -> str:
         if concept in (TOP, BOTTOM):
             return TOP if concept == BOTTOM else BOTTOM
-        return self.build(Shape.NOT, [concept])
+        return self.build(Constructor.NOT, [concept])
 
     def some(self, role: str, filler: str) -> str:
-        return BOTTOM if filler == BOTTOM else self.build(Shape.SOME, [filler], role)
+        return BOTTOM if filler == BOTTOM else self.build(Constructor.SOME, [filler], role)
 
-    def parts(self, concept: str, shape: Shape) -> tuple[str, ...]:
+    def parts(self, concept: str, shape: Constructor) -> tuple[str, ...]:
         """The concept's arguments if it has this shape, and otherwise the concept alone."""
         expression = self.expressions.get(concept)
         return expression.args if expression and expression.shape is shape else (concept,)
@@ -125,7 +125,9 @@ class Ontology:
         self.left_out["property axiom"] += 1
         self.ranges.add((role, concept))
 
-    def _join(self, shape: Shape, concepts: Iterable[str], neutral: str, absorbing: str) -> str:
+    def _join(
+        self, shape: Constructor, concepts: Iterable[str], neutral: str, absorbing: str
+    ) -> str:
         args = {part for concept in concepts for part in self.parts(concept, shape)} - {neutral}
         if absorbing in args:
             return absorbing

@@ -10,7 +10,7 @@ from itertools import product
 
 import networkx as nx
 
-from kcompile.axioms.axiom_types import Axiom, Ontology, Shape
+from kcompile.axioms.axiom_types import Axiom, Constructor, Ontology
 from kcompile.axioms.forgetting import Clause, eliminate
 from kcompile_runtime.methods.ontology.forms import (
     ANONYMOUS,
@@ -38,16 +38,19 @@ class Theory:
     def add(self, left: str, right: str, line: int = 0) -> None:
         ontology = self.ontology
         ontology.check()
-        lowers, uppers = ontology.parts(left, Shape.OR), ontology.parts(right, Shape.AND)
+        lowers, uppers = (
+            ontology.parts(left, Constructor.OR),
+            ontology.parts(right, Constructor.AND),
+        )
         if len(lowers) > 1 and len(uppers) > 1:
             lowers, uppers = (left,), (right,)
         for lower, upper in product(lowers, uppers):
-            premises = ontology.parts(lower, Shape.AND)
+            premises = ontology.parts(lower, Constructor.AND)
             if lower == BOTTOM or upper == TOP or upper in premises:
                 continue
-            if lower in ontology.parts(upper, Shape.OR):
+            if lower in ontology.parts(upper, Constructor.OR):
                 continue
-            denied = ontology.parts(upper, Shape.NOT) if upper in ontology.expressions else ()
+            denied = ontology.parts(upper, Constructor.NOT) if upper in ontology.expressions else ()
             together = {*premises, *denied}
             if is_class(lower) and is_class(upper):
                 self.is_a.add((lower, upper))
@@ -61,9 +64,12 @@ class Theory:
     def drop_crossed_disjointness(self, plain: set[Pair]) -> int:
         """Drop each pair that has a common descendant only by the edges that are not `plain`."""
         graphs = nx.DiGraph(sorted(plain)), nx.DiGraph(sorted(self.is_a))
-        members = {it for pair in self.disjoint for it in pair}
+        members = {member for pair in self.disjoint for member in pair}
         before, after = (
-            {it: {it, *(nx.ancestors(graph, it) if it in graph else ())} for it in members}
+            {
+                member: {member, *(nx.ancestors(graph, member) if member in graph else ())}
+                for member in members
+            }
             for graph in graphs
         )
         crossed = {(a, b) for a, b in self.disjoint if after[a] & after[b] != before[a] & before[b]}
@@ -75,14 +81,16 @@ class Theory:
         numbers = {name: number for number, name in enumerate(kept, 1)}
         clauses = eliminate(self._clauses(numbers), len(kept), self.ontology.check)
         names, ontology, projected = ["", *numbers], self.ontology, Theory(self.ontology)
-        extra = sorted({abs(it) for clause in clauses for it in clause if abs(it) > len(kept)})
+        extra = sorted(
+            {abs(literal) for clause in clauses for literal in clause if abs(literal) > len(kept)}
+        )
         for number in extra:
             if names[number] in ontology.expressions:
                 names[number] = f"expression {number}"
         for clause in clauses:
             projected.add(
-                ontology.both(names[-it] for it in clause if it < 0),
-                ontology.either(names[it] for it in clause if it > 0),
+                ontology.both(names[-signed] for signed in clause if signed < 0),
+                ontology.either(names[signed] for signed in clause if signed > 0),
             )
         return projected, [names[number] for number in extra]
 
@@ -94,20 +102,20 @@ class Theory:
             if concept in numbers:
                 return numbers[concept]
             expression = self.ontology.expressions.get(concept)
-            if expression and expression.shape is Shape.NOT:
+            if expression and expression.shape is Constructor.NOT:
                 return -literal(expression.args[0])
             number = numbers[concept] = len(numbers) + 1
             if expression:
-                sign = 1 if expression.shape is Shape.AND else -1
-                args = [sign * literal(it) for it in expression.args]
-                clauses.extend(frozenset({-sign * number, it}) for it in args)
-                clauses.append(frozenset({sign * number, *(-it for it in args)}))
+                sign = 1 if expression.shape is Constructor.AND else -1
+                args = [sign * literal(operand) for operand in expression.args]
+                clauses.extend(frozenset({-sign * number, operand}) for operand in args)
+                clauses.append(frozenset({sign * number, *(-operand for operand in args)}))
             return number
 
         parts = self.ontology.parts
         for left, right in sorted({*self.is_a, *self.others}):
-            premises = [-literal(it) for it in parts(left, Shape.AND) if it != TOP]
-            options = [literal(it) for it in parts(right, Shape.OR) if it != BOTTOM]
+            premises = [-literal(part) for part in parts(left, Constructor.AND) if part != TOP]
+            options = [literal(part) for part in parts(right, Constructor.OR) if part != BOTTOM]
             clauses.append(frozenset(premises + options))
         clauses.extend(frozenset({-literal(a), -literal(b)}) for a, b in sorted(self.disjoint))
         return clauses
@@ -153,18 +161,23 @@ class Weakener:
     def _rewrite(self, concept: str, concluded: bool) -> tuple[str, frozenset[str]]:
         ontology = self.ontology
         shape, args, role = ontology.expressions[concept]
-        if shape is Shape.SOME and concluded and role in self.wholes:
+        if shape is Constructor.SOME and concluded and role in self.wholes:
             # Of a whole, only its classes pass to the part: what it is not says nothing.
-            parts = ontology.parts(args[0], Shape.AND)
-            classes = [it for it in parts if is_class(it)]
+            parts = ontology.parts(args[0], Constructor.AND)
+            classes = [part for part in parts if is_class(part)]
             return ontology.both(classes), frozenset([shape.value] * (len(classes) < len(parts)))
-        if shape not in (Shape.AND, Shape.OR, Shape.NOT):
+        if shape not in (Constructor.AND, Constructor.OR, Constructor.NOT):
             return TOP if concluded else BOTTOM, frozenset({shape.value})
-        weakened = [self._weaken(it, concluded != (shape is Shape.NOT)) for it in args]
-        concepts, lost = [it for it, _ in weakened], frozenset().union(*(it for _, it in weakened))
-        if shape is Shape.NOT:
+        weakened = [
+            self._weaken(operand, concluded != (shape is Constructor.NOT)) for operand in args
+        ]
+        concepts, lost = (
+            [weaker for weaker, _ in weakened],
+            frozenset().union(*(dropped for _, dropped in weakened)),
+        )
+        if shape is Constructor.NOT:
             return ontology.complement(concepts[0]), lost
-        return (ontology.both if shape is Shape.AND else ontology.either)(concepts), lost
+        return (ontology.both if shape is Constructor.AND else ontology.either)(concepts), lost
 
 
 def part_of_roles(ontology: Ontology, roles: Iterable[str]) -> set[str]:
@@ -176,4 +189,4 @@ def part_of_roles(ontology: Ontology, roles: Iterable[str]) -> set[str]:
         for role in graph
         if any(map(_PART_OF.fullmatch, [short_name(role), *ontology.role_aliases.get(role, ())]))
     ]
-    return {it for role in called for it in (role, *nx.ancestors(graph, role))}
+    return {included for role in called for included in (role, *nx.ancestors(graph, role))}

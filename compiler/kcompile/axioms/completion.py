@@ -44,7 +44,11 @@ class _Completion:
     def __init__(self, forms: NormalForms, check: Callable[[], None]) -> None:
         self.check = check
         rows = {form: table.tolist() for form, table in forms.rows.items()}
-        self.named = {_TOP, _BOTTOM, *(at for at, it in enumerate(forms.concepts) if is_class(it))}
+        self.named = {
+            _TOP,
+            _BOTTOM,
+            *(at for at, concept in enumerate(forms.concepts) if is_class(concept)),
+        }
         self.size = len(forms.concepts)
         self.parents: defaultdict[int, set[int]] = defaultdict(set)
         self.children: defaultdict[int, list[int]] = defaultdict(list)
@@ -190,7 +194,8 @@ class _Completion:
             for parent in sorted(parents - {child, _TOP}):
                 ends_of_edge = (equal[child], equal[parent])
                 if (child, parent) not in self.stated and not any(
-                    parent in self.known[it] and equal[it] not in ends_of_edge for it in parents
+                    parent in self.known[other] and equal[other] not in ends_of_edge
+                    for other in parents
                 ):
                     yield child, parent
 

@@ -35,11 +35,11 @@ def eliminate(clauses: Iterable[Clause], kept: int, check: Callable[[], None]) -
         new = [(a | b) - {variable, -variable} for a in positive for b in negative]
         for clause in old:
             store.remove(clause)
-        for clause in sorted(new, key=lambda it: (len(it), sorted(it))):
+        for clause in sorted(new, key=lambda literals: (len(literals), sorted(literals))):
             store.add(clause)
         for other in {abs(literal) for clause in old for literal in clause} & variables:
             heapq.heappush(queue, (store.growth(other), other))
-    left = sorted(store.clauses, key=lambda it: (len(it), sorted(it)))
+    left = sorted(store.clauses, key=lambda literals: (len(literals), sorted(literals)))
     store = _Store(check)
     for clause in left:
         store.add(clause)
@@ -59,11 +59,13 @@ class _Store:
     def add(self, clause: Clause) -> None:
         """Keep the clause, unless it always holds or a quick look finds one that implies it."""
         self.check()
-        if any(-it in clause or frozenset({it}) in self.clauses for it in clause):
+        if any(-literal in clause or frozenset({literal}) in self.clauses for literal in clause):
             return
         if len(clause) > 2:
             lists = (self.containing[literal] for literal in clause)
-            if any(it <= clause for few in lists if len(few) < _ANY_SUBSUMER for it in few):
+            if any(
+                subsumer <= clause for few in lists if len(few) < _ANY_SUBSUMER for subsumer in few
+            ):
                 return
         self.clauses.add(clause)
         for literal in clause:

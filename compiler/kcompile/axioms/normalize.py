@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import product
 
-from kcompile.axioms.axiom_types import Axiom, Ontology, Shape, digest
+from kcompile.axioms.axiom_types import Axiom, Constructor, Ontology, digest
 from kcompile_runtime.methods.ontology.forms import ANONYMOUS, BOTTOM, TOP, NormalForms, is_nominal
 
 
@@ -34,7 +34,10 @@ class _Normalizer:
 
     def include(self, left: str, right: str) -> None:
         ontology = self.ontology
-        lowers, uppers = ontology.parts(left, Shape.OR), ontology.parts(right, Shape.AND)
+        lowers, uppers = (
+            ontology.parts(left, Constructor.OR),
+            ontology.parts(right, Constructor.AND),
+        )
         if len(lowers) > 1 and len(uppers) > 1:
             # Naming one side keeps the forms linear in the axiom's size.
             lowers = (self.lower(left),)
@@ -42,7 +45,7 @@ class _Normalizer:
             if lower in (BOTTOM, upper) or upper == TOP:
                 continue
             above = ontology.expressions.get(upper)
-            if above and above.shape in (Shape.NOT, Shape.SOME):
+            if above and above.shape in (Constructor.NOT, Constructor.SOME):
                 self._bound_below(self.lower(lower), upper)
             else:
                 self._bound_above(lower, upper)
@@ -50,9 +53,9 @@ class _Normalizer:
     def _bound_below(self, name: str, right: str) -> None:
         """State that the concept of this name lies within `right`, taking `right` apart."""
         above = self.ontology.expressions.get(right)
-        if above and above.shape is Shape.NOT:
+        if above and above.shape is Constructor.NOT:
             self._meet([name, self.lower(above.args[0])], BOTTOM)
-        elif above and above.shape is Shape.SOME:
+        elif above and above.shape is Constructor.SOME:
             filler = above.args[0]
             form = "relation" if is_nominal(name) and is_nominal(filler) else "exists_right"
             self.forms[form].add((name, above.role, self.upper(filler)))
@@ -62,9 +65,9 @@ class _Normalizer:
     def _bound_above(self, left: str, name: str) -> None:
         """State that `left` lies within the concept of this name, taking `left` apart."""
         below = self.ontology.expressions.get(left)
-        if below and below.shape is Shape.AND:
-            self._meet([self.lower(it) for it in below.args], name)
-        elif below and below.shape is Shape.SOME:
+        if below and below.shape is Constructor.AND:
+            self._meet([self.lower(operand) for operand in below.args], name)
+        elif below and below.shape is Constructor.SOME:
             self.forms["exists_left"].add((below.role, self.lower(below.args[0]), self._real(name)))
         elif name == BOTTOM:
             self.forms["empty"].add((left,))
@@ -93,7 +96,7 @@ class _Normalizer:
         """The concept's name, for the left of an inclusion: the name includes the concept."""
         if concept in self.ontology.expressions and concept not in self._lowers:
             self._lowers.add(concept)
-            for part in self.ontology.parts(concept, Shape.OR):
+            for part in self.ontology.parts(concept, Constructor.OR):
                 self._bound_above(part, concept)
         return concept
 
@@ -101,6 +104,6 @@ class _Normalizer:
         """The concept's name, for the right of an inclusion: the concept includes the name."""
         if concept in self.ontology.expressions and concept not in self._uppers:
             self._uppers.add(concept)
-            for part in self.ontology.parts(concept, Shape.AND):
+            for part in self.ontology.parts(concept, Constructor.AND):
                 self._bound_below(concept, part)
         return self._real(concept)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kcompile.axioms.axiom_types import Ontology, Shape
+from kcompile.axioms.axiom_types import Constructor, Ontology
 from kcompile.readers.tables import read_text
 from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.methods.ontology.forms import BOTTOM, TOP, is_class, nominal
@@ -53,14 +53,14 @@ _CONTINUED = re.compile(r'(?:"(?:[^"\\]|\\.)*+"?|[^\\!]|\\.)*+\\')
 _ESCAPES = {"n": "\n", "t": "\t", "W": " "}
 
 
-class _Clause(NamedTuple):
+class _TagValue(NamedTuple):
     tag: str
     names: list[str]
     qualifiers: dict[str, str]
     line: int
 
 
-_Frames = dict[str, list[_Clause]]
+_Frames = dict[str, list[_TagValue]]
 
 
 def read_obo(ontology: Ontology) -> None:
@@ -80,7 +80,7 @@ def read_obo(ontology: Ontology) -> None:
             )
         # Stanzas with the same id describe one entity.
         frames[kind].setdefault(ids[0].names[0], []).extend(clauses)
-    reader = _Reader(ontology, frames["typedef"])
+    reader = _OboReader(ontology, frames["typedef"])
     reader.read_terms(frames["term"])
     for role, clauses in frames["typedef"].items():
         reader.read_role(role, clauses)
@@ -88,10 +88,10 @@ def read_obo(ontology: Ontology) -> None:
         reader.read_individual(nominal(individual), clauses)
 
 
-def _stanzas(ontology: Ontology) -> Iterator[tuple[str, int, list[_Clause]]]:
+def _stanzas(ontology: Ontology) -> Iterator[tuple[str, int, list[_TagValue]]]:
     """Each stanza's kind, first line and logical clauses. A flag that is false is no clause."""
     kind, start = "header", 1
-    clauses: list[_Clause] = []
+    clauses: list[_TagValue] = []
 
     def fault(cause: str) -> SourceError:
         return SourceError(cause, Span(ontology.file, number, 1, text))
@@ -105,14 +105,16 @@ def _stanzas(ontology: Ontology) -> Iterator[tuple[str, int, list[_Clause]]]:
                 raise fault(f"'{tag}:' must follow a line such as [Term]")
             parsed = _VALUE.fullmatch(rest)
             names = _words(parsed[1]) if parsed else []
-            if tag in _FLAGS and [it.lower() for it in names] not in (["true"], ["false"]):
+            if tag in _FLAGS and [flag.lower() for flag in names] not in (["true"], ["false"]):
                 raise fault(f"'{tag}:' takes true or false")
             if not parsed or (tag in _NAMES and len(names) not in _NAMES[tag]):
                 raise fault(f"'{tag}:' takes {_EXPECTED[_NAMES[tag]]}")
             if tag in _NAMES or names[0].lower() == "true":
                 found = _QUALIFIER.findall(parsed[2] or "")
                 qualifiers = {key: _unescaped(value.strip('"')) for key, value in found}
-                clauses.append(_without_built_in_relation(_Clause(tag, names, qualifiers, number)))
+                clauses.append(
+                    _without_built_in_relation(_TagValue(tag, names, qualifiers, number))
+                )
         elif header := _STANZA.fullmatch(text):
             yield kind, start, clauses
             kind, start, clauses = header[1].lower(), number, []
@@ -123,11 +125,11 @@ def _stanzas(ontology: Ontology) -> Iterator[tuple[str, int, list[_Clause]]]:
         elif kind == "typedef" and tag in ("xref", "name") and (parsed := _VALUE.match(rest)):
             # A description may follow a cross-reference.
             words = _words(parsed[1])[: 1 if tag == "xref" else None]
-            clauses.append(_Clause("alias", [" ".join(words)], {}, number))
+            clauses.append(_TagValue("alias", [" ".join(words)], {}, number))
     yield kind, start, clauses
 
 
-def _without_built_in_relation(clause: _Clause) -> _Clause:
+def _without_built_in_relation(clause: _TagValue) -> _TagValue:
     if clause.tag in ("relationship", "intersection_of") and len(clause.names) == 2:
         meant = _BUILT_IN_RELATIONS.get(_RELATION_NOISE.sub("", clause.names[0].lower()))
         if meant and clause.tag == "relationship":
@@ -162,15 +164,15 @@ def _unescaped(text: str) -> str:
     return re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), text)
 
 
-def _has(clauses: list[_Clause], tag: str) -> bool:
+def _has(clauses: list[_TagValue], tag: str) -> bool:
     return any(clause.tag == tag for clause in clauses)
 
 
-class _Reader:
+class _OboReader:
     def __init__(self, ontology: Ontology, roles: _Frames) -> None:
         self.ontology = ontology
-        self.annotations = {it for it in roles if _has(roles[it], "is_metadata_tag")}
-        self.class_level = {it for it in roles if _has(roles[it], "is_class_level")}
+        self.annotations = {role for role in roles if _has(roles[role], "is_metadata_tag")}
+        self.class_level = {role for role in roles if _has(roles[role], "is_class_level")}
 
     def read_terms(self, terms: _Frames) -> None:
         ontology = self.ontology
@@ -181,12 +183,12 @@ class _Reader:
         for term, clauses in terms.items():
             ontology.check()
             if _has(clauses, "is_obsolete"):
-                successors = (it.names[0] for it in clauses if it.tag == "replaced_by")
+                successors = (clause.names[0] for clause in clauses if clause.tag == "replaced_by")
                 ontology.retired[term] = next(successors, None)
                 continue
             self._read_term(self._class(term), clauses)
 
-    def _read_term(self, term: str, clauses: list[_Clause]) -> None:
+    def _read_term(self, term: str, clauses: list[_TagValue]) -> None:
         ontology = self.ontology
         for clause in clauses:
             tag, line = clause.tag, clause.line
@@ -207,7 +209,9 @@ class _Reader:
             stated = [clause for clause in clauses if clause.tag == tag]
             if not stated:
                 continue
-            qualifiers = {key: it for clause in stated for key, it in clause.qualifiers.items()}
+            qualifiers = {
+                key: qualifier for clause in stated for key, qualifier in clause.qualifiers.items()
+            }
             whole, parts = self._subject(term, qualifiers), set(map(self._concept, stated))
             if len(parts) > 1:
                 ontology.equate(whole, join(parts), stated[0].line)
@@ -223,7 +227,7 @@ class _Reader:
             return self.ontology.both([term, self.ontology.some(role, self._class(filler))])
         return term
 
-    def read_role(self, role: str, clauses: list[_Clause]) -> None:
+    def read_role(self, role: str, clauses: list[_TagValue]) -> None:
         ontology = self.ontology
         if role in self.annotations:
             return
@@ -248,7 +252,7 @@ class _Reader:
             elif tag not in ("id", "alt_id", "replaced_by", "is_obsolete", "is_class_level"):
                 ontology.left_out["property axiom"] += 1
 
-    def read_individual(self, individual: str, clauses: list[_Clause]) -> None:
+    def read_individual(self, individual: str, clauses: list[_TagValue]) -> None:
         for tag, names, _, line in clauses:
             if tag == "instance_of":
                 self.ontology.include(individual, self._class(names[0]), line)
@@ -264,7 +268,7 @@ class _Reader:
             raise SourceError(f"'{name}' cannot be a term's id", Span(self.ontology.file))
         return name
 
-    def _concept(self, clause: _Clause) -> str:
+    def _concept(self, clause: _TagValue) -> str:
         if len(clause.names) == 1:
             return self._class(clause.names[0])
         ontology, qualifiers, (role, target) = self.ontology, clause.qualifiers, clause.names
@@ -274,9 +278,9 @@ class _Reader:
             return ontology.some(role, nominal(target))
         filler = self._class(target)
         if bounds:
-            return ontology.build(Shape.CARDINALITY, [filler], " ".join([role, *bounds]))
+            return ontology.build(Constructor.CARDINALITY, [filler], " ".join([role, *bounds]))
         if not universal:
             return ontology.some(role, filler)
-        only = ontology.build(Shape.ALL, [filler], role)
+        only = ontology.build(Constructor.ALL, [filler], role)
         some = ontology.some(role, filler) if qualifiers.get("all_some") == "true" else TOP
         return ontology.both([only, some])

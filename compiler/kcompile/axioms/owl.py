@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kcompile.axioms.axiom_types import Ontology, Shape, digest
+from kcompile.axioms.axiom_types import Constructor, Ontology, digest
 from kcompile.axioms.conversion_worker import DISJOINT_MARK
 from kcompile.axioms.triples import OWL, RDF, Triples, read_triples, text_of
 from kcompile_runtime.errors import LimitError, SourceError, Span
@@ -23,16 +23,16 @@ _DATATYPES = frozenset({RDFS + "Literal", OWL + "real", OWL + "rational"})
 _DATATYPE_TYPES = frozenset({RDFS + "Datatype", OWL + "DataRange"})
 # Said of a node without a name, these state an axiom and do not describe it.
 _AXIOM_PREDICATES = frozenset(
-    OWL + it for it in ("equivalentClass", "disjointWith", "sameAs", "differentFrom")
+    OWL + name for name in ("equivalentClass", "disjointWith", "sameAs", "differentFrom")
 )
-_CONSTRUCTORS = tuple(OWL + it for it in ("intersectionOf", "unionOf", "complementOf", "oneOf"))
+_CONSTRUCTORS = tuple(OWL + name for name in ("intersectionOf", "unionOf", "complementOf", "oneOf"))
 _TRAITS = ("Functional", "InverseFunctional", "Symmetric", "Asymmetric", "Reflexive", "Irreflexive")
 # Predicates and types that state an axiom of which neither rules nor normal forms keep anything.
 _UNUSED = {
     **{f"{OWL}{trait}Property": "property axiom" for trait in _TRAITS},
-    **{OWL + it: "property axiom" for it in ("inverseOf", "propertyDisjointWith", "hasKey")},
+    **{OWL + name: "property axiom" for name in ("inverseOf", "propertyDisjointWith", "hasKey")},
     OWL + "AllDisjointProperties": "property axiom",
-    **{OWL + it: "individual" for it in ("differentFrom", "AllDifferent")},
+    **{OWL + name: "individual" for name in ("differentFrom", "AllDifferent")},
     OWL + "NegativePropertyAssertion": "individual",
     OWL + "imports": "import",
     "http://www.w3.org/2003/11/swrl#Imp": "SWRL rule",
@@ -50,14 +50,14 @@ _CLASS_PREDICATES = {
 
 def read_owl(ontology: Ontology) -> None:
     """Add the axioms of the ontology's file."""
-    _Reader(read_triples(ontology.file, ontology.check), ontology).read()
+    _OwlReader(read_triples(ontology.file, ontology.check), ontology).read()
 
 
 def _is_blank(node: str) -> bool:
     return node.startswith(ANONYMOUS)
 
 
-class _Reader:
+class _OwlReader:
     def __init__(self, triples: Triples, ontology: Ontology) -> None:
         self.triples = triples
         self.ontology = ontology
@@ -104,7 +104,7 @@ class _Reader:
             if subject <= value or subject not in self._values(value, predicate):
                 ontology.separate([concept(subject), concept(value)])
         elif predicate == OWL + "disjointUnionOf":
-            members = [concept(it) for it in self._list(value)]
+            members = [concept(member) for member in self._list(value)]
             if not subject.startswith(DISJOINT_MARK):
                 ontology.equate(concept(subject), ontology.either(members))
             ontology.separate(members)
@@ -112,7 +112,7 @@ class _Reader:
             ontology.equate(concept(subject), self._construct(predicate, value, 0))
         elif predicate == _TYPE and value == OWL + "AllDisjointClasses":
             members = self._list(self._only(subject, OWL + "members"))
-            ontology.separate([concept(it) for it in members])
+            ontology.separate([concept(member) for member in members])
         elif predicate == _TYPE and value == OWL + "TransitiveProperty":
             ontology.add_role_axiom([self._role(subject)] * 2, self._role(subject))
         elif predicate == _TYPE and value in _CLASS_TYPES and not _is_blank(subject):
@@ -161,7 +161,7 @@ class _Reader:
             ontology.add_range(role, self._concept(value))
         elif predicate == OWL + "propertyChainAxiom":
             if chain := self._list(value):
-                ontology.add_role_axiom([self._role(it) for it in chain], role)
+                ontology.add_role_axiom([self._role(link) for link in chain], role)
         else:
             ontology.add_role_axiom([role], self._role(value))
             if predicate == OWL + "equivalentProperty":
@@ -190,9 +190,12 @@ class _Reader:
         if OWL + "onProperty" not in statements and OWL + "onProperties" not in statements:
             raise self._fault("a class without a name has no definition either")
         roles = self._values(node, OWL + "onProperty")
-        counted = any(it.startswith(OWL) and it.endswith("ardinality") for it in statements)
+        counted = any(
+            predicate.startswith(OWL) and predicate.endswith("ardinality")
+            for predicate in statements
+        )
         fillers = ("someValuesFrom", "allValuesFrom", "hasValue", "onClass")
-        key = next((OWL + it for it in fillers if OWL + it in statements), None)
+        key = next((OWL + filler for filler in fillers if OWL + filler in statements), None)
         filler = self._only(node, key) if key else TOP
         if not roles or self._is_data_property(roles[0]) or self._is_data(filler):
             key = None
@@ -202,8 +205,8 @@ class _Reader:
         if key == OWL + "someValuesFrom":
             return ontology.some(self._role(roles[0]), args[0])
         if key == OWL + "allValuesFrom":
-            return ontology.build(Shape.ALL, args, self._role(roles[0]))
-        shape = Shape.CARDINALITY if counted else Shape.OTHER
+            return ontology.build(Constructor.ALL, args, self._role(roles[0]))
+        shape = Constructor.CARDINALITY if counted else Constructor.OTHER
         return ontology.build(shape, args, self._fingerprint(node))
 
     def _construct(self, constructor: str, value: str, depth: int) -> str:
@@ -212,11 +215,11 @@ class _Reader:
             return ontology.complement(self._concept(value, depth))
         members = self._list(value)
         if constructor == OWL + "oneOf":
-            if any(it.startswith('"') for it in members):
+            if any(member.startswith('"') for member in members):
                 raise self._fault("owl:oneOf in a class lists individuals, not texts or numbers")
             return ontology.either(map(self._individual, members))
         join = ontology.both if constructor == OWL + "intersectionOf" else ontology.either
-        return join([self._concept(it, depth) for it in members])
+        return join([self._concept(member, depth) for member in members])
 
     def _individual(self, node: str) -> str:
         return nominal(ANONYMOUS + self._fingerprint(node) if _is_blank(node) else node)
@@ -241,13 +244,15 @@ class _Reader:
     def _description(self, node: str, depth: int) -> Iterator[str]:
         statements = self.triples.get(node, {})
         if RDF + "first" in statements:
-            yield from (self._fingerprint(it, depth) for it in self._list(node))
+            yield from (self._fingerprint(member, depth) for member in self._list(node))
             return
         for predicate in sorted(statements):
             defining = predicate.startswith((OWL, _XSD)) or predicate == RDF + "langRange"
             if defining and predicate not in _AXIOM_PREDICATES:
                 yield predicate
-                yield from sorted(self._fingerprint(it, depth) for it in statements[predicate])
+                yield from sorted(
+                    self._fingerprint(target, depth) for target in statements[predicate]
+                )
 
     def _height(self, concept: str) -> int:
         """Shared nodes let an expression be far taller than any one descent that read it."""
@@ -287,7 +292,7 @@ class _Reader:
         return OWL + kind in self._values(node, _TYPE)
 
     def _is_obsolete(self, node: str) -> bool:
-        flags = [text_of(it).lower() for it in self._values(node, OWL + "deprecated")]
+        flags = [text_of(flag).lower() for flag in self._values(node, OWL + "deprecated")]
         return (
             not {"true", "1"}.isdisjoint(flags)
             or self._is(node, "DeprecatedClass")

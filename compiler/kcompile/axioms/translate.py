@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from kcompile.axioms.axiom_types import Axiom, Ontology, Shape
+from kcompile.axioms.axiom_types import Axiom, Constructor, Ontology
 from kcompile.axioms.boolean_theory import Pair, Theory, Weakener, part_of_roles
 from kcompile.axioms.completion import entailed_inclusions
 from kcompile.axioms.normalize import normalize
@@ -20,7 +20,7 @@ from kcompile_runtime.ir.symbols import Domain, Fact, Kind, Role, Variable
 from kcompile_runtime.ir.terms import Op, Term
 from kcompile_runtime.methods.ontology.forms import BOTTOM, TOP, Names, left_out_fact, short_name
 
-_CONNECTIVES = {Shape.AND: Op.AND, Shape.OR: Op.OR, Shape.NOT: Op.NOT}
+_CONNECTIVES = {Constructor.AND: Op.AND, Constructor.OR: Op.OR, Constructor.NOT: Op.NOT}
 _TEXT_LENGTH = 300
 
 
@@ -53,7 +53,7 @@ def translate(
     if keep is not None:
         theory, hidden = theory.project(columns)
 
-    builder = _Builder(ontology, columns, hidden)
+    builder = _ProgramBuilder(ontology, columns, hidden)
     rules = builder.rules(theory)
     facts = builder.facts + replace(forms, rows={**forms.rows, "empty": empty}).facts()
     if counts := left_out + ontology.left_out:
@@ -63,9 +63,14 @@ def translate(
         log.doubt(builder.span, f"{log.no_rules.cause}; {log.no_rules.hint}")
     elif not rules:
         log.doubt(builder.span, "the ontology yields no rule among the kept classes")
-    axes = [axis for it in builder.variables for axis in it.axes if isinstance(axis, Domain)]
+    axes = [
+        axis for variable in builder.variables for axis in variable.axes if isinstance(axis, Domain)
+    ]
     return Program(
-        {it.name: it for it in axes + [domain for fact in facts for domain in fact.domains]},
+        {
+            domain.name: domain
+            for domain in axes + [domain for fact in facts for domain in fact.domains]
+        },
         {fact.name: fact for fact in facts},
         {variable.name: variable for variable in builder.variables},
         tuple(rules),
@@ -102,7 +107,11 @@ def _drop_obsolete(ontology: Ontology) -> list[Axiom]:
     axioms = [
         axiom._replace(inclusions=pairs)
         for axiom in ontology.axioms
-        if (pairs := tuple(it for it in axiom.inclusions if not (stale(it[0]) or stale(it[1]))))
+        if (
+            pairs := tuple(
+                pair for pair in axiom.inclusions if not (stale(pair[0]) or stale(pair[1]))
+            )
+        )
     ]
     ontology.left_out["obsolete term"] = len(retired)
     return axioms
@@ -127,7 +136,7 @@ def _kept(ontology: Ontology, keep: Sequence[str]) -> list[str]:
     return columns
 
 
-class _Builder:
+class _ProgramBuilder:
     """Makes the variables, facts and rules of a Boolean theory."""
 
     def __init__(self, ontology: Ontology, columns: list[str], hidden: list[str]) -> None:
@@ -144,7 +153,7 @@ class _Builder:
         self._texts = {TOP: "true", BOTTOM: "false"}
 
     def rules(self, theory: Theory) -> list[Rule]:
-        a, b = (self._element(self.variables[0], Term(Op.BOUND, value=it)) for it in "ab")
+        a, b = (self._element(self.variables[0], Term(Op.BOUND, value=bound)) for bound in "ab")
         others = dict(theory.others)
         rules = []
         for name, pairs, body, text in (
@@ -159,7 +168,9 @@ class _Builder:
                 walk = Term(Op.FOR_FACT, value=(("a", "b"), name), span=self.span)
                 text = f"forall (a, b) in {name}: {text}"
                 rules.append(Rule(name, Term(Op.FORALL, (walk, body)), None, self.span, text))
-        for number, pair in enumerate(sorted(others, key=lambda it: (self._show(it), it)), 1):
+        for number, pair in enumerate(
+            sorted(others, key=lambda inclusion: (self._show(inclusion), inclusion)), 1
+        ):
             self.ontology.check()
             left, right = map(self._term, pair)
             body = Term(Op.IMPLIES, (left, right))
@@ -201,7 +212,9 @@ class _Builder:
         if expression and concept not in self._texts:
             text = f" {expression.shape} ".join(map(self._text, expression.args))
             text = text if len(text) <= _TEXT_LENGTH else text[:_TEXT_LENGTH] + "…"
-            self._texts[concept] = f"not {text}" if expression.shape is Shape.NOT else f"({text})"
+            self._texts[concept] = (
+                f"not {text}" if expression.shape is Constructor.NOT else f"({text})"
+            )
         return self._texts.get(concept) or short_name(concept)
 
 

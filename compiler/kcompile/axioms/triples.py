@@ -66,7 +66,10 @@ def read_triples(file: str, check: Callable[[], None]) -> Triples:
             span = Span(file, error.lineno, error.offset or 0, text.split("\n")[error.lineno - 1])
         cause = re.sub(r"^Parser error (at|between) [^:]*: ", "", error.msg)
         raise SourceError(f"not valid {syntax.name}: {printable(cause)}", span) from None
-    return {subject: {key: list(it) for key, it in at.items()} for subject, at in triples.items()}
+    return {
+        subject: {key: list(objects) for key, objects in at.items()}
+        for subject, at in triples.items()
+    }
 
 
 def text_of(node: str) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kcompile.checking.linear_rules import Arithmetic, with_inequalities
+from kcompile.checking.linear_rules import LinearTheory, with_inequalities
 from kcompile.checking.questions import Questions
 from kcompile.cnf.encode import Encoding, encode
 from kcompile.cnf.gate_encodings import SPREAD_WHEN_CHECKING
@@ -59,7 +59,7 @@ def examine(program: Program, budget: Budget) -> Findings:
     compiled = Compiled(program, (), encoding.indicator_rules, None, conditions)
     clauses = to_clauses(encoding, budget, SPREAD_WHEN_CHECKING)
     budget.stage = "looking for a conflict"
-    questions = Questions(clauses, budget, Arithmetic(compiled, budget) if conditions else None)
+    questions = Questions(clauses, budget, LinearTheory(compiled, budget) if conditions else None)
     try:
         conflict = [program.rules[index] for index in questions.conflict()]
     except LimitError as error:
@@ -76,7 +76,9 @@ def examine(program: Program, budget: Budget) -> Findings:
 def _unmentioned(program: Program, encoding: Encoding | None) -> list[str]:
     """Whole outputs by their names, and else their elements."""
     mentioned = frozenset().union(*(rule.variables for rule in program.rules))
-    numeric = frozenset().union(*(it.variables for it in program.rules if program.is_numeric(it)))
+    numeric = frozenset().union(
+        *(rule.variables for rule in program.rules if program.is_numeric(rule))
+    )
     names, first = [], 0
     for variable in program.with_role(Role.OUTPUT):
         if variable.name not in mentioned:
@@ -116,7 +118,9 @@ def _reason(compiled: Compiled, questions: Questions, findings: Findings, budget
     unchecked = set(findings.unchecked)
     for index, rule in enumerate(program.rules):
         if index in questions.redundant:
-            findings.redundant[rule] = [program.rules[it] for it in questions.redundant[index]]
+            findings.redundant[rule] = [
+                program.rules[cause] for cause in questions.redundant[index]
+            ]
         elif index not in with_clauses and rule.weight is None and rule not in unchecked:
             findings.redundant[rule] = []
 

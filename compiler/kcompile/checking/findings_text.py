@@ -81,7 +81,9 @@ def as_dict(findings: Findings) -> dict[str, Any]:
             {**_place(rule), "implied_by": [other.name for other in others]}
             for rule, others in findings.redundant.items()
         ],
-        "decided_soft_rules": [{**it._asdict(), **_place(it.rule)} for it in findings.futile],
+        "decided_soft_rules": [
+            {**futile._asdict(), **_place(futile.rule)} for futile in findings.futile
+        ],
         "all_false": findings.all_false,
         "unchecked": list(map(_place, findings.unchecked)),
         "unfinished": findings.unfinished,

@@ -68,11 +68,13 @@ def ground_instances(program: Program, name: str, budget: Budget) -> list[Instan
                 if domain.named:
                     columns[bound] = list(map(domain.label, columns[bound]))
         names = [bound.partition("'")[0] for bound in columns]
-        names = [f"{it}{at + 1}" if names.count(it) > 1 else it for at, it in enumerate(names)]
+        names = [
+            f"{name}{at + 1}" if names.count(name) > 1 else name for at, name in enumerate(names)
+        ]
         instances = []
         for at, formula in enumerate(formulas):
             budget.check()
-            where = {it: values[at] for it, values in zip(names, columns.values(), strict=True)}
+            where = {name: values[at] for name, values in zip(names, columns.values(), strict=True)}
             instances.append(Instance(where, printer.text(formula)))
         return instances
 
@@ -162,7 +164,9 @@ class _Printer:
         values = domain.codes(range(len(table))).tolist() if domain else range(len(table))
         slope = (table[1] - table[0]) // (values[1] - values[0])
         intercept = table[0] - slope * values[0]
-        fits = all(slope * it + intercept == entry for it, entry in zip(values, table, strict=True))
+        fits = all(
+            slope * value + intercept == entry for value, entry in zip(values, table, strict=True)
+        )
         return (slope, intercept) if fits else None
 
     def _shift(self, terms: Terms) -> int:
@@ -181,9 +185,11 @@ class _Printer:
             return [(line[0], self._operand(operand))]
         masks = {entry: mask_of(map(entry.__eq__, table)) for entry in table if entry}
         if isinstance(operand, int):
-            return [(it, [f"({self._literal(operand, mask)})"]) for it, mask in masks.items()]
+            return [
+                (amount, [f"({self._literal(operand, mask)})"]) for amount, mask in masks.items()
+            ]
         name = "".join(self._operand(operand))
-        return [(it, [f"({name} in {set(bits(mask))})"]) for it, mask in masks.items()]
+        return [(amount, [f"({name} in {set(bits(mask))})"]) for amount, mask in masks.items()]
 
     def _operand(self, operand: Operand) -> Iterator[str]:
         if isinstance(operand, int):

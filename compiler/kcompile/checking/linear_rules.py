@@ -1,6 +1,6 @@
 """Linear rules over reals, as logic over inequalities and the arithmetic that ties those together.
 
-Each inequality is a bool to the SAT solver. `Arithmetic` refutes the models that no reals fit.
+Each inequality is a bool to the SAT solver. `LinearTheory` refutes the models that no reals fit.
 """
 
 from __future__ import annotations
@@ -80,7 +80,7 @@ def _by_inequalities(op: Op, left: Term, *others: Term) -> Term:
     return equal if op is Op.EQUAL else Term(Op.NOT, (equal,))
 
 
-class Arithmetic:
+class LinearTheory:
     """What the SAT literals of `with_inequalities` say of the reals. `axioms` always hold."""
 
     def __init__(self, compiled: Compiled, budget: Budget) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from kcompile.checking.linear_rules import Arithmetic
+from kcompile.checking.linear_rules import LinearTheory
 from kcompile.support.budget import Budget
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.symbols import Ints
@@ -20,7 +20,7 @@ _PATIENCE = 10
 class Questions(RuleSolver):
     """`impossible` and `redundant` grow as answers come in, so they outlive a spent budget."""
 
-    def __init__(self, clauses: Clauses, budget: Budget, arithmetic: Arithmetic | None) -> None:
+    def __init__(self, clauses: Clauses, budget: Budget, arithmetic: LinearTheory | None) -> None:
         super().__init__(clauses, budget.check)
         self._arithmetic = arithmetic
         if arithmetic:

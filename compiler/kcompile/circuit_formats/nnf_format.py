@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 import numpy as np
 
 from kcompile.circuit_formats.lines import Line, Lines
-from kcompile.circuit_formats.stated_graph import Graph
+from kcompile.circuit_formats.stated_graph import StatedGraph
 from kcompile.circuits.builder import FALSE
 from kcompile.cnf.plain_clauses import gates_of, leaf_literal
 from kcompile_runtime.ir.gate_graph import Circuit
@@ -30,7 +30,7 @@ def _read_c2d(lines: Lines, stated: int | None) -> Circuit:
     if stated not in (None, variables):
         cause = f"the header declares {variables:,} variables, not {stated:,}"
         raise lines.error(lines.all[0].number, cause)
-    graph = Graph(lines, variables)
+    graph = StatedGraph(lines, variables)
     nodes: list[int] = []
     for number, keyword, values in lines.body():
         if keyword == "L" and len(values) == 1:
@@ -51,9 +51,11 @@ def _read_c2d(lines: Lines, stated: int | None) -> Circuit:
 def _read_d4(lines: Lines, variables: int | None) -> Circuit:
     declared, edges = _d4_statements(lines)
     if variables is None:
-        literals = (it for out in edges.values() for edge in out for it in edge.values[2:-1])
+        literals = (
+            literal for out in edges.values() for edge in out for literal in edge.values[2:-1]
+        )
         variables = max(map(abs, literals), default=0)
-    graph = Graph(lines, variables)
+    graph = StatedGraph(lines, variables)
     targets = {source: [edge.values[1] for edge in out] for source, out in edges.items()}
     roots = declared.keys() - {target for out in targets.values() for target in out}
     root = 1 if 1 in roots or not roots else max(roots)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kcompile.circuit_formats.lines import Lines
-from kcompile.circuit_formats.stated_graph import Graph
+from kcompile.circuit_formats.stated_graph import StatedGraph
 from kcompile.circuits.builder import FALSE, TRUE
 from kcompile_runtime.ir.gate_graph import Circuit
 
@@ -26,7 +26,7 @@ def read_sdd(lines: Lines, variables: int | None) -> Circuit:
     if variables is None:
         literals = [values[-1] for _, keyword, values in lines.all if keyword == "L" and values]
         variables = max(map(abs, literals), default=0)
-    graph = Graph(lines, variables)
+    graph = StatedGraph(lines, variables)
     nodes: dict[int, int] = {}
     partitions = []
     node = FALSE

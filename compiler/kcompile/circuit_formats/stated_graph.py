@@ -20,7 +20,7 @@ _MOST_COMPARED = 16
 _HINT = "its loss would be wrong; compile the formula itself, from a rule file or DIMACS"
 
 
-class Graph:
+class StatedGraph:
     """Nodes are those of a `CircuitBuilder` over Boolean variables."""
 
     def __init__(self, lines: Lines, variables: int) -> None:
@@ -142,8 +142,10 @@ class Graph:
             return False
         builder, leaves = self.builder, self.builder.leaves
         conjuncts = [
-            (it,) if it < leaves or builder.is_or[it - leaves] else builder.children[it - leaves]
-            for it in children
+            (child,)
+            if child < leaves or builder.is_or[child - leaves]
+            else builder.children[child - leaves]
+            for child in children
         ]
         return all(
             not {node ^ 1 for node in one if node < leaves}.isdisjoint(other)

@@ -95,7 +95,9 @@ def check_output(output: Path, kind: str, inputs: Iterable[Path], force: bool) -
             raise ArtifactError("cannot write the file: it is a folder", span)
         if not output.parent.is_dir():
             raise ArtifactError(f"cannot write the file: there is no folder {output.parent}", span)
-        if output.exists() and any(it.exists() and output.samefile(it) for it in inputs):
+        if output.exists() and any(
+            source.exists() and output.samefile(source) for source in inputs
+        ):
             raise ArtifactError("this file is an input, and would be lost", span, "change -o")
     except OSError as error:
         raise ArtifactError(f"cannot write the file: {error.strerror}", span) from None

@@ -119,8 +119,12 @@ def _judge(compiled: Compiled, labels: LabelTable, budget: Budget) -> Report:
     program = compiled.program
     mentioned = frozenset().union(*(rule.variables for rule in program.rules))
     everything = any(rule.body.op is Op.CIRCUIT for rule in program.rules)
-    visible = [it for it in program.variables.values() if it.role is not Role.HIDDEN]
-    arrays = labels.read([it for it in visible if everything or it.name in mentioned])
+    visible = [
+        variable for variable in program.variables.values() if variable.role is not Role.HIDDEN
+    ]
+    arrays = labels.read(
+        [variable for variable in visible if everything or variable.name in mentioned]
+    )
     values = {}
     for variable in visible:
         if variable.name in arrays:
@@ -131,7 +135,7 @@ def _judge(compiled: Compiled, labels: LabelTable, budget: Budget) -> Report:
             values[variable.name] = torch.tensor(any_value).expand(
                 len(labels.rows), *variable.shape
             )
-    outputs = {it.name: values.pop(it.name) for it in program.with_role(Role.OUTPUT)}
+    outputs = {output.name: values.pop(output.name) for output in program.with_role(Role.OUTPUT)}
     budget.stage, budget.fraction, budget.rules = "judging the rows", 0.0, program.rules
     budget.costly = [at for at, rule in enumerate(program.rules) if needs_search(program, rule)]
     with limited_by(budget.check):

@@ -56,7 +56,12 @@ def _run(arguments: Namespace) -> int:
     if arguments.ground is not None:
         warn(log.doubts)
         if arguments.json:
-            _print_json({"rule": arguments.ground, "instances": [it._asdict() for it in instances]})
+            _print_json(
+                {
+                    "rule": arguments.ground,
+                    "instances": [instance._asdict() for instance in instances],
+                }
+            )
         else:
             lines = list(map(instance_line, instances)) or ["the rule has no instances"]
             print("\n".join(map(printable, lines)))

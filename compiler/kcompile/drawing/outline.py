@@ -25,15 +25,15 @@ class Style(StrEnum):
 
 
 @dataclass(eq=False)
-class Box:
+class DrawnBox:
     """A gate, whose leaves are its lines of text, or the summary of some gates."""
 
     style: Style
     lines: list[str] = field(default_factory=list)
-    children: list[Box] = field(default_factory=list)
+    children: list[DrawnBox] = field(default_factory=list)
 
 
-class Names:
+class Captions:
     """The names of the circuits' variables and of their values."""
 
     def __init__(self, compiled: Compiled) -> None:
@@ -67,11 +67,11 @@ class Names:
 class Outline:
     """The gates nearest to the root, as about `most` boxes. `boxes[0]` is the root."""
 
-    def __init__(self, circuit: Circuit, names: Names, most: int) -> None:
+    def __init__(self, circuit: Circuit, names: Captions, most: int) -> None:
         self._circuit, self._names = circuit, names
         self._variable_of = np.repeat(np.arange(len(circuit.sizes)), circuit.sizes)
         root = circuit.leaves + len(circuit.is_or) - 1
-        self._by_gate = {root: Box(Style.FOLDED)}
+        self._by_gate = {root: DrawnBox(Style.FOLDED)}
         self.boxes = [self._by_gate[root]]
         waiting = deque([root])
         while waiting:
@@ -98,11 +98,13 @@ class Outline:
         if len(self._circuit.is_or) > most:
             room = min(room, max(_FEWEST_CHILDREN, most // 10))
         kept = new if len(new) <= room else new[: room - 1]
-        self._by_gate |= {child: Box(Style.FOLDED) for child in kept}
+        self._by_gate |= {child: DrawnBox(Style.FOLDED) for child in kept}
         self.boxes += [self._by_gate[child] for child in kept]
         box.children = [self._by_gate[child] for child in gates if child in self._by_gate]
         if rest := new[len(kept) :]:
-            box.children.append(Box(Style.FOLDED, [f"{len(rest):,} parts", *self._describe(rest)]))
+            box.children.append(
+                DrawnBox(Style.FOLDED, [f"{len(rest):,} parts", *self._describe(rest)])
+            )
             self.boxes.append(box.children[-1])
         return kept
 

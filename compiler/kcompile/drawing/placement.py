@@ -17,7 +17,7 @@ _SWEEPS = 12
 Point = tuple[float, float]
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     """Each node's top left corner, and each edge's points, which alternate between the top and the
     bottom of a layer's gap. The picture starts at (0, 0)."""
 
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     height: float
 
 
-def lay_out(sizes: Sequence[Point], edges: Sequence[tuple[int, int]]) -> Layout:
+def lay_out(sizes: Sequence[Point], edges: Sequence[tuple[int, int]]) -> Placement:
     """Every edge points down. `sizes` has each node's width and height."""
     graph = nx.DiGraph()
     graph.add_nodes_from(range(len(sizes)))
@@ -43,7 +43,9 @@ def lay_out(sizes: Sequence[Point], edges: Sequence[tuple[int, int]]) -> Layout:
             layers[depth].append(slot)
             widths.append(0)
         chains.append([parent, *slots, child])
-    centres = _centres(layers, widths, nx.DiGraph(it for chain in chains for it in pairwise(chain)))
+    centres = _centres(
+        layers, widths, nx.DiGraph(edge for chain in chains for edge in pairwise(chain))
+    )
 
     heights = [max(sizes[node][1] for node in layer if node < len(sizes)) for layer in layers]
     tops = [0.0, *np.cumsum(np.add(heights, _ROW_GAP)).tolist()]
@@ -53,7 +55,7 @@ def lay_out(sizes: Sequence[Point], edges: Sequence[tuple[int, int]]) -> Layout:
         for depth, (upper, lower) in enumerate(pairwise(chain), level[chain[0]] + 1):
             route += [(centres[upper], tops[depth] - _ROW_GAP), (centres[lower], tops[depth])]
         routes.append(route)
-    return Layout(
+    return Placement(
         [(centres[node] - widths[node] / 2, tops[level[node]]) for node in range(len(sizes))],
         routes,
         max(centre + widths[node] / 2 for node, centre in centres.items()),
@@ -68,7 +70,9 @@ def _centres(layers: list[list[int]], widths: list[float], links: nx.DiGraph) ->
     for sweep in range(_SWEEPS):
         neighbours = links.pred if sweep % 2 == 0 else links.to_undirected(as_view=True).adj
         for layer in layers if sweep % 2 == 0 else reversed(layers):
-            wanted = {it: fmean(centres[near] for near in neighbours[it] or [it]) for it in layer}
+            wanted = {
+                node: fmean(centres[near] for near in neighbours[node] or [node]) for node in layer
+            }
             layer.sort(key=wanted.__getitem__)
             room = np.array([widths[node] + _COLUMN_GAP for node in layer])
             packed = room.cumsum() - room / 2

@@ -5,7 +5,7 @@ from __future__ import annotations
 from unicodedata import east_asian_width
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from kcompile.drawing.outline import Box, Names, Outline, Style
+from kcompile.drawing.outline import Captions, DrawnBox, Outline, Style
 from kcompile.drawing.placement import Point, lay_out
 from kcompile.summary import summarize, summary_lines
 from kcompile_runtime.errors import printable
@@ -32,8 +32,8 @@ def draw(compiled: Compiled, title: str, most_boxes: int) -> tuple[bytes, bool]:
     )
     svg.set("xml:space", "preserve")
     _add(svg, "rect", width="100%", height="100%", fill="white")
-    names, share = Names(compiled), max(1, most_boxes // len(compiled.circuits))
-    boxes = [box for it in compiled.circuits for box in Outline(it, names, share).boxes]
+    names, share = Captions(compiled), max(1, most_boxes // len(compiled.circuits))
+    boxes = [box for circuit in compiled.circuits for box in Outline(circuit, names, share).boxes]
     whole = all(box.style is not Style.FOLDED for box in boxes)
 
     caption = [title, *map(str.strip, summary_lines(compiled, summarize(compiled))), _KEY]
@@ -60,7 +60,7 @@ def draw(compiled: Compiled, title: str, most_boxes: int) -> tuple[bytes, bool]:
     return tostring(svg, encoding="utf-8", xml_declaration=True), whole
 
 
-def _add_box(parent: Element, box: Box, x: float, y: float) -> None:
+def _add_box(parent: Element, box: DrawnBox, x: float, y: float) -> None:
     (fill, ink), (width, height) = _COLORS[box.style], _size(box)
     group = _add(parent, "g")
     frame = _add(group, "rect", x=x, y=y, width=width, height=height, rx=5, fill=fill, stroke=ink)
@@ -84,7 +84,10 @@ def _add_text(
 
 
 def _add(parent: Element, tag: str, **attributes: str | float) -> Element:
-    written = {key: it if isinstance(it, str) else f"{it:.1f}" for key, it in attributes.items()}
+    written = {
+        key: value if isinstance(value, str) else f"{value:.1f}"
+        for key, value in attributes.items()
+    }
     return SubElement(parent, tag, written)
 
 
@@ -99,7 +102,7 @@ def _width(line: str) -> float:
     return _LETTER_WIDTH * sum(2 if east_asian_width(letter) in "WF" else 1 for letter in line)
 
 
-def _size(box: Box) -> Point:
+def _size(box: DrawnBox) -> Point:
     lines = [_fitted(line, _LONGEST_IN_BOX) for line in (box.style, *box.lines)]
     return max(map(_width, lines)) + 2 * _PADDING, len(lines) * _LINE_HEIGHT + 2 * _PADDING
 

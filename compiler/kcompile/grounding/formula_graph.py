@@ -20,7 +20,7 @@ from kcompile_runtime.methods.embeddings.rule_graphs import (
 from kcompile_runtime.torch_compat.geometric import Data
 
 
-class _Arithmetic(Exception):
+class _NotPropositional(Exception):
     """A sum or a path, which has no node type."""
 
 
@@ -29,32 +29,32 @@ def formula_graph(compiled: Compiled) -> Data:
     program, clauses = compiled.program, clauses_of(compiled)
     with room_to_build():
         grounder = Grounder(program, Budget())
-        graph = _Graph(grounder, clauses.variables)
+        graph = _FormulaGraph(grounder, clauses.variables)
         roots: list[int] = []
         as_clauses: list[int] = []
         for index in grounder.frames.logical_rules:
             if program.rules[index].weight is None:
                 instances, before = grounder.instances(index), len(graph.gates)
                 try:
-                    roots += [graph.add(it) for it in instances if it is not True]
-                except _Arithmetic:
+                    roots += [graph.add(instance) for instance in instances if instance is not True]
+                except _NotPropositional:
                     graph.forget_from(before)
                     as_clauses += [index, STRUCTURAL]
     for wanted, clause in zip(np.isin(clauses.owners, as_clauses), clauses.as_lists(), strict=True):
         if wanted:
-            roots.append(graph.gate(NodeType.OR, [graph.literal(it) for it in clause]))
+            roots.append(graph.gate(NodeType.OR, [graph.literal(literal) for literal in clause]))
     if len(roots) != 1 or roots[0] < clauses.variables:
         graph.gate(NodeType.AND, roots)
     types, children = zip(*graph.gates, strict=True)
     return assemble(
         *literal_leaves(compiled, np.arange(1, clauses.variables + 1)),
         np.array(types),
-        np.repeat(np.arange(len(types)), [len(it) for it in children]),
-        np.array([child for it in children for child in it], np.int64),
+        np.repeat(np.arange(len(types)), [len(operands) for operands in children]),
+        np.array([child for operands in children for child in operands], np.int64),
     )
 
 
-class _Graph:
+class _FormulaGraph:
     """Gates over a leaf for each variable of the clauses. Equal gates are one node."""
 
     def __init__(self, grounder: Grounder, leaves: int) -> None:
@@ -63,7 +63,7 @@ class _Graph:
         self._added: dict[Formula, int] = {}
         self._sizes = np.array(grounder.formulas.sizes)
         self._is_choice = np.zeros(len(self._sizes), bool)
-        for variable in (it for role in Role for it in grounder.program.discrete(role)):
+        for variable in (declared for role in Role for declared in grounder.program.discrete(role)):
             first = grounder.first[variable.name]
             self._is_choice[first : first + variable.elements] = variable.kind is Kind.CHOICE
         widths = np.where(self._is_choice, self._sizes, 1)
@@ -96,7 +96,7 @@ class _Graph:
             sides = [self.add(formula.left), self.add(formula.right)]
             neither = self.gate(NodeType.NOT, [self.gate(NodeType.OR, sides)])
             return self.gate(NodeType.OR, [self.gate(NodeType.AND, sides), neither])
-        raise _Arithmetic
+        raise _NotPropositional
 
     def _test(self, variable: int, mask: int) -> int:
         """The node that holds when the variable has one of the mask's values."""

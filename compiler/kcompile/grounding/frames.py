@@ -20,7 +20,7 @@ _BINDING = frozenset({Op.FORALL, Op.EXISTS, Op.EACH})
 _ENTRIES_PER_TERM = 4
 
 
-class Frame:
+class GroundFrame:
     """The instances under some binders, and what has been ground there.
 
     Those from `starts[k]` up to `starts[k + 1]` belong to instance k of the enclosing frame.
@@ -30,7 +30,7 @@ class Frame:
         self.scope = scope
         self.size = scope.shape[0]
         self.starts = starts
-        self.inner: dict[Term, Frame] = {}
+        self.inner: dict[Term, GroundFrame] = {}
         self.measured: set[Term] = set()
         self.formulas: dict[Term, list[Formula]] = {}
         self.sums: dict[Term, list[Sum]] = {}
@@ -40,15 +40,19 @@ class Frames:
     """Holds a program to `Budget.ground_size`, which counts each instance of each term."""
 
     def __init__(self, program: Program, budget: Budget) -> None:
-        self.root = Frame(Scope(program, limit=budget.ground_size), [0, 1])
-        self.logical_rules = [k for k, it in enumerate(program.rules) if not program.is_numeric(it)]
+        self.root = GroundFrame(Scope(program, limit=budget.ground_size), [0, 1])
+        self.logical_rules = [
+            k for k, rule in enumerate(program.rules) if not program.is_numeric(rule)
+        ]
         self._rules = budget.rules = program.rules
         self._budget = budget
         self._spent = self._rule = 0
         self._limit = budget.ground_size * _ENTRIES_PER_TERM
         self._free: dict[Term, frozenset[str]] = {}
         budget.stage = "grounding"
-        budget.expect_domain(max((it.choices for it in program.variables.values()), default=0))
+        budget.expect_domain(
+            max((variable.choices for variable in program.variables.values()), default=0)
+        )
         for index in self.logical_rules:
             self.work_on(index)
             self._measure(program.rules[index].body, self.root)
@@ -81,13 +85,13 @@ class Frames:
             "or pass --no-circuit and train with FuzzyLoss",
         )
 
-    def outermost(self, rule: Rule) -> tuple[Term, Frame]:
+    def outermost(self, rule: Rule) -> tuple[Term, GroundFrame]:
         """What lies under the rule's outermost `forall`, or else its whole body."""
         if rule.body.op is Op.FORALL:
             return rule.body.args[-1], self.inside(rule.body, self.root)
         return rule.body, self.root
 
-    def inside(self, term: Term, frame: Frame) -> Frame:
+    def inside(self, term: Term, frame: GroundFrame) -> GroundFrame:
         """The frame of the body of a term with binders."""
         if term not in frame.inner:
             try:
@@ -95,7 +99,7 @@ class Frames:
             except LimitError:
                 raise self._too_large() from None
             starts = np.searchsorted(parents, np.arange(frame.size + 1))
-            frame.inner[term] = Frame(scope, starts.tolist())
+            frame.inner[term] = GroundFrame(scope, starts.tolist())
         return frame.inner[term]
 
     def is_shared(self, term: Term) -> bool:
@@ -110,7 +114,7 @@ class Frames:
             return int(code - first) if is_inside else None
         return domain.position_by_value.get(code)
 
-    def _measure(self, term: Term, frame: Frame) -> None:
+    def _measure(self, term: Term, frame: GroundFrame) -> None:
         if term in frame.measured or not frame.size:
             return
         frame.measured.add(term)

@@ -113,7 +113,9 @@ class Formulas:
 
     def _negated(self, node: Any) -> Node:
         if isinstance(node, Junction):
-            literals = tuple([(it, mask ^ self.full[it]) for it, mask in node.literals])
+            literals = tuple(
+                [(variable, mask ^ self.full[variable]) for variable, mask in node.literals]
+            )
             nodes = tuple([self.opposite(child) for child in node.nodes])
             return self.node(Junction, not node.is_or, literals, nodes)
         if isinstance(node, Iff):

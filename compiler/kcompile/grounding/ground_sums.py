@@ -96,7 +96,7 @@ def divide(formulas: Formulas, value: Sum, divisor: Number, remainder: bool) -> 
     Each term is divided alone. What their remainders add to the quotient is a carry, which is
     less than the number of terms however large the coefficients are.
     """
-    function = (lambda it: it % divisor) if remainder else (lambda it: it // divisor)
+    function = (lambda entry: entry % divisor) if remainder else (lambda entry: entry // divisor)
     if len(value.tables) <= 1:
         return apply(formulas, value, function)
     shares = _termwise(formulas, value, lambda entry: Fraction(entry % divisor) / divisor)
@@ -106,7 +106,7 @@ def divide(formulas: Formulas, value: Sum, divisor: Number, remainder: bool) -> 
     if remainder and len(terms) > max(_FEW_TERMS, 4 * unit):
         # One carry for so long a sum would take quadratic time.
         whole = Sum(offset, {formulas.node(Carry, terms, 0, unit, unit, True): tuple(range(unit))})
-        return apply(formulas, whole, lambda it: it % unit * divisor // unit)
+        return apply(formulas, whole, lambda entry: entry % unit * divisor // unit)
     carry = quotient(formulas, terms, int(offset), unit)
     result = _termwise(formulas, value, function)
     if carry.size == 1:
@@ -175,7 +175,7 @@ def _normalise(
     steps = {}
     for table, least in offsets.items():
         spend(0)
-        steps[table] = tuple([(it - least) // unit for it in table])
+        steps[table] = tuple([(entry - least) // unit for entry in table])
     return offsets, unit, steps
 
 
@@ -204,8 +204,10 @@ def among(formulas: Formulas, value: Sum, members: Iterable[Number]) -> Formula:
     """Whether the sum is one of the members. Neighbouring members share one pair of bounds."""
     wanted = set(members)
     if len(value.tables) <= 1:
-        return within(formulas, apply(formulas, value, lambda it: int(it in wanted)), 1, 1)
-    whole = all(it.denominator == 1 for it in chain([value.constant], *set(value.tables.values())))
+        return within(formulas, apply(formulas, value, lambda entry: int(entry in wanted)), 1, 1)
+    whole = all(
+        entry.denominator == 1 for entry in chain([value.constant], *set(value.tables.values()))
+    )
     runs: list[list[Number]] = []
     for member in sorted(wanted):
         if whole and runs and member == runs[-1][1] + 1 and member.denominator == 1:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kcompile.grounding import ground_sums as sums
-from kcompile.grounding.frames import Frame, Frames
+from kcompile.grounding.frames import Frames, GroundFrame
 from kcompile.grounding.ground_formulas import Formula, Formulas, IsPath
 from kcompile.grounding.ground_sums import Sum
 from kcompile.support.budget import Budget, checked
@@ -64,7 +64,7 @@ class Grounder:
         self.frames.work_on(index)
         return self._formulas(*self.frames.outermost(self.program.rules[index]))
 
-    def _formulas(self, term: Term, frame: Frame) -> list[Formula]:
+    def _formulas(self, term: Term, frame: GroundFrame) -> list[Formula]:
         known = frame.formulas.get(term)
         if known is None:
             if term.static or not frame.size:
@@ -76,7 +76,7 @@ class Grounder:
             frame.formulas[term] = known
         return known
 
-    def _sums(self, term: Term, frame: Frame) -> list[Sum]:
+    def _sums(self, term: Term, frame: GroundFrame) -> list[Sum]:
         known = frame.sums.get(term)
         if known is None:
             if term.static or not frame.size:
@@ -88,13 +88,13 @@ class Grounder:
             frame.sums[term] = known
         return known
 
-    def _static(self, term: Term, frame: Frame) -> list[Any]:
+    def _static(self, term: Term, frame: GroundFrame) -> list[Any]:
         if not frame.size or term.op is Op.NUMBER or term.op is Op.TRUTH:
             return [term.value] * frame.size
         values: list[Any] = frame.scope.spread(evaluate(term, frame.scope)).tolist()
         return values
 
-    def _ground_formula(self, term: Term, frame: Frame) -> Iterator[Formula]:
+    def _ground_formula(self, term: Term, frame: GroundFrame) -> Iterator[Formula]:
         op, build = term.op, self.formulas
         if op is Op.VARIABLE:
             return ((element, 0b10) for element in self._elements(term, frame))
@@ -136,17 +136,19 @@ class Grounder:
             return (build.node(IsPath, edges, *pair, True) for pair in ends)
         raise UnsupportedError("this rule was read as a circuit, and has no formula", term.span)
 
-    def _less(self, term: Term, frame: Frame) -> Iterator[Formula]:
+    def _less(self, term: Term, frame: GroundFrame) -> Iterator[Formula]:
         """A product of variables compares one sum with the same bounds again and again."""
         # The frame keeps the sums, so no other table can take one of these ids.
         known: dict[tuple[Any, ...], Formula] = {}
         for left, right in zip(*[self._sums(arg, frame) for arg in term.args], strict=True):
-            key = tuple([(it.constant, id(it.tables) if it.tables else 0) for it in (left, right)])
+            key = tuple(
+                [(side.constant, id(side.tables) if side.tables else 0) for side in (left, right)]
+            )
             if key not in known:
                 known[key] = sums.less(self.formulas, left, right, term.op is Op.LESS)
             yield known[key]
 
-    def _equal(self, left: Term, right: Term, frame: Frame) -> Iterator[Formula]:
+    def _equal(self, left: Term, right: Term, frame: GroundFrame) -> Iterator[Formula]:
         build = self.formulas
         if left.static:
             left, right = right, left
@@ -167,7 +169,7 @@ class Grounder:
             return self.program.variables[term.value].kind is Kind.BOOL
         return term.op not in _ARITHMETIC
 
-    def _ground_sum(self, term: Term, frame: Frame) -> Iterator[Sum]:
+    def _ground_sum(self, term: Term, frame: GroundFrame) -> Iterator[Sum]:
         op, build = term.op, self.formulas
         if self._is_formula(term):
             return (sums.as_sum(build, formula) for formula in self._formulas(term, frame))
@@ -205,13 +207,13 @@ class Grounder:
             self._codes[name] = tuple(codes)
         return self._codes[name]
 
-    def _groups(self, term: Term, frame: Frame, ground: Any) -> list[list[Any]]:
+    def _groups(self, term: Term, frame: GroundFrame, ground: Any) -> list[list[Any]]:
         """For each instance of a term with binders, what its body grounds to."""
         inner = self.frames.inside(term, frame)
         results = ground(term.args[-1], inner)
         return [results[start:stop] for start, stop in pairwise(inner.starts)]
 
-    def _items(self, term: Term, frame: Frame) -> Iterator[list[Sum]]:
+    def _items(self, term: Term, frame: GroundFrame) -> Iterator[list[Sum]]:
         columns = [
             self._groups(item, frame, self._sums)
             if item.op is Op.EACH
@@ -220,7 +222,7 @@ class Grounder:
         ]
         return (list(chain.from_iterable(row)) for row in zip(*columns, strict=True))
 
-    def _elements(self, term: Term, frame: Frame) -> list[int]:
+    def _elements(self, term: Term, frame: GroundFrame) -> list[int]:
         """The number of the element that a VARIABLE reads in each instance."""
         element: Any = 0
         for index, length in zip(term.args, self.program.variables[term.value].shape, strict=True):

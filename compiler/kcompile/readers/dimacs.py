@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kcompile.readers.file_formats import format_suffix
-from kcompile.semantics.typed_operators import connect
 from kcompile.support.limits import MAX_DOMAIN_SIZE
 from kcompile.support.read_log import ReadLog
+from kcompile.support.term_chains import connect
 from kcompile_runtime.errors import LimitError, SourceError, Span
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Domain, Fact, Kind, Role, Variable
@@ -39,7 +39,7 @@ _OTHER_LINES = {
 }
 
 
-class Clause(NamedTuple):
+class DimacsClause(NamedTuple):
     """A hard clause has no weight."""
 
     literals: list[int]
@@ -54,12 +54,12 @@ class Dimacs(NamedTuple):
     """
 
     variables: int
-    clauses: list[Clause]
+    clauses: list[DimacsClause]
     span: Span
     shown: Sequence[int] = ()
 
 
-class _Header(NamedTuple):
+class _ProblemLine(NamedTuple):
     """`top` is the least weight of a hard clause, or None if clauses have no weights."""
 
     variables: int
@@ -147,11 +147,11 @@ def _parse_clauses(
     text: str, file: str, log: ReadLog, comments: list[Span], variables: int | None
 ) -> Dimacs:
     """Adds each comment that starts with a word to `comments`."""
-    header: _Header | None = None
+    header: _ProblemLine | None = None
     header_span = Span(file)
     most = variables or MAX_DOMAIN_SIZE
     top = Decimal("inf") if format_suffix(file) == ".wcnf" else None
-    clauses: list[Clause] = []
+    clauses: list[DimacsClause] = []
     literals: list[int] | None = None
     for number, line in enumerate(text.split("\n"), 1):
         if number % _LINES_BETWEEN_CHECKS == 0:
@@ -176,7 +176,7 @@ def _parse_clauses(
         for at, word in enumerate(words):
             if literals is None and top is not None and word[0] not in _COMMENT_MARKS + "%":
                 literals = []
-                clauses.append(Clause(literals, span, _weight(word, top, span, at)))
+                clauses.append(DimacsClause(literals, span, _weight(word, top, span, at)))
                 continue
             if not _LITERAL.fullmatch(word):
                 if word[0] in _COMMENT_MARKS + "%":
@@ -191,7 +191,7 @@ def _parse_clauses(
                 raise SourceError(cause, _at(span, at))
             if literals is None:
                 literals = []
-                clauses.append(Clause(literals, span))
+                clauses.append(DimacsClause(literals, span))
             if literal:
                 literals.append(literal)
             else:
@@ -208,7 +208,7 @@ def _parse_clauses(
     return Dimacs(header.variables, clauses, header_span)
 
 
-def _header(span: Span, stated: int | None) -> _Header:
+def _header(span: Span, stated: int | None) -> _ProblemLine:
     match = _HEADER.fullmatch(span.source_line.strip())
     if not match:
         raise SourceError("expected the header 'p cnf VARIABLES CLAUSES', or 'p wcnf …'", span)
@@ -220,7 +220,7 @@ def _header(span: Span, stated: int | None) -> _Header:
     if not weighted and format_suffix(span.file) == ".wcnf":
         hint = "if it is plain CNF, rename it to end in .cnf"
         raise SourceError("the header of a .wcnf file starts with 'p wcnf'", span, hint)
-    return _Header(int(variables), int(clauses), Decimal(top or "inf") if weighted else None)
+    return _ProblemLine(int(variables), int(clauses), Decimal(top or "inf") if weighted else None)
 
 
 def _weight(word: str, top: Decimal, span: Span, at: int) -> float | None:
@@ -264,7 +264,9 @@ def clause_rules(
     texts: dict[int, str] = {}
     for array, numbers, elements in parts:
         places = np.unravel_index(elements, array.shape)
-        for k, *positions in zip(numbers.tolist(), *(it.tolist() for it in places), strict=True):
+        for k, *positions in zip(
+            numbers.tolist(), *(place.tolist() for place in places), strict=True
+        ):
             pairs = list(zip(array.axes, positions, strict=True))
             terms[k] = Term(Op.VARIABLE, tuple(_place(*pair) for pair in pairs), array.name)
             terms[-k] = Term(Op.NOT, (terms[k],))

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kcompile.semantics.meanings import not_a_value, parse_number
 from kcompile.support.limits import MAX_VALUE_DIGITS
+from kcompile.support.suggestions import not_a_value
+from kcompile.syntax.numerals import parse_number
 from kcompile_runtime.errors import LimitError, SourceError, Span
 from kcompile_runtime.ir.symbols import Domain, Fact
 

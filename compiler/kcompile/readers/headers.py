@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from kcompile.readers.fact_rows import Cells, Column, decimal, position_of, without_point
 from kcompile.readers.tables import Table, folded, repeated_header
-from kcompile.semantics.meanings import suggest
 from kcompile.support.read_log import ReadLog
+from kcompile.support.suggestions import suggest
 from kcompile.syntax.syntax_errors import RESERVED
 from kcompile_runtime.errors import SourceError, Span
 

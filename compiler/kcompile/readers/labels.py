@@ -78,7 +78,7 @@ class LabelTable:
         if (place := self._find(names)) is not None:
             return [place]
         values = variable.domain.values if variable.domain else None
-        marks = [self._find([f"{element}={it}", f"{element}_{it}"]) for it in values or ()]
+        marks = [self._find([f"{element}={value}", f"{element}_{value}"]) for value in values or ()]
         return [] if None in marks or len(marks) < 2 else [at for at in marks if at is not None]
 
     def _find(self, names: Sequence[str]) -> int | None:
@@ -149,7 +149,7 @@ def _choice(domain: Domain, cell: str) -> int:
             return number
     elif (position := position_of(cell, domain)) is not None:
         return position
-    elif len(alike := [it for it in known if str(it).casefold() == cell.casefold()]) == 1:
+    elif len(alike := [label for label in known if str(label).casefold() == cell.casefold()]) == 1:
         return known[alike[0]]
     hint = did_you_mean(cell, map(str, known)) if domain.named else None
     raise _BadCell(cell, f"one of {listing(known)}", hint)

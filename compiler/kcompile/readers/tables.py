@@ -280,7 +280,10 @@ def _separator(text: str, width: int | None) -> str | None:
         lines = sample.split("\n")[:_SAMPLE_ROWS]
         return _common_separator(lines) or ("\t" if re.search(r"\S\t+\S", sample) else None)
     # Names hold commas far more often than tabs, so a tab wins a tie.
-    candidates = sorted((it for it in _SEPARATORS if it in sample), key=lambda it: it != "\t")
+    candidates = sorted(
+        (separator for separator in _SEPARATORS if separator in sample),
+        key=lambda separator: separator != "\t",
+    )
     return max(candidates or [" " if width else ","], key=fit)
 
 

@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from kcompile.semantics.defines import check_depth
-from kcompile.semantics.meanings import Sort, Value, number
+from kcompile.semantics.meanings import Sort, TypedTerm, number
 from kcompile.semantics.typed_operators import add, fixed_extreme, multiply, negate
 from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.ir.program import Program
@@ -23,14 +23,14 @@ _SCALINGS = {Op.MULTIPLY: "*", Op.DIVIDE: "/", Op.FLOOR_DIVIDE: "//"}
 
 
 class Bounds(NamedTuple):
-    low: Value
-    high: Value
+    low: TypedTerm
+    high: TypedTerm
 
 
 def has_reals(term: Term, program: Program) -> bool:
     return any(
-        it.op is Op.VARIABLE and program.variables[it.value].kind is Kind.REAL
-        for it in walk([term])
+        part.op is Op.VARIABLE and program.variables[part.value].kind is Kind.REAL
+        for part in walk([term])
     )
 
 
@@ -42,10 +42,10 @@ def bounds_of(term: Term, program: Program, span: Span) -> Bounds:
             known[term] = Bounds(*work_out(term))
         return known[term]
 
-    def work_out(term: Term) -> Iterable[Value]:
+    def work_out(term: Term) -> Iterable[TypedTerm]:
         op, args = term.op, term.args
         if term.static and op is not Op.EACH:
-            return [Value(term, Sort.REAL, span)] * 2
+            return [TypedTerm(term, Sort.REAL, span)] * 2
         if op is Op.EACH:
             return (_repeated(args[:-1], end) for end in find(args[-1]))
         if op is Op.ADD or op is Op.SUM:
@@ -67,21 +67,23 @@ def bounds_of(term: Term, program: Program, span: Span) -> Bounds:
     return find(check_depth(term, span))
 
 
-def hull(values: Sequence[Value]) -> Bounds:
-    return Bounds(*(fixed_extreme(it, values, values[0].span) for it in (False, True)))
+def hull(values: Sequence[TypedTerm]) -> Bounds:
+    return Bounds(
+        *(fixed_extreme(is_largest, values, values[0].span) for is_largest in (False, True))
+    )
 
 
-def total(binders: Sequence[Term], value: Value) -> Value:
+def total(binders: Sequence[Term], value: TypedTerm) -> TypedTerm:
     each = Term(Op.EACH, (*binders, value.term), None, value.span)
-    return Value(Term(Op.SUM, (each,), None, value.span), value.type, value.span)
+    return TypedTerm(Term(Op.SUM, (each,), None, value.span), value.type, value.span)
 
 
-def _repeated(binders: Sequence[Term], value: Value) -> Value:
+def _repeated(binders: Sequence[Term], value: TypedTerm) -> TypedTerm:
     """`total`, as a product where it is one: nested sums take exponential time to evaluate."""
-    if value.term.op is not Op.NUMBER or [it.op for it in binders] != [Op.FOR_RANGE]:
+    if value.term.op is not Op.NUMBER or [binder.op for binder in binders] != [Op.FOR_RANGE]:
         return total(binders, value)
     span = value.span
-    low, high = (Value(end, Sort.INTEGER, span) for end in binders[0].args)
+    low, high = (TypedTerm(end, Sort.INTEGER, span) for end in binders[0].args)
     length = add([high, negate(low, span), number(1, span)], span)
     return multiply(fixed_extreme(True, [number(0, span), length], span), "*", value, span)
 
@@ -94,8 +96,8 @@ def across(binders: Sequence[Term], bounds: Bounds) -> Bounds:
             bound = binder.value if binder.op is Op.FOR_RANGE else binder.value[0]
             names.update(bound if binder.op is Op.FOR_FACT else [bound])
 
-    def widened(is_high: bool, end: Value) -> Value:
-        if not any(it.op is Op.BOUND and it.value in names for it in walk([end.term])):
+    def widened(is_high: bool, end: TypedTerm) -> TypedTerm:
+        if not any(part.op is Op.BOUND and part.value in names for part in walk([end.term])):
             return end
         return total(binders, fixed_extreme(is_high, [number(0, end.span), end], end.span))
 

@@ -9,7 +9,8 @@ from fractions import Fraction
 
 from kcompile.semantics.declarations import Declarations
 from kcompile.semantics.defines import Define, check_depth
-from kcompile.semantics.expressions import Context, check
+from kcompile.semantics.expression_context import Context
+from kcompile.semantics.expressions import check
 from kcompile.semantics.foreign_includes import include_rules
 from kcompile.semantics.includes import over
 from kcompile.semantics.indices import check_indices
@@ -30,7 +31,7 @@ def check_program(
 ) -> Program:
     declarations = Declarations(constants, log)
     symbols = declarations.symbols
-    includes = [it for it in statements if it.tree.data == "include"]
+    includes = [statement for statement in statements if statement.tree.data == "include"]
     included: dict[int, Iterable[Rule]] = {}
     for statement in statements:
         if statement.tree.data not in ("rule", "include"):
@@ -38,7 +39,11 @@ def check_program(
         elif statement.tree.data == "include" and not over(statement):
             included[id(statement)] = include_rules(statement, symbols, log)
     declarations.close(
-        [spelling(it.tree.children[1]) for it in statements if it.tree.data == "domain"]
+        [
+            spelling(statement.tree.children[1])
+            for statement in statements
+            if statement.tree.data == "domain"
+        ]
     )
     for statement in filter(over, includes):
         included[id(statement)] = include_rules(statement, symbols, log)
@@ -99,7 +104,7 @@ def _rule(statement: Statement, symbols: Symbols, named: dict[str, Span]) -> Rul
     rule = Rule(name, body, float(weight), span, text)
     is_implicit = body.op is Op.FORALL and body not in symbols.quantifiers
     if is_implicit and all(
-        symbols.program.variables[it].kind != Kind.REAL for it in rule.variables
+        symbols.program.variables[variable].kind != Kind.REAL for variable in rule.variables
     ):
         # `all(x)` and `max(x) <= 1` are one formula, which costs its weight once.
         whole = Term(Op.AND, (body, Term(Op.TRUTH, (), True, span)), None, span)

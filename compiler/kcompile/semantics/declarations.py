@@ -12,29 +12,30 @@ from lark import Token, Tree
 from kcompile.readers.fact_rows import Cells, Column, make_fact, scaled_column
 from kcompile.semantics import domains
 from kcompile.semantics.defines import Define
-from kcompile.semantics.expressions import Context, check
+from kcompile.semantics.expression_context import Context
+from kcompile.semantics.expressions import check
 from kcompile.semantics.from_clauses import fact_cells, list_cells
 from kcompile.semantics.meanings import (
     Generator,
-    Group,
+    ItemGroup,
     Meaning,
     Slice,
     Sort,
-    Value,
+    TypedTerm,
     Whole,
     Word,
     constant,
     mismatch,
     number,
     resolved,
-    suggest,
 )
 from kcompile.semantics.slips import check_type
 from kcompile.semantics.symbol_table import Declared, Symbols
-from kcompile.semantics.walks import columns_of, untupled
+from kcompile.semantics.walks import Values, columns_of, untupled
 from kcompile.support.limits import MAX_AXES, MAX_COLUMNS
 from kcompile.support.read_log import ReadLog
-from kcompile.syntax.parser import Node, Source, Statement, spelling
+from kcompile.support.suggestions import suggest
+from kcompile.syntax.parser import Node, SourceText, Statement, spelling
 from kcompile_runtime.errors import InputError, LimitError, SourceError, Span, listing
 from kcompile_runtime.ir.symbols import Domain, Fact, Kind, Role, Variable
 from kcompile_runtime.ir.terms import Op
@@ -118,10 +119,10 @@ class Declarations:
                     else suggest(name, known),
                 )
 
-    def _check(self, node: Node, source: Source) -> Meaning:
+    def _check(self, node: Node, source: SourceText) -> Meaning:
         return domains.worked_out(check(node, Context(self.symbols, source, {})), self.symbols)
 
-    def _constant(self, name: str, statement: Statement) -> Value:
+    def _constant(self, name: str, statement: Statement) -> TypedTerm:
         context = Context(self.symbols, statement.source, {})
         meaning = resolved(check(statement.tree.children[2], context))
         value = constant(domains.worked_out(meaning, self.symbols), "a const")
@@ -151,10 +152,10 @@ class Declarations:
             return Domain(name, meaning.of.values)
         return Domain(name, self._values(meaning))
 
-    def _values(self, meaning: Meaning) -> domains.Values:
+    def _values(self, meaning: Meaning) -> Values:
         if isinstance(meaning, Slice):
             return domains.slice_values(meaning)
-        if isinstance(meaning, Group):
+        if isinstance(meaning, ItemGroup):
             return domains.set_values(meaning, self.symbols)
         raise mismatch("a domain", meaning, "write a range such as 0..9, or a set such as {a, b}")
 
@@ -164,11 +165,11 @@ class Declarations:
             return meaning.of
         return self.symbols.unnamed_domain(self._values(meaning))
 
-    def _axis(self, node: Node, source: Source) -> Domain | Fact:
+    def _axis(self, node: Node, source: SourceText) -> Domain | Fact:
         meaning = resolved(self._check(node, source))
         if isinstance(meaning, Whole):
             return meaning.of
-        if not isinstance(meaning, Value):
+        if not isinstance(meaning, TypedTerm):
             return self._as_domain(meaning)
         size = meaning.term.value
         if meaning.term.op is not Op.NUMBER or meaning.type is not Sort.INTEGER or size < 1:
@@ -176,7 +177,7 @@ class Declarations:
         return self.symbols.unnamed_domain(domains.range_values(0, size - 1, meaning.span))
 
     def _variable(
-        self, token: Token, role: Role, axes: list[Node], type_node: Node, source: Source
+        self, token: Token, role: Role, axes: list[Node], type_node: Node, source: SourceText
     ) -> Variable:
         name, span = spelling(token), source.span(token)
         if len(axes) > MAX_AXES:
@@ -184,7 +185,9 @@ class Declarations:
         kind, domain = self._type(type_node, source)
         if role is Role.HIDDEN and kind is Kind.REAL:
             raise SourceError("a hidden variable cannot be real", span, "make it an output")
-        variable = Variable(name, role, kind, tuple(self._axis(it, source) for it in axes), domain)
+        variable = Variable(
+            name, role, kind, tuple(self._axis(axis, source) for axis in axes), domain
+        )
         for axis in variable.axes:
             if any(column in self.symbols.scales for column in columns_of(axis)):
                 cause = f"'{axis.name}' has a real column, so it cannot index an array"
@@ -222,7 +225,7 @@ class Declarations:
             f"spell them alike; if both are meant, declare the values of {origin.name}",
         )
 
-    def _type(self, node: Node, source: Source) -> tuple[Kind, Domain | None]:
+    def _type(self, node: Node, source: SourceText) -> tuple[Kind, Domain | None]:
         if getattr(node, "data", None) == "index" and node.children[0] in tuple(_TYPES):
             advice = "write the size after the name, as in 'output x[3]: bool'"
             raise SourceError("a type takes no size", source.span(node), advice)
@@ -279,7 +282,7 @@ class Declarations:
     def _is_real(self, column: Node) -> bool:
         return bool(column == "real") and "real" not in self.symbols.names
 
-    def _column(self, node: Node, source: Source) -> Column:
+    def _column(self, node: Node, source: SourceText) -> Column:
         if self._is_real(node):
             return Column("real", None, is_real=True)
         if isinstance(node, Token) and spelling(node) in self._without_values:
@@ -287,7 +290,7 @@ class Declarations:
         domain = self._column_domain(node, source)
         return Column(domain.name, domain)
 
-    def _column_domain(self, node: Node, source: Source) -> Domain:
+    def _column_domain(self, node: Node, source: SourceText) -> Domain:
         domain = self._axis(node, source)
         if isinstance(domain, Fact) or domain.values is None:
             raise SourceError("a fact's column must be a domain with values", source.span(node))
@@ -306,7 +309,7 @@ class Declarations:
 
     def _written_cells(self, meaning: Meaning, columns: list[Column]) -> Cells:
         group = resolved(meaning)
-        if not isinstance(group, Group):
+        if not isinstance(group, ItemGroup):
             raise mismatch("a set of tuples", group, 'write {(a, b), (c, d)}, or from "file.csv"')
         rows: list[list[str]] = []
         spans: list[list[Span]] = []
@@ -315,7 +318,7 @@ class Declarations:
                 cells = untupled([item.body])
                 added = domains.computed_rows(item, self.symbols)
             else:
-                cells = list(item.items) if isinstance(item, Group) else [item]
+                cells = list(item.items) if isinstance(item, ItemGroup) else [item]
                 added = [list(map(self._cell, cells, columns))]
             if len(cells) != len(columns):
                 raise SourceError(f"expected {len(columns)} values, not {len(cells)}", item.span)

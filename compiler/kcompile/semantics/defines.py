@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from kcompile.semantics.meanings import (
     Array,
     Generator,
-    Group,
+    ItemGroup,
     Meaning,
     Piecewise,
     Slice,
-    Value,
+    TypedTerm,
     Word,
 )
-from kcompile.support.limits import MAX_EXPANDED_QUANTIFIERS, MAX_EXPANSION
+from kcompile.support.limits import MAX_EXPANDED_QUANTIFIERS, MAX_EXPANSION, too_deep
 from kcompile_runtime.errors import LimitError, SourceError, Span
 from kcompile_runtime.ir.terms import MAX_DEPTH, Term
 
@@ -45,7 +45,7 @@ class Expander:
             usage = f"{define.name}({', '.join(define.parameters)})"
             raise SourceError(f"wrong number of arguments: write {usage}", span)
         if define in self.active:
-            cycle = [it.name for it in self.active[self.active.index(define) :]][:8]
+            cycle = [caller.name for caller in self.active[self.active.index(define) :]][:8]
             raise SourceError(
                 f"the define '{define.name}' is recursive: {' uses '.join([*cycle, define.name])}",
                 span,
@@ -60,7 +60,7 @@ class Expander:
             self.active.append(define)
             meaning = define.body(dict(zip(define.parameters, arguments, strict=True)))
             self.active.pop()
-            if isinstance(meaning, Value):
+            if isinstance(meaning, TypedTerm):
                 check_depth(meaning.term, span)
             self._expansions[key] = meaning, self.quantifiers - before
         if self.steps > MAX_EXPANSION or self.quantifiers > MAX_EXPANDED_QUANTIFIERS:
@@ -76,7 +76,7 @@ class Expander:
         """Equal for meanings that differ only in their place."""
         self.steps += 1
         match meaning:
-            case Value():
+            case TypedTerm():
                 return self._number(meaning.term), meaning.type
             case Word():
                 return meaning.text, meaning.declared, meaning.domain
@@ -85,7 +85,7 @@ class Expander:
             case Slice():
                 ends = (end and self._number(end) for end in (meaning.low, meaning.high))
                 parts = (*ends, meaning.ends_with_minus)
-            case Group():
+            case ItemGroup():
                 if self.steps > MAX_EXPANSION:
                     return object()
                 parts = (meaning.is_tuple, *map(self._key, meaning.items))
@@ -106,11 +106,3 @@ def check_depth(term: Term, span: Span | None) -> Term:
     if term.depth > MAX_DEPTH:
         raise too_deep(span)
     return term
-
-
-def too_deep(span: Span | None) -> LimitError:
-    return LimitError(
-        f"the nesting is past the limit of {MAX_DEPTH} levels",
-        span,
-        "write it as several rules, or as one chain of 'and' or 'or'",
-    )

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from kcompile.readers.fact_rows import Cells, plain_labels
 from kcompile.semantics.defines import check_depth
 from kcompile.semantics.indices import is_sized
 from kcompile.semantics.meanings import (
     Generator,
-    Group,
+    ItemGroup,
     Meaning,
     Slice,
     Sort,
-    Value,
+    TypedTerm,
     Word,
     mismatch,
     named_domain,
@@ -25,20 +24,15 @@ from kcompile.semantics.meanings import (
     resolved,
     scalar,
 )
-from kcompile.semantics.walks import untupled
+from kcompile.semantics.walks import KnownNames, Values, untupled
 from kcompile.support.limits import MAX_COMPUTED_TUPLES, MAX_DOMAIN_SIZE, MAX_VALUE_DIGITS
 from kcompile_runtime.errors import LimitError, SourceError, Span, listing
 from kcompile_runtime.ir.static import Scope, bind, check_magnitude, evaluate
 from kcompile_runtime.ir.symbols import Domain
 from kcompile_runtime.ir.terms import Op, Term, free_names
 
-if TYPE_CHECKING:
-    from kcompile.semantics.symbol_table import Symbols
-
 # East Asian keyboards type full-width forms of the ASCII characters.
 _NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
-
-Values = range | tuple[int, ...] | tuple[str, ...]
 
 
 def name_for(values: Values) -> str:
@@ -62,7 +56,7 @@ def slice_values(ends: Slice) -> range:
     return range_values(ends.low.value, ends.high.value, ends.span)
 
 
-def set_values(group: Group, symbols: Symbols) -> Values:
+def set_values(group: ItemGroup, symbols: KnownNames) -> Values:
     """Integers if every item is one, and otherwise the items' names."""
     if len(group.items) == 1 and isinstance(group.items[0], Generator):
         labels = computed_labels(group.items[0], symbols)
@@ -78,7 +72,7 @@ def set_values(group: Group, symbols: Symbols) -> Values:
     return label_values(labels, group.span)
 
 
-def worked_out(meaning: Meaning, symbols: Symbols) -> Meaning:
+def worked_out(meaning: Meaning, symbols: KnownNames) -> Meaning:
     """Outside any quantifier, a sum or count of constants is a constant too."""
 
     def fixed(term: Term) -> Term:
@@ -90,12 +84,12 @@ def worked_out(meaning: Meaning, symbols: Symbols) -> Meaning:
 
     if isinstance(meaning, Slice) and meaning.low and meaning.high:
         return replace(meaning, low=fixed(meaning.low), high=fixed(meaning.high))
-    if isinstance(meaning, Value) and meaning.type in (Sort.INTEGER, Sort.REAL):
+    if isinstance(meaning, TypedTerm) and meaning.type in (Sort.INTEGER, Sort.REAL):
         return replace(meaning, term=fixed(meaning.term))
     return meaning
 
 
-def integer_of(item: Meaning, symbols: Symbols) -> int | None:
+def integer_of(item: Meaning, symbols: KnownNames) -> int | None:
     """The integer that a numeral, a constant or arithmetic on them stands for."""
     if isinstance(item, Word):
         if not item.declared:
@@ -103,7 +97,7 @@ def integer_of(item: Meaning, symbols: Symbols) -> int | None:
         if item.text not in symbols.constants:
             return plain_integer(item.text)
         item = resolved(item)
-    if isinstance(item, Value) and item.term.op is Op.NUMBER and item.type is Sort.INTEGER:
+    if isinstance(item, TypedTerm) and item.term.op is Op.NUMBER and item.type is Sort.INTEGER:
         return int(item.term.value)
     return None
 
@@ -111,26 +105,26 @@ def integer_of(item: Meaning, symbols: Symbols) -> int | None:
 def label_of(item: Meaning) -> str:
     if isinstance(item, Word):
         return item.text
-    if isinstance(item, Value) and item.term.op is Op.NUMBER and item.type is Sort.INTEGER:
+    if isinstance(item, TypedTerm) and item.term.op is Op.NUMBER and item.type is Sort.INTEGER:
         return str(item.term.value)
-    is_truth = isinstance(item, Value) and item.term.op is Op.TRUTH
+    is_truth = isinstance(item, TypedTerm) and item.term.op is Op.TRUTH
     hint = 'quote a name with punctuation: "B-PER"'
     if is_truth:
         hint = 'use the type bool, or quote the name: "true"'
-    elif isinstance(item, Group):
+    elif isinstance(item, ItemGroup):
         hint = "declare a set of tuples as a fact: 'fact pair(D, D) = {(a, b)}'"
     elif isinstance(item, Slice):
         hint = "a range stands alone, without brackets: 'i in 1..3'"
     raise mismatch("a name or a constant integer", item, hint)
 
 
-def computed_labels(instances: Generator, symbols: Symbols) -> list[str]:
+def computed_labels(instances: Generator, symbols: KnownNames) -> list[str]:
     if len(untupled([instances.body])) != 1:
         raise SourceError("a domain holds single values, not tuples", instances.span)
     return [label for (label,) in computed_rows(instances, symbols)]
 
 
-def computed_rows(instances: Generator, symbols: Symbols) -> list[list[str]]:
+def computed_rows(instances: Generator, symbols: KnownNames) -> list[list[str]]:
     """The labels of each value or tuple that a generator over constants gives."""
     values = [scalar(item) for item in untupled([instances.body])]
     terms = [require_static(value, "a set's value") for value in values]

@@ -2,67 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
 
 from lark import Token
 
 from kcompile.semantics import precedence, slips
 from kcompile.semantics import typed_operators as operators
-from kcompile.semantics.defines import Define, too_deep
+from kcompile.semantics.defines import Define
+from kcompile.semantics.expression_context import Context
 from kcompile.semantics.extremes import add_any, compare_sides, negate_any, scale
 from kcompile.semantics.functions import FUNCTIONS, OTHER_FUNCTIONS
 from kcompile.semantics.lists import list_item
 from kcompile.semantics.meanings import (
     Array,
     Generator,
-    Group,
+    ItemGroup,
     Meaning,
     Piecewise,
     Slice,
     Sort,
-    Value,
+    TypedTerm,
     Whole,
     Word,
     describe,
     formula,
     number,
     numeric,
-    parse_number,
     resolved,
     scalar,
     shared_domain,
     static_integer,
-    suggest,
 )
 from kcompile.semantics.staircases import product
-from kcompile.semantics.typed_operators import connect, truth
+from kcompile.semantics.typed_operators import truth
 from kcompile.semantics.walks import contains, holds, quantify, select, untupled, walk_over, where
-from kcompile.syntax.parser import Node, Source, spelling
+from kcompile.support.limits import too_deep
+from kcompile.support.suggestions import suggest
+from kcompile.support.term_chains import connect
+from kcompile.syntax.numerals import parse_number
+from kcompile.syntax.parser import Node, spelling
 from kcompile_runtime.errors import SourceError
 from kcompile_runtime.ir.symbols import Fact
 from kcompile_runtime.ir.terms import MAX_DEPTH, Op, Term
 
-if TYPE_CHECKING:
-    from kcompile.semantics.symbol_table import Symbols
-
 _PLAIN_SIGNS = {"≤": "<=", "≥": ">=", "≠": "!="}
 _CHAINS = {"disjunction": Op.OR, "exclusion": Op.XOR, "conjunction": Op.AND}
-
-
-class Context(NamedTuple):
-    """Where an expression stands: its file, and the parameters and bound names around it."""
-
-    symbols: Symbols
-    source: Source
-    local: Mapping[str, Meaning]
-    noted: dict[int, Meaning] | None = None
-    """If present, it collects each checked node's meaning by the node's `id`."""
-
-    def noting(self) -> Context:
-        return self if self.noted is not None else self._replace(noted={})
 
 
 def check(node: Node, context: Context) -> Meaning:
@@ -88,7 +74,7 @@ def _token(token: Token, context: Context) -> Meaning:
     return context.symbols.word(spelling(token), span, token.type == "STRING", context.local)
 
 
-def _numeral(word: Word) -> Value:
+def _numeral(word: Word) -> TypedTerm:
     return number(parse_number(word.text, word.span), word.span)
 
 
@@ -105,7 +91,7 @@ def _flattened(node: Node) -> tuple[list[Node], list[Node]]:
     return operands, parts
 
 
-def _chain(node: Node, context: Context) -> Value:
+def _chain(node: Node, context: Context) -> TypedTerm:
     operands, parts = _flattened(node)
     contests = [contest for part in parts for contest in precedence.chain_contests(part)]
     context = context.noting() if contests else context
@@ -114,16 +100,16 @@ def _chain(node: Node, context: Context) -> Value:
     for part in parts:
         precedence.require_unmixed(part, context.source)
     precedence.require_one_reading(contests, context.noted or {}, context.source)
-    return Value(connect(_CHAINS[node.data], terms, span), Sort.BOOL, span)
+    return TypedTerm(connect(_CHAINS[node.data], terms, span), Sort.BOOL, span)
 
 
-def _arrow(node: Node, context: Context) -> Value:
+def _arrow(node: Node, context: Context) -> TypedTerm:
     left, right = check(node.children[0], context), check(node.children[1], context)
     op = Op.IMPLIES if node.data == "implication" else Op.IFF
     return truth(op, (formula(left), formula(right)), left.span)
 
 
-def _negation(node: Node, context: Context) -> Value:
+def _negation(node: Node, context: Context) -> TypedTerm:
     contests = precedence.negation_contests(node)
     context = context.noting() if contests else context
     operand = formula(check(node.children[1], context))
@@ -155,7 +141,7 @@ def _is_sign(symbol: Node) -> bool:
     return isinstance(symbol, Token) and symbol.type == "COMPARE"
 
 
-def _compared(node: Node, sides: list[Meaning], context: Context) -> Value:
+def _compared(node: Node, sides: list[Meaning], context: Context) -> TypedTerm:
     tests = []
     for at, (left, right) in enumerate(pairwise(sides)):
         symbol = node.children[2 * at + 1]
@@ -172,7 +158,7 @@ def _compared(node: Node, sides: list[Meaning], context: Context) -> Value:
             test = contains(right, left, span, context.symbols)
             slips.check_membership(left, node.children[2 * at + 2], context)
             tests.append(test if isinstance(symbol, Token) else Term(Op.NOT, (test,), None, span))
-    return Value(connect(Op.AND, tests, sides[0].span), Sort.BOOL, sides[0].span)
+    return TypedTerm(connect(Op.AND, tests, sides[0].span), Sort.BOOL, sides[0].span)
 
 
 def _range(node: Node, context: Context) -> Slice:
@@ -228,20 +214,20 @@ def _signed(node: Node, context: Context) -> Meaning:
     return operand if sign == "+" else negate_any(operand, context.source.span(sign))
 
 
-def _power(node: Node, context: Context) -> Value:
+def _power(node: Node, context: Context) -> TypedTerm:
     base, exponent = (check(child, context) for child in node.children)
     return operators.power(base, exponent, base.span)
 
 
-def _tuple(node: Node, context: Context) -> Group:
+def _tuple(node: Node, context: Context) -> ItemGroup:
     items = tuple(check(child, context) for child in node.children)
-    return Group(items, items[0].span, is_tuple=True)
+    return ItemGroup(items, items[0].span, is_tuple=True)
 
 
-def _collection(node: Node, context: Context) -> Group:
+def _collection(node: Node, context: Context) -> ItemGroup:
     items = tuple(check(child, context) for child in node.children[1:])
     span = context.source.span(node)
-    return Group(items, span, is_set=span.source_line.startswith("{", span.column - 1))
+    return ItemGroup(items, span, is_set=span.source_line.startswith("{", span.column - 1))
 
 
 def _index(node: Node, context: Context) -> Meaning:
@@ -254,8 +240,8 @@ def _apply(target: Meaning, indices: list[Meaning], context: Context) -> Meaning
     if isinstance(target, Array):
         return select(target, indices)
     if isinstance(target, Whole) and isinstance(target.of, Fact):
-        return Value(holds(target.of, indices, span, context.symbols), Sort.BOOL, span)
-    if isinstance(target, Group) and indices:
+        return TypedTerm(holds(target.of, indices, span, context.symbols), Sort.BOOL, span)
+    if isinstance(target, ItemGroup) and indices:
         item = list_item(target, indices[0], context.symbols)
         return _apply(resolved(item), indices[1:], context) if indices[1:] else item
     raise SourceError(f"this is {describe(target)}, which takes no index", span)
@@ -308,7 +294,10 @@ def _instances(binders: list[Node], body: Node, context: Context) -> Generator:
             if len(items) != len(group):
                 cause = f"{describe(source)} has {len(items)} columns, not {len(group)}"
                 raise SourceError(cause, span)
-            if isinstance(source, Array) and sum(it.op is not Op.WHERE for it in walk.binders) > 1:
+            if (
+                isinstance(source, Array)
+                and sum(binder.op is not Op.WHERE for binder in walk.binders) > 1
+            ):
                 context.symbols.cells.add(scalar(walk.item).term)
             terms += walk.binders
             if len(terms) > MAX_DEPTH:
@@ -325,14 +314,14 @@ def _instances(binders: list[Node], body: Node, context: Context) -> Generator:
     return Generator(tuple(terms), tuple(conditions), meaning, meaning.span)
 
 
-def _quantifier(node: Node, context: Context) -> Value:
+def _quantifier(node: Node, context: Context) -> TypedTerm:
     keyword, *binders, body = node.children
     span = context.source.span(keyword)
     instances = replace(_instances(binders, body, context), span=span)
     op = Op.FORALL if keyword.type == "FORALL" else Op.EXISTS
     term = quantify(op, instances, formula(instances.body))
     context.symbols.quantifiers.add(term)
-    return Value(term, Sort.BOOL, span)
+    return TypedTerm(term, Sort.BOOL, span)
 
 
 def _generator(node: Node, context: Context) -> Generator:

@@ -11,14 +11,15 @@ from kcompile.semantics.meanings import (
     Meaning,
     Piecewise,
     Sort,
-    Value,
+    TypedTerm,
     numeric,
     resolved,
     shared_domain,
 )
-from kcompile.semantics.typed_operators import add, compare, connect, multiply, negate
+from kcompile.semantics.typed_operators import add, compare, multiply, negate
 from kcompile.semantics.walks import quantify
 from kcompile.support.limits import MAX_EXPANSION
+from kcompile.support.term_chains import connect
 from kcompile_runtime.errors import LimitError, SourceError, Span
 from kcompile_runtime.ir.terms import Op, Term
 
@@ -30,11 +31,11 @@ _FEW_CASES = 8
 
 def add_any(meanings: Sequence[Meaning], span: Span) -> Meaning:
     meanings = list(map(resolved, meanings))
-    parts = [it for it in meanings if isinstance(it, Piecewise)]
+    parts = [meaning for meaning in meanings if isinstance(meaning, Piecewise)]
     extremes = tuple(extreme for part in parts for extreme in part.extremes)
     if not 0 < len(extremes) <= _MOST_ADDED:
         return add(meanings, span)
-    others = [numeric(it) for it in meanings if not isinstance(it, Piecewise)]
+    others = [numeric(meaning) for meaning in meanings if not isinstance(meaning, Piecewise)]
     others += [other for part in parts for other in part.others]
     merged = (add(others, span),) if len(others) > 1 else tuple(others)
     return replace(parts[0], extremes=extremes, others=merged, span=span)
@@ -44,15 +45,17 @@ def negate_any(meaning: Meaning, span: Span) -> Meaning:
     meaning = resolved(meaning)
     if not isinstance(meaning, Piecewise):
         return negate(meaning, span)
-    return _mapped(meaning, lambda it: negate(it, span), flips=True)
+    return _mapped(meaning, lambda body: negate(body, span), flips=True)
 
 
-def scale(piecewise: Piecewise, symbol: str, factor: Value, span: Span) -> Piecewise:
+def scale(piecewise: Piecewise, symbol: str, factor: TypedTerm, span: Span) -> Piecewise:
     """Multiply or divide by a constant other than 0."""
-    return _mapped(piecewise, lambda it: multiply(it, symbol, factor, span), factor.term.value < 0)
+    return _mapped(
+        piecewise, lambda body: multiply(body, symbol, factor, span), factor.term.value < 0
+    )
 
 
-def _mapped(piecewise: Piecewise, change: Callable[[Meaning], Value], flips: bool) -> Piecewise:
+def _mapped(piecewise: Piecewise, change: Callable[[Meaning], TypedTerm], flips: bool) -> Piecewise:
     extremes = tuple(
         replace(
             extreme,
@@ -67,15 +70,17 @@ def _mapped(piecewise: Piecewise, change: Callable[[Meaning], Value], flips: boo
 def compare_sides(left: Meaning, symbol: str, right: Meaning, span: Span) -> Term:
     if shared_domain([left, right]) is None:
         left, right = resolved(left), resolved(right)
-    sides = [it for it in (left, right) if isinstance(it, Piecewise)]
+    sides = [side for side in (left, right) if isinstance(side, Piecewise)]
     if not sides:
         return compare(left, symbol, right, span)
     extremes = [extreme for side in sides for extreme in side.extremes]
     cases = math.prod(len(extreme.items) for extreme in extremes)
-    binders = [{binder for item in it.items for binder in item.binders} for it in extremes]
+    binders = [
+        {binder for item in extreme.items for binder in item.binders} for extreme in extremes
+    ]
     is_shared = sum(map(len, binders)) > len(set().union(*binders))
     # Decimals have more steps than generators have pairs.
-    has_decimals = any(numeric(it.body).type is Sort.REAL for ex in extremes for it in ex.items)
+    has_decimals = any(numeric(item.body).type is Sort.REAL for ex in extremes for item in ex.items)
     is_costly = cases > _FEW_CASES or (sum(map(bool, binders)) > 1 and not has_decimals)
     if is_shared or (is_costly and len(extremes) > len(sides)):
         # Only discrete variables allow this way.
@@ -96,7 +101,7 @@ def _by_items(left: Meaning, symbol: str, right: Meaning, span: Span) -> Term:
         return compare(left, symbol, right, span)
     if symbol in _AS_ORDERS:
         joint, *orders = _AS_ORDERS[symbol]
-        return connect(joint, [_by_items(left, it, right, span) for it in orders], span)
+        return connect(joint, [_by_items(left, order, right, span) for order in orders], span)
     first, *more = left.extremes
 
     # The largest is below a bound if every item is, and above it if some item is.

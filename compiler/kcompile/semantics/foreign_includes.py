@@ -9,7 +9,8 @@ from functools import partial
 from kcompile.axioms.read_ontology import read_ontology
 from kcompile.readers.dimacs import clause_rules, parse_dimacs
 from kcompile.readers.tables import read_text
-from kcompile.semantics.expressions import Context, check
+from kcompile.semantics.expression_context import Context
+from kcompile.semantics.expressions import check
 from kcompile.semantics.includes import is_ontology, over, read_options
 from kcompile.semantics.meanings import Array, mismatch, resolved
 from kcompile.semantics.symbol_table import Declared, Symbols
@@ -88,6 +89,8 @@ def _moved(ontology: Program, array: Variable) -> Program:
         if term.op is Op.VARIABLE and value == output.name:
             args, value = (Term(Op.POSITION, args[0].args, array.axes[0].name),), array.name
         copies[term] = Term(term.op, args, value, term.span)
-    variables = {name: it for name, it in ontology.variables.items() if it is not output}
+    variables = {
+        name: variable for name, variable in ontology.variables.items() if variable is not output
+    }
     rules = tuple(replace(rule, body=copies[rule.body]) for rule in ontology.rules)
     return replace(ontology, variables=variables, rules=rules)

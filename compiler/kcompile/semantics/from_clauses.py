@@ -9,11 +9,11 @@ from kcompile.readers.headers import cells_of, table_cells
 from kcompile.readers.tables import read_columns, read_list, read_table
 from kcompile.semantics.includes import read_options
 from kcompile.support.read_log import ReadLog
-from kcompile.syntax.parser import Node, Source, spelling
+from kcompile.syntax.parser import Node, SourceText, spelling
 from kcompile_runtime.errors import SourceError, Span
 
 
-def fact_cells(clause: Node, source: Source, columns: Sequence[Column], log: ReadLog) -> Cells:
+def fact_cells(clause: Node, source: SourceText, columns: Sequence[Column], log: ReadLog) -> Cells:
     path = source.existing_path(clause.children[1], log)
     names, has_header = _options(clause, source, len(columns))
     if names:
@@ -21,7 +21,7 @@ def fact_cells(clause: Node, source: Source, columns: Sequence[Column], log: Rea
     return table_cells(read_table(path, len(columns)), columns, has_header, log)
 
 
-def list_cells(clause: Node, source: Source, log: ReadLog) -> Cells:
+def list_cells(clause: Node, source: SourceText, log: ReadLog) -> Cells:
     path = source.existing_path(clause.children[1], log)
     names, has_header = _options(clause, source, 1)
     table = read_columns(path, names) if names else read_list(path)
@@ -31,7 +31,7 @@ def list_cells(clause: Node, source: Source, log: ReadLog) -> Cells:
     return cells_of(table, has_header)
 
 
-def _options(clause: Node, source: Source, width: int) -> tuple[list[str], bool | None]:
+def _options(clause: Node, source: SourceText, width: int) -> tuple[list[str], bool | None]:
     """The names after `columns`, and whether there is a header, if the clause says."""
     picks = [node for node in clause.children[2:] if node.data == "picks"]
     others = [node for node in clause.children[2:] if node.data != "picks"]

@@ -10,12 +10,12 @@ from kcompile.semantics.meanings import (
     Array,
     Extreme,
     Generator,
-    Group,
+    ItemGroup,
     Meaning,
     Piecewise,
     Slice,
     Sort,
-    Value,
+    TypedTerm,
     Whole,
     code_in,
     formula,
@@ -30,15 +30,15 @@ from kcompile.semantics.meanings import (
 from kcompile.semantics.staircases import piecewise_number, product
 from kcompile.semantics.typed_operators import (
     compare,
-    connect,
     fixed_extreme,
     negate,
     shifted,
     sort_of,
     truth,
 )
-from kcompile.semantics.walks import Names, contains, quantify, select, walk_over
+from kcompile.semantics.walks import KnownNames, contains, quantify, select, walk_over
 from kcompile.support.limits import MAX_EXPANSION
+from kcompile.support.term_chains import connect
 from kcompile_runtime.errors import LimitError, SourceError, Span
 from kcompile_runtime.ir.symbols import Fact, Kind
 from kcompile_runtime.ir.terms import Op, Term
@@ -46,12 +46,12 @@ from kcompile_runtime.ir.terms import Op, Term
 Arguments = Sequence[Meaning]
 
 
-def _items(arguments: Arguments, names: Names) -> Iterator[Generator]:
+def _items(arguments: Arguments, names: KnownNames) -> Iterator[Generator]:
     """Each argument as a generator of single values. One value has no binders."""
     return (replace(item, body=scalar(item.body)) for item in _generators(arguments, names))
 
 
-def _generators(arguments: Arguments, names: Names) -> Iterator[Generator]:
+def _generators(arguments: Arguments, names: KnownNames) -> Iterator[Generator]:
     for argument in _unpacked(arguments):
         if not isinstance(argument, Generator):
             argument = Generator((), (), argument, argument.span)
@@ -64,7 +64,7 @@ def _generators(arguments: Arguments, names: Names) -> Iterator[Generator]:
 
 def _unpacked(arguments: Arguments) -> Iterator[Meaning]:
     for argument in map(resolved, arguments):
-        yield from map(resolved, argument.items) if isinstance(argument, Group) else [argument]
+        yield from map(resolved, argument.items) if isinstance(argument, ItemGroup) else [argument]
 
 
 def _each(item: Generator, body: Term) -> Term:
@@ -75,16 +75,16 @@ def _counted(item: Generator) -> Term:
     return _each(item, connect(Op.AND, [*item.conditions, formula(item.body)], item.span))
 
 
-def _count(arguments: Arguments, span: Span, names: Names) -> Value:
+def _count(arguments: Arguments, span: Span, names: KnownNames) -> TypedTerm:
     terms = tuple(map(_counted, _items(arguments, names)))
-    return Value(Term(Op.SUM, terms, None, span), Sort.INTEGER, span)
+    return TypedTerm(Term(Op.SUM, terms, None, span), Sort.INTEGER, span)
 
 
-def _cardinality(op: Op, arguments: Arguments, span: Span, names: Names) -> Value:
+def _cardinality(op: Op, arguments: Arguments, span: Span, names: KnownNames) -> TypedTerm:
     return truth(op, map(_counted, _items(arguments, names)), span)
 
 
-def _sum(arguments: Arguments, span: Span, names: Names) -> Value:
+def _sum(arguments: Arguments, span: Span, names: KnownNames) -> TypedTerm:
     values, terms = [], []
     for item in _items(arguments, names):
         value = numeric(item.body)
@@ -94,13 +94,13 @@ def _sum(arguments: Arguments, span: Span, names: Names) -> Value:
             continue
         if item.conditions:
             item, value = _by_cases(item, value, names)
-            chosen = Value(connect(Op.AND, item.conditions, span), Sort.BOOL, span)
+            chosen = TypedTerm(connect(Op.AND, item.conditions, span), Sort.BOOL, span)
             value = product(value, chosen, item.span, names)
         terms.append(_each(item, value.term))
-    return Value(Term(Op.SUM, tuple(terms), None, span), sort_of(values), span)
+    return TypedTerm(Term(Op.SUM, tuple(terms), None, span), sort_of(values), span)
 
 
-def _by_cases(item: Generator, value: Value, names: Names) -> tuple[Generator, Value]:
+def _by_cases(item: Generator, value: TypedTerm, names: KnownNames) -> tuple[Generator, TypedTerm]:
     """The same sum over constants, if the value is a plain variable."""
     domain = (
         names.program.variables[value.term.value].domain if value.term.op is Op.VARIABLE else None
@@ -113,12 +113,14 @@ def _by_cases(item: Generator, value: Value, names: Names) -> tuple[Generator, V
     return cases, numeric(walk.item)
 
 
-def _quantified(op: Op, joint: Op, arguments: Arguments, span: Span, names: Names) -> Value:
+def _quantified(
+    op: Op, joint: Op, arguments: Arguments, span: Span, names: KnownNames
+) -> TypedTerm:
     terms = [quantify(op, item, formula(item.body)) for item in _items(arguments, names)]
-    return Value(connect(joint, terms, span), Sort.BOOL, span)
+    return TypedTerm(connect(joint, terms, span), Sort.BOOL, span)
 
 
-def _all_different(arguments: Arguments, span: Span, names: Names) -> Value:
+def _all_different(arguments: Arguments, span: Span, names: KnownNames) -> TypedTerm:
     items = list(_items(arguments, names))
     if any(item.conditions for item in items):
         raise SourceError(
@@ -136,7 +138,7 @@ def _all_different(arguments: Arguments, span: Span, names: Names) -> Value:
     return truth(Op.ALL_DIFFERENT, map(_each, items, terms), span)
 
 
-def _path(arguments: Arguments, span: Span, names: Names) -> Value:
+def _path(arguments: Arguments, span: Span, names: KnownNames) -> TypedTerm:
     used, ends = map(resolved, _exactly(2, "path(used, endpoint)", arguments, span))
     edges = used.variable.axes[-1] if isinstance(used, Array) else None
     if not (
@@ -166,7 +168,7 @@ def _path(arguments: Arguments, span: Span, names: Names) -> Value:
     return truth(Op.PATH, (uses, marks), span, edges.name)
 
 
-def _monotone(op: Op, arguments: Arguments, span: Span, names: Names) -> Value:
+def _monotone(op: Op, arguments: Arguments, span: Span, names: KnownNames) -> TypedTerm:
     y, x = map(numeric, _exactly(2, f"{op}(y, x)", arguments, span))
     if y.type is not Sort.REAL or y.term.static:
         raise mismatch("a real variable", y, "declare it as in 'output y: real'")
@@ -175,7 +177,7 @@ def _monotone(op: Op, arguments: Arguments, span: Span, names: Names) -> Value:
     return truth(op, (y.term, x.term), span)
 
 
-def _range(arguments: Arguments, span: Span, names: Names) -> Slice:
+def _range(arguments: Arguments, span: Span, names: KnownNames) -> Slice:
     if len(arguments) == 1:
         arguments = [number(0, span), *arguments]
     if len(arguments) == 3:
@@ -185,12 +187,14 @@ def _range(arguments: Arguments, span: Span, names: Names) -> Slice:
     return Slice(low, shifted(stop, -1, span), span)
 
 
-def _length(arguments: Arguments, span: Span, names: Names) -> Value:
+def _length(arguments: Arguments, span: Span, names: KnownNames) -> TypedTerm:
     whole = resolved(_exactly(1, "len(Domain)", arguments, span)[0])
     if isinstance(whole, Array) and not whole.indices:
         whole = Whole(whole.variable.axes[0], span)
-    if isinstance(whole, Group) and not any(isinstance(it, Generator) for it in whole.items):
-        if ranges := [it for it in whole.items if isinstance(it, Slice)]:
+    if isinstance(whole, ItemGroup) and not any(
+        isinstance(member, Generator) for member in whole.items
+    ):
+        if ranges := [member for member in whole.items if isinstance(member, Slice)]:
             raise mismatch("a single item", ranges[0])
         if whole.is_set:
             raise SourceError("len takes no set, whose items may repeat", whole.span, "use [...]")
@@ -201,7 +205,7 @@ def _length(arguments: Arguments, span: Span, names: Names) -> Value:
     return number(whole.of.size, span)
 
 
-def _extreme(is_largest: bool, arguments: Arguments, span: Span, names: Names) -> Meaning:
+def _extreme(is_largest: bool, arguments: Arguments, span: Span, names: KnownNames) -> Meaning:
     parts = [_merged(item, is_largest) for item in _generators(arguments, names)]
     items = tuple(item for part in parts for item in part.items)
     if not items:
@@ -221,17 +225,17 @@ def _merged(item: Generator, is_largest: bool) -> Extreme:
         case Piecewise(extremes=(inner,), others=()) if inner.is_largest == is_largest:
             items = tuple(
                 replace(
-                    it,
-                    binders=item.binders + it.binders,
-                    conditions=item.conditions + it.conditions,
+                    nested,
+                    binders=item.binders + nested.binders,
+                    conditions=item.conditions + nested.conditions,
                 )
-                for it in inner.items
+                for nested in inner.items
             )
             return replace(inner, items=items)
     return Extreme((replace(item, body=numeric(item.body)),), is_largest, item.span)
 
 
-def _absolute(arguments: Arguments, span: Span, names: Names) -> Meaning:
+def _absolute(arguments: Arguments, span: Span, names: KnownNames) -> Meaning:
     value = numeric(_exactly(1, "abs(x)", arguments, span)[0])
     result = _extreme(True, [value, negate(value, span)], span, names)
     if isinstance(result, Piecewise):
@@ -261,7 +265,7 @@ OTHER_FUNCTIONS = {
 }
 """What to write in place of a function that does not exist."""
 
-FUNCTIONS: dict[str, Callable[[Arguments, Span, Names], Meaning]] = {
+FUNCTIONS: dict[str, Callable[[Arguments, Span, KnownNames], Meaning]] = {
     "count": _count,
     "sum": _sum,
     "exactly_one": partial(_cardinality, Op.EXACTLY_ONE),

@@ -5,35 +5,32 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import TYPE_CHECKING
 
-from kcompile.semantics.domains import Values, computed_labels, integer_of, label_values, set_values
+from kcompile.semantics.domains import computed_labels, integer_of, label_values, set_values
 from kcompile.semantics.lists import list_item
 from kcompile.semantics.meanings import (
     Generator,
-    Group,
+    ItemGroup,
     Meaning,
     Piecewise,
     Slice,
-    Value,
+    TypedTerm,
     Whole,
     Word,
     named_domain,
     number,
     scalar,
-    suggest,
 )
-from kcompile.semantics.typed_operators import compare, connect
-from kcompile.semantics.walks import Walk, walk_over, where
+from kcompile.semantics.typed_operators import compare
+from kcompile.semantics.walks import KnownNames, Values, Walk, walk_over, where
+from kcompile.support.suggestions import suggest
+from kcompile.support.term_chains import connect
 from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.ir.symbols import Domain
 from kcompile_runtime.ir.terms import Op, Term
 
-if TYPE_CHECKING:
-    from kcompile.semantics.symbol_table import Symbols
 
-
-def walk_group(group: Group, wanted: str, symbols: Symbols) -> Walk:
+def walk_group(group: ItemGroup, wanted: str, symbols: KnownNames) -> Walk:
     """A list gives each of its items, and a set each of its distinct ones."""
     span = group.span
     if len(group.items) == 1 and isinstance(instances := group.items[0], Generator):
@@ -46,7 +43,7 @@ def walk_group(group: Group, wanted: str, symbols: Symbols) -> Walk:
             if named_domain(body):
                 hint = "write a set in braces, or walk what the list is made from"
                 raise SourceError("a list of names that you walk cannot repeat one", span, hint)
-            listed = Group(tuple(number(int(label), span) for label in labels), span)
+            listed = ItemGroup(tuple(number(int(label), span) for label in labels), span)
             return _by_position(listed, symbols)
         values = label_values(distinct, span)
     elif _needs_positions(group, symbols):
@@ -58,7 +55,7 @@ def walk_group(group: Group, wanted: str, symbols: Symbols) -> Walk:
     return walk_over(Whole(domain, span), [wanted], symbols)
 
 
-def _needs_positions(group: Group, symbols: Symbols) -> bool:
+def _needs_positions(group: ItemGroup, symbols: KnownNames) -> bool:
     """Whether it holds numbers, or rows of them, that cannot be a domain's values."""
     integers = [integer_of(item, symbols) for item in group.items]
     if None not in integers:
@@ -69,15 +66,19 @@ def _needs_positions(group: Group, symbols: Symbols) -> bool:
             return item.text in symbols.constants or (
                 item.declared and item.text not in symbols.names
             )
-        if isinstance(item, Group):
+        if isinstance(item, ItemGroup):
             return not (group.is_set or item.is_tuple)
-        return isinstance(item, Piecewise) or (isinstance(item, Value) and not named_domain(item))
+        return isinstance(item, Piecewise) or (
+            isinstance(item, TypedTerm) and not named_domain(item)
+        )
 
-    are_labels = all(isinstance(it, Word) and symbols.domain_with(it.text) for it in group.items)
+    are_labels = all(
+        isinstance(item, Word) and symbols.domain_with(item.text) for item in group.items
+    )
     return not are_labels and all(map(is_number, group.items))
 
 
-def _by_position(group: Group, symbols: Symbols) -> Walk:
+def _by_position(group: ItemGroup, symbols: KnownNames) -> Walk:
     span = group.span
     binders, place = _positions(number(len(group.items) - 1, span).term, "position", span, symbols)
     item = list_item(group, place, symbols)
@@ -90,21 +91,25 @@ def _by_position(group: Group, symbols: Symbols) -> Walk:
     return Walk(binders, item)
 
 
-def _positions(last: Term, wanted: str, span: Span, symbols: Symbols) -> Walk:
+def _positions(last: Term, wanted: str, span: Span, symbols: KnownNames) -> Walk:
     return walk_over(Slice(number(0, span).term, last, span), [wanted], symbols)
 
 
-def _check_labels(items: Sequence[Meaning], symbols: Symbols) -> None:
+def _check_labels(items: Sequence[Meaning], symbols: KnownNames) -> None:
     for item in items:
         if isinstance(item, Word) and not symbols.domain_with(item.text):
-            known = chain.from_iterable(it.position_by_value for it in symbols.named_domains())
+            known = chain.from_iterable(
+                domain.position_by_value for domain in symbols.named_domains()
+            )
             hint = suggest(item.text, known) or "a quantifier walks values, not variables"
             raise SourceError(f"'{item.text}' is not a value of any domain", item.span, hint)
 
 
 def _in_declared_order(values: Values, named: Sequence[Domain]) -> Values:
     """`<` must order names as their domain does, however the set lists them."""
-    homes = [it for it in named if all(value in it.position_by_value for value in values)]
+    homes = [
+        domain for domain in named if all(value in domain.position_by_value for value in values)
+    ]
     if not homes or any(home.values == values for home in homes):
         return values
     return tuple(sorted(map(str, values), key=homes[0].position_by_value.__getitem__))

@@ -10,15 +10,15 @@ from kcompile.readers.file_formats import format_suffix, refuse_unread_format
 from kcompile.readers.tables import read_text
 from kcompile.support.limits import MAX_INCLUDE_DEPTH, MAX_RULE_FILE_BYTES
 from kcompile.support.read_log import ReadLog
-from kcompile.syntax.parser import Node, Source, Statement, parse, spelling
+from kcompile.syntax.parser import Node, SourceText, Statement, parse, spelling
 from kcompile_runtime.errors import LimitError, SourceError, listing
 from kcompile_runtime.storage.atomic_write import ONTOLOGY_SUFFIXES
 
 RULE_SUFFIXES = (".kr", ".rules")
 
 
-def open_source(path: Path) -> Source:
-    return Source(read_text(path, MAX_RULE_FILE_BYTES), str(path), path.parent)
+def open_source(path: Path) -> SourceText:
+    return SourceText(read_text(path, MAX_RULE_FILE_BYTES), str(path), path.parent)
 
 
 def is_ontology(path: Path) -> bool:
@@ -31,24 +31,26 @@ def over(statement: Statement) -> Node | None:
     return next((name for keyword, name in options if keyword == "over"), None)
 
 
-def read_options(options: Sequence[Node], source: Source, allowed: list[str]) -> dict[str, bool]:
+def read_options(
+    options: Sequence[Node], source: SourceText, allowed: list[str]
+) -> dict[str, bool]:
     """Each `with NAME` as true and each `without NAME` as false. `over` may be allowed too."""
     chosen = {}
     for keyword, token in (option.children for option in options):
         name = "over" if keyword == "over" else spelling(token)
         if name not in allowed or name in chosen:
-            forms = ["over ARRAY" if it == "over" else f"with {it}" for it in allowed]
+            forms = ["over ARRAY" if option == "over" else f"with {option}" for option in allowed]
             hint = f"this file takes {listing(map(repr, forms)) or 'no option'}"
             raise SourceError(f"unexpected '{keyword} {token}'", source.span(keyword), hint)
         chosen[name] = keyword != "without"
     return chosen
 
 
-def all_statements(source: Source, log: ReadLog, path: Path | None) -> list[Statement]:
+def all_statements(source: SourceText, log: ReadLog, path: Path | None) -> list[Statement]:
     """The statements, with an included rule file's in its place. Each file is read once."""
     done: set[Path] = set()
 
-    def follow(source: Source, chain: list[Path]) -> Iterator[Statement]:
+    def follow(source: SourceText, chain: list[Path]) -> Iterator[Statement]:
         for statement in parse(source, log.check):
             if statement.tree.data != "include":
                 yield statement
@@ -66,7 +68,7 @@ def all_statements(source: Source, log: ReadLog, path: Path | None) -> list[Stat
                 raise SourceError("a DIMACS file needs 'over'", span, hint)
             real = included.resolve()
             if real in chain:
-                cycle = " includes ".join(it.name for it in [*chain[chain.index(real) :], real])
+                cycle = " includes ".join(file.name for file in [*chain[chain.index(real) :], real])
                 raise SourceError(f"the includes form a cycle: {cycle}", span)
             if len(chain) > MAX_INCLUDE_DEPTH:
                 raise LimitError(f"includes nest past the limit of {MAX_INCLUDE_DEPTH}", span)

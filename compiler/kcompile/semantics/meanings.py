@@ -7,17 +7,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from fractions import Fraction
-from itertools import islice
 
 from kcompile.support.limits import MAX_VALUE_DIGITS
+from kcompile.support.suggestions import not_a_value, values_hint
 from kcompile.syntax.syntax_errors import operator_hint
-from kcompile_runtime.errors import SourceError, Span, did_you_mean, listing
-from kcompile_runtime.ir.static import MAX_DIGITS, check_magnitude, too_many_digits
+from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.ir.symbols import Domain, Fact, Variable
 from kcompile_runtime.ir.terms import Op, Term
 
-_MOST_SUGGESTIONS = 20_000
-_LONG_EXPONENT = re.compile(r"[eE][-+]?[\d_]*[^\D0][\d_]{3}")
 _DECIMAL = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 _PLAIN_INTEGER = re.compile(rf"0|-?[1-9][0-9]{{0,{MAX_VALUE_DIGITS - 1}}}")
 
@@ -29,7 +26,7 @@ class Sort(Enum):
 
 
 @dataclass(slots=True)
-class Value:
+class TypedTerm:
     """One term. Its type is a domain only if that is named or unsized."""
 
     term: Term
@@ -75,7 +72,7 @@ class Slice:
 
 
 @dataclass(slots=True)
-class Group:
+class ItemGroup:
     """A set, a list or a tuple."""
 
     items: tuple[Meaning, ...]
@@ -112,9 +109,9 @@ class Piecewise:
     """
 
     extremes: tuple[Extreme, ...]
-    others: tuple[Value, ...]
+    others: tuple[TypedTerm, ...]
     span: Span
-    as_number: Callable[[Piecewise], Value]
+    as_number: Callable[[Piecewise], TypedTerm]
 
 
 @dataclass(slots=True)
@@ -125,22 +122,13 @@ class Whole:
     span: Span
 
 
-Meaning = Value | Word | Array | Slice | Group | Generator | Piecewise | Whole
+Meaning = TypedTerm | Word | Array | Slice | ItemGroup | Generator | Piecewise | Whole
 
 
-def number(value: int | Fraction, span: Span) -> Value:
+def number(value: int | Fraction, span: Span) -> TypedTerm:
     if value.denominator == 1:
-        return Value(Term(Op.NUMBER, (), int(value), span), Sort.INTEGER, span)
-    return Value(Term(Op.NUMBER, (), value, span), Sort.REAL, span)
-
-
-def parse_number(text: str, span: Span | None) -> int | Fraction:
-    """A decimal numeral's exact value. Raises ValueError if the text is none."""
-    if text.isdecimal() and len(text) <= MAX_DIGITS:
-        return int(text)
-    if len(text) > 2 * MAX_DIGITS or _LONG_EXPONENT.search(text):
-        raise too_many_digits(span)
-    return check_magnitude(Fraction(text), span)
+        return TypedTerm(Term(Op.NUMBER, (), int(value), span), Sort.INTEGER, span)
+    return TypedTerm(Term(Op.NUMBER, (), value, span), Sort.REAL, span)
 
 
 def type_of(domain: Domain) -> Sort | Domain:
@@ -155,12 +143,12 @@ def plain_integer(text: str) -> int | None:
 
 def numerals(domain: Domain) -> list[str]:
     """A named domain's values that are written as numbers, if most of them are."""
-    found = [it for it in map(str, domain.values or ()) if _DECIMAL.fullmatch(it)]
+    found = [label for label in map(str, domain.values or ()) if _DECIMAL.fullmatch(label)]
     return found if domain.named and 2 * len(found) > (domain.size or 0) else []
 
 
 def why_not_numbers(domain: Domain) -> str | None:
-    odd = [it for it in map(str, domain.values or ()) if plain_integer(it) is None]
+    odd = [label for label in map(str, domain.values or ()) if plain_integer(label) is None]
     if not (odd and numerals(domain)):
         return None
     return (
@@ -168,13 +156,6 @@ def why_not_numbers(domain: Domain) -> str | None:
         "if that is a list's heading, add 'with header', "
         "and a fact's column of decimals is declared as in 'fact price(Item, real)'"
     )
-
-
-def suggest(name: str, known: Iterable[object]) -> str | None:
-    names = [str(it)[:100] for it in islice(known, _MOST_SUGGESTIONS)]
-    letters = sorted(name[:100])
-    swapped = [it for it in names if len(it) == len(name) and sorted(it) == letters]
-    return did_you_mean(name[:100], swapped) or did_you_mean(name[:100], names)
 
 
 def resolved(meaning: Meaning) -> Meaning:
@@ -189,9 +170,9 @@ def resolved(meaning: Meaning) -> Meaning:
 
 def describe(meaning: Meaning) -> str:
     match meaning:
-        case Value(type=Domain(name=name)):
+        case TypedTerm(type=Domain(name=name)):
             return f"a value of {name}"
-        case Value(type=Sort(value=text)):
+        case TypedTerm(type=Sort(value=text)):
             return str(text)
         case Array():
             return f"the array '{meaning.variable.name}'"
@@ -199,7 +180,7 @@ def describe(meaning: Meaning) -> str:
             return f"the {type(meaning.of).__name__.lower()} '{meaning.of.name}'"
         case Piecewise():
             return "a number"
-        case Group():
+        case ItemGroup():
             return "a tuple" if meaning.is_tuple else "a set"
     return "a range" if isinstance(meaning, Slice) else "many values"
 
@@ -215,21 +196,21 @@ def mismatch(expected: str, meaning: Meaning, hint: str | None = None) -> Source
     return SourceError(f"expected {expected}, not {describe(meaning)}", meaning.span, hint)
 
 
-def scalar(meaning: Meaning, expected: str = "a single value") -> Value:
+def scalar(meaning: Meaning, expected: str = "a single value") -> TypedTerm:
     meaning = resolved(meaning)
     if isinstance(meaning, Piecewise):
         return meaning.as_number(meaning)
-    if not isinstance(meaning, Value):
+    if not isinstance(meaning, TypedTerm):
         raise mismatch(expected, meaning)
     return meaning
 
 
 def formula(meaning: Meaning) -> Term:
     value = resolved(meaning)
-    if isinstance(value, Value) and value.type is Sort.BOOL:
+    if isinstance(value, TypedTerm) and value.type is Sort.BOOL:
         return value.term
     hint = "compare it with something, by '==' or '>'"
-    if isinstance(value, Value) and value.term.op is Op.NUMBER:
+    if isinstance(value, TypedTerm) and value.term.op is Op.NUMBER:
         domain = named_domain(value)
         shown = domain.label(value.term.value) if domain else value.term.value
         hint = f"compare a variable with it, as in 'x == {shown}' or 'x in {{{shown}, ...}}'"
@@ -237,7 +218,7 @@ def formula(meaning: Meaning) -> Term:
     raise mismatch("a formula", value, operator_hint(value.span) or hint)
 
 
-def numeric(meaning: Meaning) -> Value:
+def numeric(meaning: Meaning) -> TypedTerm:
     value = scalar(meaning, "a number")
     if domain := named_domain(value):
         hint = why_not_numbers(domain) or "named values can only be compared"
@@ -254,7 +235,7 @@ def static_integer(meaning: Meaning, role: str) -> Term:
     return require_static(value, role)
 
 
-def require_static(value: Value, role: str) -> Term:
+def require_static(value: TypedTerm, role: str) -> Term:
     if not value.term.static:
         raise SourceError(
             f"{role} cannot depend on a variable",
@@ -272,7 +253,7 @@ def constant(meaning: Meaning, role: str) -> int | Fraction:
     return result
 
 
-def named_domain(value: Value) -> Domain | None:
+def named_domain(value: TypedTerm) -> Domain | None:
     return value.type if isinstance(value.type, Domain) and value.type.named else None
 
 
@@ -282,14 +263,14 @@ def shared_domain(meanings: Iterable[Meaning]) -> Domain | None:
     def rank(meaning: Meaning) -> int:
         if isinstance(meaning, Word):
             return 0 if meaning.domain else 2 if meaning.declared else 3
-        return int(not isinstance(meaning, Value) or meaning.term.static)
+        return int(not isinstance(meaning, TypedTerm) or meaning.term.static)
 
     typed = False
     for meaning in sorted(meanings, key=rank):
         if typed and isinstance(meaning, Word) and not meaning.declared:
             break
         # An array or a fact may share its name with a value.
-        if isinstance(value := resolved(meaning), Value):
+        if isinstance(value := resolved(meaning), TypedTerm):
             typed = True
             if domain := named_domain(value):
                 return domain
@@ -307,7 +288,7 @@ def code_in(meaning: Meaning, domain: Domain) -> Term:
     value = scalar(meaning, f"a value of {domain.name}")
     source = named_domain(value)
     if source is None:
-        hint = why_not_numbers(domain) or _values_hint(domain)
+        hint = why_not_numbers(domain) or values_hint(domain)
         raise mismatch(f"a value of {domain.name}", value, hint)
     if source is domain:
         return value.term
@@ -318,17 +299,3 @@ def code_in(meaning: Meaning, domain: Domain) -> Term:
 
 def _overlap(one: Domain, other: Domain) -> bool:
     return not one.position_by_value.keys().isdisjoint(other.position_by_value.keys())
-
-
-def not_a_value(text: str, domain: Domain, span: Span) -> SourceError:
-    hint = suggest(text, domain.values or ()) if domain.named else None
-    return SourceError(
-        f"'{text[:100]}' is not a value of {domain.name}", span, hint or _values_hint(domain)
-    )
-
-
-def _values_hint(domain: Domain) -> str:
-    values = domain.values or ()
-    if isinstance(values, range):
-        return f"its values are {values[0]}..{values[-1]}"
-    return f"its values are {listing(values)}"

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kcompile.semantics.meanings import Meaning, Sort, resolved, shared_domain
-from kcompile.syntax.parser import Bracketed, Node, Source
+from kcompile.syntax.parser import Bracketed, Node, SourceText
 from kcompile_runtime.errors import SourceError
 
 _CONNECTIVES = ("disjunction", "exclusion", "conjunction", "negation")
@@ -58,7 +58,7 @@ def _touching(node: Node, end: int) -> list[Side]:
     return [Side(node.children[end], node.children[-3 if end else 2])]
 
 
-def require_unmixed(chain: Node, source: Source) -> None:
+def require_unmixed(chain: Node, source: SourceText) -> None:
     """Refuse `not a | b` and `a and b | c`, which Python groups from the sign outwards."""
     operands, signs = chain.children[::2], chain.children[1::2]
     steps = [
@@ -107,7 +107,7 @@ def negation_contests(negation: Node) -> list[Contest]:
 
 
 def require_one_reading(
-    contests: Sequence[Contest], meanings: Mapping[int, Meaning], source: Source
+    contests: Sequence[Contest], meanings: Mapping[int, Meaning], source: SourceText
 ) -> None:
     """`meanings` has what each checked node stands for, by the node's `id`."""
 

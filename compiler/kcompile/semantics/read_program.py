@@ -13,11 +13,11 @@ from kcompile.readers.file_formats import format_suffix, refuse_unread_format
 from kcompile.readers.tables import clean_text, read_lines, read_text
 from kcompile.semantics.checker import check_program
 from kcompile.semantics.includes import RULE_SUFFIXES, all_statements, is_ontology, open_source
-from kcompile.semantics.meanings import parse_number
 from kcompile.support.limits import MAX_DOMAIN_SIZE, MAX_RULE_FILE_BYTES
 from kcompile.support.memory import room_to_build
 from kcompile.support.read_log import ReadLog
-from kcompile.syntax.parser import Source
+from kcompile.syntax.numerals import parse_number
+from kcompile.syntax.parser import SourceText
 from kcompile_runtime.errors import InputError, LimitError, SourceError, Span
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.storage.atomic_write import FilePath
@@ -72,7 +72,7 @@ def parse_program(
     if len(text) > MAX_RULE_FILE_BYTES:
         cause = f"the text is larger than the limit of {MAX_RULE_FILE_BYTES >> 20} MB"
         raise LimitError(cause, Span(file))
-    source = Source(clean_text(text.removeprefix("\ufeff")), file, Path(folder))
+    source = SourceText(clean_text(text.removeprefix("\ufeff")), file, Path(folder))
     with room_to_build():
         return _check_source(source, constants, log or ReadLog(), None)
 
@@ -100,7 +100,9 @@ def check_options(
         )
 
 
-def _check_source(source: Source, constants: Constants, log: ReadLog, path: Path | None) -> Program:
+def _check_source(
+    source: SourceText, constants: Constants, log: ReadLog, path: Path | None
+) -> Program:
     if not isinstance(constants, Mapping | None):
         raise InputError(f"constants must be a dict by name, not {type(constants).__name__}")
     numbers = {}

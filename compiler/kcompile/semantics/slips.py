@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from kcompile.readers.headers import columns_clause
+from kcompile.semantics.expression_context import Context
 from kcompile.semantics.meanings import (
-    Group,
+    ItemGroup,
     Meaning,
     Sort,
-    Value,
+    TypedTerm,
     Whole,
     numerals,
     resolved,
@@ -21,9 +21,6 @@ from kcompile.syntax.parser import Node
 from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.ir.symbols import Domain
 from kcompile_runtime.ir.terms import Op, walk
-
-if TYPE_CHECKING:
-    from kcompile.semantics.expressions import Context
 
 
 def check_membership(member: Meaning, node: Node, context: Context) -> None:
@@ -40,7 +37,7 @@ def check_items(function: str, arguments: Sequence[Meaning], context: Context) -
         return
     cells = context.symbols.cells
     only = arguments[0] if len(arguments) == 1 else None
-    if cells and isinstance(only, Value) and not cells.isdisjoint(walk([only.term])):
+    if cells and isinstance(only, TypedTerm) and not cells.isdisjoint(walk([only.term])):
         raise SourceError(
             f"{function} has a single item here, as 'in' walks an array's elements, not its rows",
             only.span,
@@ -48,15 +45,15 @@ def check_items(function: str, arguments: Sequence[Meaning], context: Context) -
         )
     if function not in ("all_different", "sum"):
         return
-    groups = [it for it in map(resolved, arguments) if type(it) is Group]
-    if function == "all_different" and sum(it.is_tuple for it in groups) > 1:
+    groups = [argument for argument in map(resolved, arguments) if type(argument) is ItemGroup]
+    if function == "all_different" and sum(group.is_tuple for group in groups) > 1:
         hint = (
             "compare the parts, as in 'a != c or b != d'; to join the tuples, drop their brackets"
         )
         raise SourceError("all_different cannot compare tuples", groups[0].span, hint)
     for group in groups if function == "sum" else ():
-        terms = [getattr(resolved(it), "term", None) for it in group.items]
-        numbers = {it.value for it in terms if it and it.op is Op.NUMBER}
+        terms = [getattr(resolved(item), "term", None) for item in group.items]
+        numbers = {term.value for term in terms if term and term.op is Op.NUMBER}
         if group.is_set and len(numbers) < len(terms):
             raise SourceError("sum takes no set whose items may repeat", group.span, "use [...]")
 
@@ -66,7 +63,7 @@ def check_targets(names: Sequence[str], source: Meaning, span: Span, context: Co
     header = context.symbols.headers.get(source.of.name, ()) if isinstance(source, Whole) else ()
     # Single letters such as `(a, b)` say nothing, unless each is a heading's initial.
     matches = [
-        [at for at, it in enumerate(header) if it.casefold().startswith(name.casefold())]
+        [at for at, heading in enumerate(header) if heading.casefold().startswith(name.casefold())]
         for name in names
     ]
     in_order = [[at] for at in range(len(header))]

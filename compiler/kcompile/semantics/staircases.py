@@ -15,49 +15,44 @@ from kcompile.semantics.meanings import (
     Piecewise,
     Slice,
     Sort,
-    Value,
+    TypedTerm,
     number,
     numeric,
 )
-from kcompile.semantics.typed_operators import (
-    add,
-    compare,
-    connect,
-    multiply,
-    shifted,
-    sort_of,
-    truth,
-)
-from kcompile.semantics.walks import Names, walk_over
+from kcompile.semantics.typed_operators import add, compare, multiply, shifted, sort_of, truth
+from kcompile.semantics.walks import KnownNames, walk_over
+from kcompile.support.term_chains import connect
 from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.ir.static import not_empty
 from kcompile_runtime.ir.terms import Op, Term
 
 
-def piecewise_number(names: Names, piecewise: Piecewise) -> Value:
+def piecewise_number(names: KnownNames, piecewise: Piecewise) -> TypedTerm:
     parts = [_extreme_number(extreme, names) for extreme in piecewise.extremes]
     return add([*parts, *piecewise.others], piecewise.span)
 
 
-def product(left: Value, right: Value, span: Span, names: Names, is_step: bool = False) -> Value:
+def product(
+    left: TypedTerm, right: TypedTerm, span: Span, names: KnownNames, is_step: bool = False
+) -> TypedTerm:
     """The product. One that `is_step` of another's staircase is only ever read as comparisons."""
     if left.term.static or right.term.static:
         return multiply(left, "*", right, span)
     if left.type is Sort.BOOL and right.type is Sort.BOOL:
-        return Value(connect(Op.AND, [left.term, right.term], span), Sort.BOOL, left.span)
-    if any(has_reals(it.term, names.program) for it in (left, right)):
+        return TypedTerm(connect(Op.AND, [left.term, right.term], span), Sort.BOOL, left.span)
+    if any(has_reals(side.term, names.program) for side in (left, right)):
         hint = "split into cases with '->', or compute the product in Python and pass it in"
         raise SourceError("cannot multiply by a real variable: its rules are linear", span, hint)
     for one, other in ((left, right), (right, left)):
         if one.term.op is Op.MULTIPLY:
             # Inside, a price such as 70.17 would make thousands of steps.
-            fixed, varying = sorted(one.term.args, key=lambda it: not it.static)
-            rest = product(Value(varying, Sort.INTEGER, one.span), other, span, names, is_step)
-            return multiply(Value(fixed, sort_of([one]), left.span), "*", rest, span)
+            fixed, varying = sorted(one.term.args, key=lambda factor: not factor.static)
+            rest = product(TypedTerm(varying, Sort.INTEGER, one.span), other, span, names, is_step)
+            return multiply(TypedTerm(fixed, sort_of([one]), left.span), "*", rest, span)
     value, factor = (right, left) if left.type is Sort.BOOL else (left, right)
 
-    def share(level: Value) -> Value:
-        reached = Value(compare(value, ">=", level, span), Sort.BOOL, span)
+    def share(level: TypedTerm) -> TypedTerm:
+        reached = TypedTerm(compare(value, ">=", level, span), Sort.BOOL, span)
         return product(reached, factor, span, names, is_step=True)
 
     bounds, step = bounds_of(value.term, names.program, span), step_of([value.term], span)
@@ -65,10 +60,10 @@ def product(left: Value, right: Value, span: Span, names: Names, is_step: bool =
     if not is_step:
         written = Term(Op.MULTIPLY, (left.term, right.term), None, span)
         term = Term(Op.EXPANDED, (term, written), None, span)
-    return Value(term, sort_of([left, right]), left.span)
+    return TypedTerm(term, sort_of([left, right]), left.span)
 
 
-def _extreme_number(extreme: Extreme, names: Names) -> Value:
+def _extreme_number(extreme: Extreme, names: KnownNames) -> TypedTerm:
     span, items = extreme.span, extreme.items
     values = [numeric(item.body) for item in items]
     if any(has_reals(value.term, names.program) for value in values):
@@ -87,18 +82,20 @@ def _extreme_number(extreme: Extreme, names: Names) -> Value:
         zero = number(0, span)
         bounds = Bounds(zero, bounds.high) if extreme.is_largest else Bounds(bounds.low, zero)
 
-    def share(level: Value) -> Value:
+    def share(level: TypedTerm) -> TypedTerm:
         symbol = ">=" if extreme.is_largest else "<"
         some = connect(
-            Op.OR, [_some(it, compare(it.body, symbol, level, span)) for it in items], span
+            Op.OR, [_some(item, compare(item.body, symbol, level, span)) for item in items], span
         )
-        return Value(some, Sort.BOOL, span) if extreme.is_largest else truth(Op.NOT, [some], span)
+        return (
+            TypedTerm(some, Sort.BOOL, span) if extreme.is_largest else truth(Op.NOT, [some], span)
+        )
 
     step = step_of([value.term for value in values], span)
     term = _staircase(bounds, step, number(1, span), share, names)
     if not term.static:
         term = Term(Op.EXPANDED, (term, _as_maximum(extreme, bounds)), None, span)
-    return add([*_emptiness_checks(extreme), Value(term, sort_of(values), span)], span)
+    return add([*_emptiness_checks(extreme), TypedTerm(term, sort_of(values), span)], span)
 
 
 def _as_maximum(extreme: Extreme, bounds: Bounds) -> Term:
@@ -129,7 +126,7 @@ def _as_maximum(extreme: Extreme, bounds: Bounds) -> Term:
 def _some(item: Generator, test: Term) -> Term:
     # A count, since a fuzzy quantifier may be a mean, which is not 0 or 1 even on an assignment.
     span = item.span
-    holds = Value(connect(Op.AND, [*item.conditions, test], span), Sort.INTEGER, span)
+    holds = TypedTerm(connect(Op.AND, [*item.conditions, test], span), Sort.INTEGER, span)
     return (
         compare(total(item.binders, holds), ">", number(0, span), span)
         if item.binders
@@ -137,7 +134,7 @@ def _some(item: Generator, test: Term) -> Term:
     )
 
 
-def _emptiness_checks(extreme: Extreme) -> Sequence[Value]:
+def _emptiness_checks(extreme: Extreme) -> Sequence[TypedTerm]:
     """Zeros that fail to evaluate where the extreme has no item, and so no value."""
     span = extreme.span
     certain = [item.binders for item in extreme.items if not item.conditions]
@@ -149,20 +146,24 @@ def _emptiness_checks(extreme: Extreme) -> Sequence[Value]:
     if not all(certain):
         return []
     count = add([total(binders, number(1, span)) for binders in certain], span)
-    return [Value(not_empty(count.term, span), Sort.INTEGER, span)]
+    return [TypedTerm(not_empty(count.term, span), Sort.INTEGER, span)]
 
 
 def _staircase(
-    bounds: Bounds, step: Fraction, factor: Value, share: Callable[[Value], Value], names: Names
+    bounds: Bounds,
+    step: Fraction,
+    factor: TypedTerm,
+    share: Callable[[TypedTerm], TypedTerm],
+    names: KnownNames,
 ) -> Term:
     """A value times the factor. `share` is the factor where the value reaches a level, else 0."""
     span = bounds.low.span
     unit = number(step, span)
 
-    def in_steps(end: Value) -> Value:
+    def in_steps(end: TypedTerm) -> TypedTerm:
         return end if step == 1 else multiply(end, "//", unit, span)
 
-    def from_steps(count: Value) -> Value:
+    def from_steps(count: TypedTerm) -> TypedTerm:
         return count if step == 1 else multiply(unit, "*", count, span)
 
     first, last = map(in_steps, bounds)

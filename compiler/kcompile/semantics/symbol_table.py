@@ -8,25 +8,26 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from kcompile.semantics.defines import Define, Expander, too_deep
-from kcompile.semantics.domains import Values, name_for
+from kcompile.semantics.defines import Define, Expander
+from kcompile.semantics.domains import name_for
 from kcompile.semantics.groups import walk_group
 from kcompile.semantics.meanings import (
     Array,
-    Group,
+    ItemGroup,
     Meaning,
-    Value,
+    TypedTerm,
     Whole,
     Word,
     number,
     plain_integer,
     resolved,
-    suggest,
 )
 from kcompile.semantics.typed_operators import truth
-from kcompile.semantics.walks import Walk, element
+from kcompile.semantics.walks import Values, Walk, element
+from kcompile.support.limits import too_deep
 from kcompile.support.read_log import ReadLog
-from kcompile.syntax.parser import Node, Source
+from kcompile.support.suggestions import suggest
+from kcompile.syntax.parser import Node, SourceText
 from kcompile.syntax.syntax_errors import name_hint
 from kcompile_runtime.errors import InputError, SourceError, Span
 from kcompile_runtime.ir.program import Program
@@ -34,8 +35,8 @@ from kcompile_runtime.ir.symbols import Domain, Fact, Variable
 from kcompile_runtime.ir.terms import MAX_DEPTH, Op, Term
 from kcompile_runtime.methods.ontology.forms import Names
 
-Declared = Value | Domain | Fact | Variable | Define
-"""A constant is a `Value`."""
+Declared = TypedTerm | Domain | Fact | Variable | Define
+"""A constant is a `TypedTerm`."""
 
 _STEPS_BETWEEN_CHECKS = 1024
 
@@ -123,7 +124,9 @@ class Symbols:
 
     def domain_with(self, label: str) -> Domain | None:
         """The first domain that has this name among its values."""
-        return next((it for it in self.named_domains() if label in it.position_by_value), None)
+        return next(
+            (domain for domain in self.named_domains() if label in domain.position_by_value), None
+        )
 
     def _declared(self, word: Word) -> Meaning:
         span = word.span
@@ -136,7 +139,7 @@ class Symbols:
                 return self._declared(word)
             if isinstance(declared, Define):
                 return self.expander.expand(declared, (), span)
-        if isinstance(declared, Value):
+        if isinstance(declared, TypedTerm):
             return number(declared.term.value, span)
         return Whole(self.program.facts.get(word.text) or self.program.domains[word.text], span)
 
@@ -147,7 +150,9 @@ class Symbols:
         if classes and text in classes.labels.position_by_value:
             return element(classes.variable, [word], span)
         if domain := self.domain_with(text):
-            return Value(Term(Op.NUMBER, (), domain.position_by_value[text], span), domain, span)
+            return TypedTerm(
+                Term(Op.NUMBER, (), domain.position_by_value[text], span), domain, span
+            )
         if text in ("True", "False"):
             return truth(Op.TRUTH, (), span, text == "True")
         hint = name_hint(span)
@@ -156,7 +161,7 @@ class Symbols:
                 return replace(word, text=classes.names.find(text))
             except InputError as error:
                 hint = hint or error.hint
-        known = chain(local, self.names, *(it.values or () for it in self.named_domains()))
+        known = chain(local, self.names, *(named.values or () for named in self.named_domains()))
         usual = "declare it with output, given, hidden, const, domain or define"
         raise SourceError(
             f"unknown name '{text[:100]}'", span, hint or suggest(text, known) or usual
@@ -166,7 +171,7 @@ class Symbols:
         self._binders.clear()
         self.expander.steps = self.expander.quantifiers = 0
 
-    def nested(self, place: Node | Span, source: Source | None = None) -> Symbols:
+    def nested(self, place: Node | Span, source: SourceText | None = None) -> Symbols:
         """One level deeper, for a `with` block. The place is a span, or a node of the source."""
         self._depth += 1
         self._steps += 1
@@ -204,7 +209,7 @@ class Symbols:
         domain = self.program.domains[name] = Domain(name, values)
         return domain
 
-    def walk_group(self, group: Group, wanted: str) -> Walk:
+    def walk_group(self, group: ItemGroup, wanted: str) -> Walk:
         return walk_group(group, wanted, self)
 
     def union(self, domains: Sequence[Domain]) -> Domain:

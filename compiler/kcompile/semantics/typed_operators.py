@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from kcompile.semantics.meanings import (
     Meaning,
     Sort,
-    Value,
+    TypedTerm,
     code_in,
     named_domain,
     number,
@@ -16,6 +16,7 @@ from kcompile.semantics.meanings import (
     shared_domain,
     static_integer,
 )
+from kcompile.support.term_chains import connect
 from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.static import Scope, check_magnitude, evaluate
@@ -24,8 +25,6 @@ from kcompile_runtime.ir.terms import Op, Term
 
 _NO_NAMES = Scope(Program({}, {}, {}, ()))
 _CONSTANTS = (Op.NUMBER, Op.TRUTH)
-# Splicing longer chains would let a define that doubles another grow exponentially.
-_LONGEST_SPLICED = 64
 _PRODUCTS = {"*": Op.MULTIPLY, "/": Op.DIVIDE, "//": Op.FLOOR_DIVIDE, "%": Op.MODULO}
 _COMPARISONS = {
     "==": (Op.EQUAL, False),
@@ -37,39 +36,29 @@ _COMPARISONS = {
 }
 
 
-def truth(op: Op, args: Iterable[Term], span: Span, value: object = None) -> Value:
-    return Value(Term(op, tuple(args), value, span), Sort.BOOL, span)
+def truth(op: Op, args: Iterable[Term], span: Span, value: object = None) -> TypedTerm:
+    return TypedTerm(Term(op, tuple(args), value, span), Sort.BOOL, span)
 
 
-def connect(op: Op, terms: Sequence[Term], span: Span) -> Term:
-    """One flat chain of an associative operator."""
-    if len(terms) < 2:
-        return terms[0] if terms else Term(Op.TRUTH, (), op is Op.AND, span)
-    flat: list[Term] = []
-    for term in terms:
-        flat.extend(term.args if term.op is op and len(term.args) < _LONGEST_SPLICED else [term])
-    return Term(op, tuple(flat), None, span)
-
-
-def sort_of(values: Iterable[Value]) -> Sort:
+def sort_of(values: Iterable[TypedTerm]) -> Sort:
     return Sort.REAL if any(value.type is Sort.REAL for value in values) else Sort.INTEGER
 
 
-def add(meanings: Sequence[Meaning], span: Span) -> Value:
+def add(meanings: Sequence[Meaning], span: Span) -> TypedTerm:
     values = [numeric(meaning) for meaning in meanings]
     return _folded(connect(Op.ADD, [value.term for value in values], span), sort_of(values), span)
 
 
-def negate(meaning: Meaning, span: Span) -> Value:
+def negate(meaning: Meaning, span: Span) -> TypedTerm:
     value = numeric(meaning)
     return _folded(Term(Op.NEGATE, (value.term,), None, span), sort_of([value]), span)
 
 
 def shifted(term: Term, offset: int, span: Span) -> Term:
-    return add([Value(term, Sort.INTEGER, span), number(offset, span)], span).term
+    return add([TypedTerm(term, Sort.INTEGER, span), number(offset, span)], span).term
 
 
-def multiply(first: Meaning, symbol: str, second: Meaning, span: Span) -> Value:
+def multiply(first: Meaning, symbol: str, second: Meaning, span: Span) -> TypedTerm:
     """A quotient, a remainder, or a product of which one factor is static."""
     op, left, right = _PRODUCTS[symbol], numeric(first), numeric(second)
     sort = Sort.REAL if op is Op.DIVIDE else sort_of([left, right])
@@ -82,7 +71,7 @@ def multiply(first: Meaning, symbol: str, second: Meaning, span: Span) -> Value:
     return _folded(Term(op, (left.term, right.term), None, span), sort, left.span)
 
 
-def power(first: Meaning, second: Meaning, span: Span) -> Value:
+def power(first: Meaning, second: Meaning, span: Span) -> TypedTerm:
     base, exponent = numeric(first), static_integer(second, "an exponent")
     if not base.term.static:
         hint = "for an integer variable, write the product: 'x * x'"
@@ -93,17 +82,19 @@ def power(first: Meaning, second: Meaning, span: Span) -> Value:
     return _folded(Term(Op.POWER, (base.term, exponent), None, span), sort_of([base]), span)
 
 
-def fixed_extreme(is_largest: bool, values: Sequence[Value], span: Span) -> Value:
+def fixed_extreme(is_largest: bool, values: Sequence[TypedTerm], span: Span) -> TypedTerm:
     """The largest or the smallest of static values."""
     if all(value.term.op is Op.NUMBER for value in values):
         return number((max if is_largest else min)(value.term.value for value in values), span)
     if len(values) == 1:
         return values[0]
     middle = len(values) // 2
-    best, other = (fixed_extreme(is_largest, it, span) for it in (values[:middle], values[middle:]))
+    best, other = (
+        fixed_extreme(is_largest, half, span) for half in (values[:middle], values[middle:])
+    )
     if best.term is other.term:
         return best
-    wins = Value(compare(other, ">" if is_largest else "<", best, span), Sort.BOOL, span)
+    wins = TypedTerm(compare(other, ">" if is_largest else "<", best, span), Sort.BOOL, span)
     gain = add([other, negate(best, span)], span)
     return add([best, multiply(gain, "*", wins, span)], span)
 
@@ -136,10 +127,10 @@ def _keeps_order(meaning: Meaning, code: Term, domain: Domain) -> bool:
     return code.static and places[0] >= 0 and places == sorted(places)
 
 
-def code_for(meaning: Meaning, domain: Domain) -> Value:
+def code_for(meaning: Meaning, domain: Domain) -> TypedTerm:
     """The meaning as a code of any domain."""
     if domain.named:
-        return Value(code_in(meaning, domain), Sort.INTEGER, meaning.span)
+        return TypedTerm(code_in(meaning, domain), Sort.INTEGER, meaning.span)
     value = numeric(meaning)
     if isinstance(value.type, Domain) and domain.values is None and value.type is not domain:
         raise SourceError(
@@ -148,7 +139,7 @@ def code_for(meaning: Meaning, domain: Domain) -> Value:
     return value
 
 
-def _folded(term: Term, sort: Sort, span: Span) -> Value:
+def _folded(term: Term, sort: Sort, span: Span) -> TypedTerm:
     if all(arg.op in _CONSTANTS for arg in term.args):
         return number(check_magnitude(evaluate(term, _NO_NAMES), span), span)
-    return Value(term, sort, span)
+    return TypedTerm(term, sort, span)

@@ -8,11 +8,11 @@ from typing import NamedTuple, Protocol
 from kcompile.semantics.meanings import (
     Array,
     Generator,
-    Group,
+    ItemGroup,
     Meaning,
     Slice,
     Sort,
-    Value,
+    TypedTerm,
     Whole,
     code_in,
     mismatch,
@@ -26,26 +26,38 @@ from kcompile.semantics.meanings import (
     static_integer,
     type_of,
 )
-from kcompile.semantics.typed_operators import code_for, compare, connect, multiply
+from kcompile.semantics.typed_operators import code_for, compare, multiply
+from kcompile.support.term_chains import connect
 from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Domain, Fact, Kind, Variable
 from kcompile_runtime.ir.terms import Op, Term
 
+Values = range | tuple[int, ...] | tuple[str, ...]
+
 _LONGEST_LISTED = 256
 
 
-class Names(Protocol):
-    """What building a binder needs from the checker."""
+class KnownNames(Protocol):
+    """What walks, domains and lists need from the symbol table, which in turn calls them."""
 
     program: Program
+    names: dict[str, Span]
+    constants: set[str]
     scales: dict[Domain, int]
     """The domain of a fact's real column holds its numbers times this."""
+
+    def unnamed_domain(self, values: Values) -> Domain:
+        """The one domain of these values that no statement declares."""
+
+    def named_domains(self) -> list[Domain]: ...
+
+    def domain_with(self, label: str) -> Domain | None: ...
 
     def fresh(self, name: str) -> str:
         """A name for a binder that no other binder of the rule has."""
 
-    def walk_group(self, group: Group, wanted: str) -> Walk:
+    def walk_group(self, group: ItemGroup, wanted: str) -> Walk:
         """Binders over a set or a list."""
 
     def union(self, domains: Sequence[Domain]) -> Domain:
@@ -67,12 +79,14 @@ def untupled(meanings: Sequence[Meaning]) -> list[Meaning]:
     """The meanings, with each tuple's items in its place."""
     return [
         item
-        for it in meanings
-        for item in (it.items if isinstance(it, Group) and it.is_tuple else [it])
+        for meaning in meanings
+        for item in (
+            meaning.items if isinstance(meaning, ItemGroup) and meaning.is_tuple else [meaning]
+        )
     ]
 
 
-def select(array: Array, added: Sequence[Meaning]) -> Value | Array:
+def select(array: Array, added: Sequence[Meaning]) -> TypedTerm | Array:
     """The array with more indices, which fill its slices first. With all, it is one element."""
     variable, remaining = array.variable, untupled(added)
     indices = list(array.indices)
@@ -91,7 +105,7 @@ def select(array: Array, added: Sequence[Meaning]) -> Value | Array:
     return element(variable, indices, array.span)
 
 
-def element(variable: Variable, indices: list[Meaning], span: Span) -> Value:
+def element(variable: Variable, indices: list[Meaning], span: Span) -> TypedTerm:
     places = []
     remaining = iter(indices)
     for axis in variable.axes:
@@ -103,14 +117,14 @@ def element(variable: Variable, indices: list[Meaning], span: Span) -> Value:
             places.append(Term(Op.POSITION, (_index_code(index, axis),), axis.name, index.span))
     sort = Sort.REAL if variable.kind is Kind.REAL else Sort.BOOL
     term = Term(Op.VARIABLE, tuple(places), variable.name, span)
-    return Value(term, type_of(variable.domain) if variable.domain else sort, span)
+    return TypedTerm(term, type_of(variable.domain) if variable.domain else sort, span)
 
 
 def _index_code(index: Meaning, domain: Domain) -> Term:
     return static_integer(code_for(index, domain), "an index")
 
 
-def walk_over(meaning: Meaning, wanted: Sequence[str], names: Names) -> Walk:
+def walk_over(meaning: Meaning, wanted: Sequence[str], names: KnownNames) -> Walk:
     """Binders over a collection, named like `wanted` where that is free."""
     source, span = resolved(meaning), meaning.span
     if isinstance(source, Array):
@@ -119,26 +133,31 @@ def walk_over(meaning: Meaning, wanted: Sequence[str], names: Names) -> Walk:
         name = names.fresh(wanted[0])
         binder = Term(Op.FOR_RANGE, (source.low, source.high), name, span)
         return Walk((binder,), _bound(name, Sort.INTEGER, span))
-    if isinstance(source, Group):
+    if isinstance(source, ItemGroup):
         return names.walk_group(source, wanted[0])
     if not isinstance(source, Whole):
         hint = "write a range with both ends, as in 0..N-1"
         raise mismatch("a domain, a range, a set or a fact", source, hint)
     columns = columns_of(source.of)
     # `check --ground` shows these names with their codes.
-    scales = [f" * {scale}" if (scale := names.scales.get(it, 1)) > 1 else "" for it in columns]
-    bound = tuple(names.fresh(wanted[at % len(wanted)] + it) for at, it in enumerate(scales))
+    scales = [
+        f" * {scale}" if (scale := names.scales.get(column, 1)) > 1 else "" for column in columns
+    ]
+    bound = tuple(
+        names.fresh(wanted[at % len(wanted)] + suffix) for at, suffix in enumerate(scales)
+    )
     items = tuple(
-        _column_value(name, it, span, names) for name, it in zip(bound, columns, strict=True)
+        _column_value(name, column, span, names)
+        for name, column in zip(bound, columns, strict=True)
     )
     if isinstance(source.of, Domain):
         binder = Term(Op.FOR_DOMAIN, (), (bound[0], source.of.name), span)
     else:
         binder = Term(Op.FOR_FACT, (), (bound, source.of.name), span)
-    return Walk((binder,), items[0] if len(items) == 1 else Group(items, span, is_tuple=True))
+    return Walk((binder,), items[0] if len(items) == 1 else ItemGroup(items, span, is_tuple=True))
 
 
-def _walk_array(array: Array, names: Names) -> Walk:
+def _walk_array(array: Array, names: KnownNames) -> Walk:
     span, given = array.span, iter(array.indices)
     binders: list[Term] = []
     indices: list[Meaning] = []
@@ -162,7 +181,7 @@ def _walk_array(array: Array, names: Names) -> Walk:
     return Walk(tuple(binders), element(array.variable, indices, span))
 
 
-def _walk_slice(part: Slice, axis: Domain, names: Names) -> Walk:
+def _walk_slice(part: Slice, axis: Domain, names: KnownNames) -> Walk:
     span = part.span
     if part.low and part.high and not axis.named:
         return walk_over(part, ["_"], names)
@@ -192,7 +211,7 @@ def _matches(item: Meaning, index: Meaning) -> list[Term]:
     span = index.span
     if not isinstance(index, Slice):
         test = compare(item, "==", index, span)
-        return [require_static(Value(test, Sort.BOOL, span), "an index")]
+        return [require_static(TypedTerm(test, Sort.BOOL, span), "an index")]
     tests = []
     if index.low:
         tests.append(Term(Op.LESS_EQUAL, (index.low, numeric(item).term), None, span))
@@ -201,11 +220,11 @@ def _matches(item: Meaning, index: Meaning) -> list[Term]:
     return tests
 
 
-def _bound(name: str, bound_type: Sort | Domain, span: Span) -> Value:
-    return Value(Term(Op.BOUND, (), name, span), bound_type, span)
+def _bound(name: str, bound_type: Sort | Domain, span: Span) -> TypedTerm:
+    return TypedTerm(Term(Op.BOUND, (), name, span), bound_type, span)
 
 
-def _column_value(name: str, domain: Domain, span: Span, names: Names) -> Value:
+def _column_value(name: str, domain: Domain, span: Span, names: KnownNames) -> TypedTerm:
     code = _bound(name, type_of(domain), span)
     if names.scales.get(domain, 1) == 1:
         return code
@@ -226,16 +245,20 @@ def quantify(op: Op, instances: Generator, body: Term) -> Term:
     return Term(op, (*instances.binders, body), None, span) if instances.binders else body
 
 
-def holds(fact: Fact, arguments: Sequence[Meaning], span: Span, names: Names) -> Term:
+def holds(fact: Fact, arguments: Sequence[Meaning], span: Span, names: KnownNames) -> Term:
     """Whether the fact has the tuple. With variables in it, the fact is a table of choices."""
     arguments = untupled(arguments)
     if len(arguments) != len(fact.domains):
         raise SourceError(
             f"'{fact.name}' has {len(fact.domains)} columns, not {len(arguments)}", span
         )
-    codes = [code_for(it, domain) for it, domain in zip(arguments, fact.domains, strict=True)]
+    codes = [
+        code_for(argument, domain) for argument, domain in zip(arguments, fact.domains, strict=True)
+    ]
     if all(code.term.static for code in codes) and names.scales.keys().isdisjoint(fact.domains):
-        return Term(Op.FACT, tuple(static_integer(it, "a value") for it in codes), fact.name, span)
+        return Term(
+            Op.FACT, tuple(static_integer(code, "a value") for code in codes), fact.name, span
+        )
     walk = walk_over(Whole(fact, span), ["_"], names)
     pairs = zip(arguments, untupled([walk.item]), strict=True)
     tests = [compare(argument, "==", item, span) for argument, item in pairs]
@@ -244,7 +267,7 @@ def holds(fact: Fact, arguments: Sequence[Meaning], span: Span, names: Names) ->
     return Term(Op.EXISTS, (*binders, body), None, span)
 
 
-def contains(collection: Meaning, member: Meaning, span: Span, names: Names) -> Term:
+def contains(collection: Meaning, member: Meaning, span: Span, names: KnownNames) -> Term:
     collection = resolved(collection)
     match collection:
         case Whole(of=Fact() as fact):
@@ -253,9 +276,9 @@ def contains(collection: Meaning, member: Meaning, span: Span, names: Names) -> 
             return _in_domain(domain, member, span)
         case Slice() if collection.low and collection.high:
             return _in_range(numeric(member), collection, span)
-        case Group(items=(Generator() as instances,)) | (Generator() as instances):
+        case ItemGroup(items=(Generator() as instances,)) | (Generator() as instances):
             return quantify(Op.EXISTS, instances, compare(member, "==", instances.body, span))
-        case Group():
+        case ItemGroup():
             return _in_set(collection.items, member, span)
         case Array():
             walk = walk_over(collection, ["_"], names)
@@ -265,23 +288,23 @@ def contains(collection: Meaning, member: Meaning, span: Span, names: Names) -> 
 
 
 def _in_set(items: Sequence[Meaning], member: Meaning, span: Span) -> Term:
-    if isinstance(member, Group):
-        return connect(Op.OR, [_same_tuple(member, resolved(it), span) for it in items], span)
+    if isinstance(member, ItemGroup):
+        return connect(Op.OR, [_same_tuple(member, resolved(item), span) for item in items], span)
     domain = shared_domain([member, *items])
-    terms = [code_in(it, domain) if domain else numeric(it).term for it in (member, *items)]
+    terms = [code_in(item, domain) if domain else numeric(item).term for item in (member, *items)]
     if items and all(term.static for term in terms[1:]):
         return Term(Op.IN, tuple(terms), None, span)
     return connect(Op.OR, [compare(member, "==", item, span) for item in items], span)
 
 
-def _same_tuple(left: Group, right: Meaning, span: Span) -> Term:
-    if not isinstance(right, Group) or len(right.items) != len(left.items):
+def _same_tuple(left: ItemGroup, right: Meaning, span: Span) -> Term:
+    if not isinstance(right, ItemGroup) or len(right.items) != len(left.items):
         raise SourceError(f"expected a tuple of {len(left.items)} values", right.span)
     pairs = zip(left.items, right.items, strict=True)
     return connect(Op.AND, [compare(one, "==", other, span) for one, other in pairs], span)
 
 
-def _in_range(value: Value, ends: Slice, span: Span) -> Term:
+def _in_range(value: TypedTerm, ends: Slice, span: Span) -> Term:
     # As one test of a choice, its fuzzy truth is the probability of the range.
     low, high = ends.low, ends.high
     is_choice = value.term.op is Op.VARIABLE and value.type is Sort.INTEGER
@@ -299,10 +322,12 @@ def _in_domain(domain: Domain, member: Meaning, span: Span) -> Term:
         low, high = (number(domain.values[at], span).term for at in (0, -1))
         return _in_range(numeric(member), Slice(low, high, span), span)
     if not domain.named:
-        return _in_set([number(int(it), span) for it in domain.values], member, span)
+        return _in_set([number(int(value), span) for value in domain.values], member, span)
     value = scalar(member)
     source, code = named_domain(value), code_in(value, domain)
     if source is None or code.static:
         return Term(Op.LESS_EQUAL, (number(0, span).term, code), None, span)
-    shared = [at for at, it in enumerate(source.values or ()) if it in domain.position_by_value]
+    shared = [
+        at for at, label in enumerate(source.values or ()) if label in domain.position_by_value
+    ]
     return Term(Op.IN, (value.term, *(number(at, span).term for at in shared)), None, span)

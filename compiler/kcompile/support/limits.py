@@ -1,4 +1,7 @@
-"""The limits on what the front end reads. docs/limits.md lists them."""
+"""The limits on what the compiler reads. docs/limits.md lists them."""
+
+from kcompile_runtime.errors import LimitError, Span
+from kcompile_runtime.ir.terms import MAX_DEPTH
 
 MAX_RULE_FILE_BYTES = 32 * 2**20
 MAX_DATA_FILE_BYTES = 128 * 2**20
@@ -17,3 +20,11 @@ MAX_AXES = 16
 MAX_COLUMNS = 100_000_000
 MAX_VALUE_DIGITS = 15
 """Bounds a domain's integers, so that a float64 tensor holds each exactly."""
+
+
+def too_deep(span: Span | None) -> LimitError:
+    return LimitError(
+        f"the nesting is past the limit of {MAX_DEPTH} levels",
+        span,
+        "write it as several rules, or as one chain of 'and' or 'or'",
+    )

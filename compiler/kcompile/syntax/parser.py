@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 from lark import Lark, Token, Transformer, Tree, UnexpectedCharacters, UnexpectedToken
 
 import kcompile_grammars
-from kcompile.semantics.defines import too_deep
-from kcompile.support.limits import MAX_OPEN_FORMS
+from kcompile.support.limits import MAX_OPEN_FORMS, too_deep
 from kcompile.support.read_log import ReadLog
 from kcompile.syntax.repeats import without_repeats
 from kcompile.syntax.syntax_errors import explain_character, explain_token
@@ -32,7 +31,7 @@ _ESCAPE = re.compile(r"""\\(["'\\])""")
 _STRING_OR_GAP = re.compile(r"""("(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')|(?:[\s;]|#.*|\\\n)++""")
 
 
-class Source:
+class SourceText:
     """One rule file's text. The files that it names are found from `folder`."""
 
     def __init__(self, text: str, file: str, folder: Path) -> None:
@@ -78,7 +77,7 @@ class Statement(NamedTuple):
     """`end` is where the next statement starts in the text."""
 
     tree: Node
-    source: Source
+    source: SourceText
     end: int
 
     @property
@@ -91,7 +90,7 @@ def spelling(token: Token) -> str:
     return _ESCAPE.sub(r"\1", token[1:-1]) if token.type == "STRING" else str(token)
 
 
-def parse(source: Source, check: Callable[[], None]) -> list[Statement]:
+def parse(source: SourceText, check: Callable[[], None]) -> list[Statement]:
     parser: Any = _parser().parse_interactive("")
     stack, tokens = parser.parser_state.value_stack, deque[Token](maxlen=2)
     trees: list[Node] = []
@@ -117,13 +116,17 @@ def parse(source: Source, check: Callable[[], None]) -> list[Statement]:
     return [Statement(tree, source, end) for tree, end in zip(trees, ends, strict=False)]
 
 
-def _tokens(source: Source, check: Callable[[], None]) -> Iterator[Token]:
+def _tokens(source: SourceText, check: Callable[[], None]) -> Iterator[Token]:
     # `Lark.lex` would build the lexer anew.
     lexer: Any = _parser().parse_interactive(source.text).lexer_thread
     for count, token in enumerate(lexer.lex(None)):
         if token.type == "NAME" and not token.isidentifier():
             lead = token[0].isidentifier()
-            at = next(k for k, it in enumerate(token) if not (lead and f"_{it}".isidentifier()))
+            at = next(
+                k
+                for k, character in enumerate(token)
+                if not (lead and f"_{character}".isidentifier())
+            )
             span = source.span(token)
             raise explain_character(span._replace(column=span.column + at))
         if count % _TOKENS_BETWEEN_CHECKS == 0:
@@ -143,7 +146,7 @@ def _is_too_deep(node: Node) -> bool:
     return True
 
 
-def _unexpected(source: Source, token: Token, latest: list[Token], parser: Any) -> SourceError:
+def _unexpected(source: SourceText, token: Token, latest: list[Token], parser: Any) -> SourceError:
     before = latest if token.type == "$END" else latest[:-1]
     opened = [item for item in parser.parser_state.value_stack if isinstance(item, Token)]
     previous = before[-1] if before else None

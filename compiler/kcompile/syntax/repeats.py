@@ -61,7 +61,7 @@ def _template(shape: tuple[str, ...], lark: Lark) -> Any:
 
 def _filled(template: Any, run: list[Token]) -> Any:
     children = [
-        _filled(it, run) if isinstance(it, Tree) else it and run[it.start_pos]
-        for it in template.children
+        _filled(child, run) if isinstance(child, Tree) else child and run[child.start_pos]
+        for child in template.children
     ]
     return type(template)(template.data, children)

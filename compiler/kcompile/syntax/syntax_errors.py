@@ -101,14 +101,14 @@ def explain_token(
         hint = comment_hint(span) or _habit_hint(span)
         hint = hint or _hint(token, previous, accepted, starts_line)
         return SourceError(f"expected {expected}, not '{token[:40]}'", span, hint)
-    bracket = next((it for it in reversed(opened) if it in _CLOSERS), None)
+    bracket = next((opener for opener in reversed(opened) if opener in _CLOSERS), None)
     if bracket:
         hint = f"add '{_CLOSERS[bracket]}'"
         if not at_end and "NAME" in accepted:
             hint += f', or write "{token}" in quotes if it is a name'
         return SourceError(f"this '{bracket}' is never closed", place(bracket), hint)
     span = place(previous)
-    declares = any(it in ("output", "given", "hidden") for it in opened)
+    declares = any(opener in ("output", "given", "hidden") for opener in opened)
     return SourceError(
         f"expected {expected} after '{previous[:40]}'",
         span._replace(column=span.column + len(previous)),
@@ -130,7 +130,7 @@ def _covering(pattern: str, span: Span) -> str | None:
     """The text around the place, if it matches."""
     start = span.column - 1
     matches = re.compile(pattern).finditer(span.source_line, max(start - 80, 0), start + 80)
-    return next((it[0] for it in matches if it.start() <= start < it.end()), None)
+    return next((match[0] for match in matches if match.start() <= start < match.end()), None)
 
 
 def operator_hint(span: Span) -> str | None:
@@ -156,7 +156,7 @@ def _describe(accepted: set[str]) -> str:
     if accepted >= {"EQUAL", "FROM"}:
         return "'=' or 'from'"
     if "PLUS" in accepted:
-        options = [it for it in options if it not in ("'in'", "'('")] + ["an operator"]
+        options = [option for option in options if option not in ("'in'", "'('")] + ["an operator"]
     elif "NAME" in accepted or "STRING" in accepted:
         options.insert(0, "a name" if "NAME" in accepted else "a quoted file name")
     return " or ".join(options) or "something else"

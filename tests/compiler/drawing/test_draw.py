@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from kcompile.cli import main
-from kcompile.drawing.outline import Names, Outline, Style
+from kcompile.drawing.outline import Captions, Outline, Style
 from kcompile.drawing.svg import draw
 from kcompile.pipeline import compile_program
 from kcompile.semantics.read_program import parse_program
@@ -44,7 +44,7 @@ def test_the_boxes_say_what_the_rule_says(formula):
         parts += [holds(child, values) for child in box.children]
         return all(parts) if box.style is Style.ALL else sum(parts) == 1
 
-    root = Outline(rules.circuits[0], Names(rules), 1000).boxes[0]
+    root = Outline(rules.circuits[0], Captions(rules), 1000).boxes[0]
     for a, b, p in product(range(5), range(5), (False, True)):
         values = {"a": a, "b": b, "p": p}
         assert holds(root, values) == eval(formula, {}, values)
