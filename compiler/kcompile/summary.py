@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from kcompile_runtime.errors import Span, listing, many, printable
 from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.ontology_facts import left_out, own_facts
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Kind, Role, Variable
-from kcompile_runtime.methods.ontology.forms import left_out, own_facts
 
 _LONGEST_SHOWN = 10**24
 # Python's own JSON reader refuses a longer integer.

@@ -3,34 +3,27 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
-from math import inf
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kcompile_runtime.circuit import operators
-from kcompile_runtime.circuit.evaluator import KERNELS, evaluator_of, runs_of
-from kcompile_runtime.circuit.interface import Outcome, Task
-from kcompile_runtime.circuit.operators import Call
-from kcompile_runtime.circuit.steps import row_values
+from kcompile_runtime.circuit.interface import Task
+from kcompile_runtime.engines.engine import Engine
+from kcompile_runtime.engines.selection import make_engine
 from kcompile_runtime.errors import (
     InputError,
     UnsupportedError,
-    check_choice,
-    check_count,
-    check_number,
-    listing,
 )
-from kcompile_runtime.inputs.scores import Columns, Scores
-from kcompile_runtime.inputs.tensors import Given, Layout, Tensors
+from kcompile_runtime.inputs.scores import Scores
+from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.ir import description
 from kcompile_runtime.ir.compiled import Compiled
-from kcompile_runtime.ir.omissions import circuit_omission
-from kcompile_runtime.ir.symbols import Role
-from kcompile_runtime.queries import decoding
+from kcompile_runtime.queries import decoding, probabilities
+from kcompile_runtime.queries.fact_edges import geometric_graph
+from kcompile_runtime.queries.model_count import count_models
+from kcompile_runtime.queries.report import Report
 from kcompile_runtime.storage.atomic_write import FOREIGN_SUFFIXES, TEXT_SUFFIXES, FilePath, as_path
 from kcompile_runtime.storage.checkpoints import (
     Checkpointed,
@@ -40,15 +33,11 @@ from kcompile_runtime.storage.checkpoints import (
 )
 from kcompile_runtime.storage.circuit_file import read_artifact, write_artifact
 from kcompile_runtime.storage.replacing import check_replaceable
-from kcompile_runtime.torch_compat.preparation import Preparable
-
-if TYPE_CHECKING:
-    from kcompile_runtime.queries.report import Report
 
 Form = TypeVar("Form", Tensor, dict[str, Tensor])
 
 
-class Rules(Checkpointed, Preparable):
+class Rules(Checkpointed):
     """Compiled rules. Get them from `load`, `compile` or `compile_text`.
 
     `x` is one tensor `[..., columns]` or a dict with a tensor for each output. It holds logits,
@@ -60,28 +49,21 @@ class Rules(Checkpointed, Preparable):
     matched_by_name: ClassVar = {"soft rules": "learned_weights"}
     learned_weights: nn.Parameter | None
     _written_weights: Tensor
-    _indicator_weights: Tensor
 
     def __init__(self, compiled: Compiled, kernel: str = "auto") -> None:
         super().__init__()
         self.compiled = compiled
         self.program = compiled.program
-        self.layout = Layout(self.program)
-        self.kernel = kernel
+        self._engine = make_engine(compiled).on_kernel(kernel)
+        self.layout = self._engine.layout
         self.exact = compiled.exact
         self.edges = compiled.edges
-        self._is_whole = not compiled.left_out
-        self.has_indicators = bool(len(compiled.indicator_rules))
-        rules = self.program.rules
-        soft = [at for at, rule in enumerate(rules) if rule.weight is not None]
-        self.keep(
-            _written_weights=np.array([rules[at].weight for at in soft], np.float64),
-            _indicator_weights=np.searchsorted(soft, compiled.indicator_rules),
-        )
+        weights = [rule.weight for rule in self.program.rules if rule.weight is not None]
+        self.keep(_written_weights=np.array(weights, np.float64))
         self.register_parameter("learned_weights", None)
-        self.evaluators = [evaluator_of(it, runs_of(compiled)) for it in compiled.circuits]
-        if self.evaluators:
-            self.matrix = Columns(self.program, self.layout, compiled.conditions)
+        if compiled.circuits:
+            # As a child, it follows the rules from device to device.
+            self._columns = self._engine.columns
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -92,12 +74,11 @@ class Rules(Checkpointed, Preparable):
     @property
     def kernel(self) -> str:
         """ "auto" (numba on the CPU, torch elsewhere), "numba", "torch" or "triton"."""
-        return self._kernel
+        return self._engine.kernel
 
     @kernel.setter
     def kernel(self, name: str) -> None:
-        check_choice("kernel", name, KERNELS)
-        self._kernel = name
+        self._engine = self._engine.on_kernel(name)
 
     @property
     def columns(self) -> list[str]:
@@ -155,55 +136,35 @@ class Rules(Checkpointed, Preparable):
 
     def model_count(self, *, partial: bool = False) -> int:
         """How many assignments to the discrete outputs and givens obey the hard rules."""
-        self.require_circuit("model_count", partial=True)
-        if not partial and (uncounted := self.program.hard_rules_over_reals()):
-            raise UnsupportedError(
-                f"model_count cannot honour {listing(uncounted)}: reals cannot be counted",
-                uncounted[0].span,
-                "pass partial=True to count each comparison of givens as one more bool, "
-                "and to leave out the other rules over reals",
-            )
-        return self.compiled.model_count()
+        return count_models(self._engine, partial)
 
     def log_prob(
         self, x: Tensors, given: Given = None, *, inputs: str = "logits", partial: bool = False
     ) -> Tensor:
         """log P(the rules hold) for each row; with soft rules, the log of the expected weight."""
-        self.require_circuit("log_prob", partial=partial)
-        scores = self.read(x, given, inputs)
-        task, outcome = Task.RELATIVE_LOG_PROB, Outcome(scores.matrix.dtype)
-        return scores.in_shape(row_values(self.call(inputs), task, scores.matrix, outcome=outcome))
+        scores = self._read("log_prob", Task.RELATIVE_LOG_PROB, x, given, inputs, partial)
+        return probabilities.log_prob(self._engine, scores)
 
     def marginals(
         self, x: Form, given: Given = None, *, inputs: str = "logits", partial: bool = False
     ) -> Form:
         """Each column's probability given the rules, in the form of `x`. Differentiable."""
-        self.require_circuit("marginals", partial=partial)
-        scores = self.read(x, given, inputs)
-        flat = self.matrix.for_user(self._marginals(scores, inputs), scores)
-        return cast(Form, self.layout.scores_like(flat, x))
+        scores = self._read("marginals", Task.MARGINALS, x, given, inputs, partial)
+        return cast(Form, probabilities.marginals(self._engine, scores, x))
 
     def entropy(
         self, x: Tensors, given: Given = None, *, inputs: str = "logits", partial: bool = False
     ) -> Tensor:
         """The entropy, in nats, of each row's distribution given the rules. Differentiable."""
-        self.require_circuit("entropy", partial=partial)
-        scores = self.read(x, given, inputs)
-        outcome = Outcome(scores.matrix.dtype)
-        values = row_values(self.call(inputs), Task.ENTROPY, scores.matrix, outcome=outcome)
-        return scores.in_shape(values)
+        scores = self._read("entropy", Task.ENTROPY, x, given, inputs, partial)
+        return probabilities.entropy(self._engine, scores)
 
     def expected_violations(
         self, x: Tensors, given: Given = None, *, inputs: str = "logits", partial: bool = False
     ) -> Tensor:
         """`[..., soft rules]`: how many of each rule's instances are expected to be broken."""
-        self.require_circuit("expected_violations", partial=partial)
-        scores = self.read(x, given, inputs)
-        first = self.matrix.count + self.matrix.given_count
-        broken = 0.0 - self._marginals(scores, inputs)[:, first:]
-        totals = broken.new_zeros(len(broken), len(self.weights))
-        totals = totals.index_add(1, self._indicator_weights.to(broken.device), broken)
-        return totals.reshape(*scores.shape, len(self.weights))
+        scores = self._read("expected_violations", Task.MARGINALS, x, given, inputs, partial)
+        return probabilities.expected_violations(self._engine, scores, len(self.weights))
 
     def predict(
         self,
@@ -218,16 +179,8 @@ class Rules(Checkpointed, Preparable):
 
         Split rules need a solver, which gets `timeout` seconds for each row.
         """
-        self.require_circuit("predict", exact=False, partial=partial)
-        scores = self.read(x, given, inputs)
-        logits = self.matrix.as_logits(scores.matrix, inputs)
-        if self.exact:
-            found = decoding.descend(self.call(), Task.PREDICT, logits)
-        else:
-            runs = self.evaluators[0].runs
-            seconds = inf if timeout == inf else check_number("timeout", timeout, above=True)
-            found = decoding.solve(self.compiled, runs, self.matrix, logits, seconds)
-        return cast(Form, self._assignments(*found, scores, x))
+        scores = self._read("predict", Task.PREDICT, x, given, inputs, partial)
+        return cast(Form, decoding.predict(self._engine, scores, x, timeout))
 
     def sample(
         self,
@@ -240,96 +193,38 @@ class Rules(Checkpointed, Preparable):
         partial: bool = False,
     ) -> Form:
         """`n` independent, exact samples given the rules: `[n, ...]`, in the form of `x`."""
-        self.require_circuit("sample", partial=partial)
-        n = check_count("n", n, least=0)
-        if generator is not None and not isinstance(generator, torch.Generator):
-            raise InputError(f"generator must be a torch.Generator, not {type(generator).__name__}")
-        scores = self.read(x, given, inputs)
-        logits = self.matrix.as_logits(scores.matrix, inputs).repeat(n, 1)
-        device = generator.device if generator else "cpu"
-        seed = int(torch.randint(2**62, (), generator=generator, device=device))
-        found = decoding.descend(self.call(), Task.SAMPLE, logits, seed)
-        return cast(Form, self._assignments(*found, scores, x, (n,)))
+        scores = self._read("sample", Task.SAMPLE, x, given, inputs, partial)
+        return cast(Form, decoding.sample(self._engine, scores, x, n, generator))
 
     def satisfied(self, y: Tensors, given: Given = None) -> Tensor:
         """Whether each assignment obeys the hard rules."""
-        from kcompile_runtime.queries.report import satisfied
+        from kcompile_runtime.queries.verdicts import satisfied
 
-        return satisfied(self, y, given)
+        return satisfied(self._engine, y, given)
 
     def report(self, x: Tensors, given: Given = None, *, inputs: str = "logits") -> Report:
         """How often the network's own decisions break each rule."""
-        from kcompile_runtime.queries.report import report
+        from kcompile_runtime.queries.verdicts import report
 
-        return report(self, x, given, inputs)
+        return report(self._engine, x, given, inputs)
 
     def project(self, x: Form, given: Given = None, *, partial: bool = False) -> Form:
         """The nearest real outputs that meet the linear equations. Differentiable."""
-        from kcompile_runtime.solvers.projection import project
+        from kcompile_runtime.queries.nearest_point import nearest_point
 
-        return cast(Form, project(self, x, given, partial))
+        return cast(Form, nearest_point(self._engine, x, given, partial))
 
     def graph(self, fact: str) -> Any:
         """A fact as a torch-geometric graph."""
-        from kcompile_runtime.methods.knowledge.fact_graph import fact_graph
+        return geometric_graph(self.program, fact)
 
-        return fact_graph(self, fact)
-
-    def require_circuit(self, user: str, exact: bool = True, partial: bool = False) -> None:
-        """Refuse `user`, a query or a loss, if the circuit is missing or lacks some rules."""
-        if not self.evaluators:
-            if not self.program.sized:
-                hint = "give every domain its values, or use FuzzyLoss"
-            elif any(map(self.program.discrete, Role)):
-                hint = "compile without --no-circuit, or use FuzzyLoss"
-            else:
-                hint = "declare a bool or a choice; for rules over reals, use NumericLoss"
-            raise UnsupportedError(f"{user} needs a circuit, and these rules have none", hint=hint)
-        if exact and not self.exact:
-            raise UnsupportedError(
-                f"{user} needs one exact circuit, and these rules were split",
-                hint="compile without --split; SemanticLoss and predict work on split rules",
-            )
-        if not (partial or self._is_whole):
-            raise circuit_omission(user, self.compiled)
-
-    def read(self, x: Tensors, given: Given, inputs: str) -> Scores:
-        weights = self._weight_of_each_indicator() if self.has_indicators else None
-        return self.matrix.read(x, given, inputs, weights)
-
-    def call(self, inputs: str = "logits", circuit: int = 0) -> Call:
-        return Call(self.evaluators[circuit], self._kernel, inputs)
-
-    def log_weight(self, matrix: Tensor, inputs: str, outcome: Outcome) -> Tensor:
-        """The sum of the circuits' log Z for each row of a matrix."""
-        if self.exact:
-            return row_values(self.call(inputs), Task.LOG_PROB, matrix, outcome=outcome)
-        calls = [self.call(inputs, circuit) for circuit in range(len(self.evaluators))]
-        total = reduce(torch.add, [row_values(call, Task.LOG_PROB, matrix) for call in calls])
-        if self.has_indicators:
-            # Each circuit adds the size of a negative weight, whether it has the rule or not.
-            weights = self._weight_of_each_indicator().to(matrix).to(total)
-            total = total + (len(calls) - 1) * weights.clamp(max=0).sum()
-        return outcome.of(total.masked_fill(total == -inf, -inf))  # No gradient there.
-
-    def is_possible(self, x: Tensors, given: Given = None, inputs: str = "logits") -> Tensor:
-        """Whether some valid assignment has a probability above 0, for each row."""
-        scores = self.read(x, given, inputs)
-        return scores.in_shape(self.log_weight(scores.matrix.detach(), inputs, Outcome()) > -inf)
-
-    def _weight_of_each_indicator(self) -> Tensor:
-        weights = self.weights
-        return weights[self._indicator_weights.to(weights.device)]
-
-    def _marginals(self, scores: Scores, inputs: str) -> Tensor:
-        return operators.run(self.call(inputs), Task.MARGINALS, scores.matrix)[1]
-
-    def _assignments(
-        self, values: Tensor, found: Tensor, scores: Scores, x: Tensors, draws: tuple[int, ...] = ()
-    ) -> Tensors:
-        decoding.check_possible(values, scores, self.compiled, self.matrix)
-        flat = self.matrix.for_user(found, scores, draws)
-        return self.layout.assignments_like(flat.detach(), x)
+    def _read(
+        self, query: str, task: Task, x: Tensors, given: Given, inputs: str, partial: bool
+    ) -> Scores:
+        engine = self._engine
+        engine.require(query, task, partial)
+        columns = engine.columns
+        return columns.read(x, given, inputs, self.weights if columns.indicator_count else None)
 
     def __repr__(self) -> str:
         return description.as_text(self.compiled, self.weights.tolist())
@@ -341,3 +236,16 @@ class Rules(Checkpointed, Preparable):
 def load(path: FilePath, kernel: str = "auto") -> Rules:
     """Read and verify a compiled file."""
     return Rules(read_artifact(path), kernel)
+
+
+def as_rules(rules: Rules | FilePath) -> Rules:
+    if isinstance(rules, Rules):
+        return rules
+    if isinstance(rules, str) and "\n" in rules:
+        raise InputError("expected Rules or a path, not text", hint="pass it to compile_text")
+    return load(rules)
+
+
+def engine_of(rules: Rules) -> Engine:
+    """What answers for the rules. It is for the losses and methods, and is not public."""
+    return rules._engine

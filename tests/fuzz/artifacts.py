@@ -28,6 +28,7 @@ with instrumented():
 import kcompile
 from kcompile_runtime.circuit.interface import Task
 from kcompile_runtime.circuit.operators import Call, run
+from kcompile_runtime.rules import engine_of
 from kcompile_runtime.storage.circuit_file import FORMAT_VERSION
 from kcompile_runtime.storage.container import read_container, write_container
 
@@ -76,7 +77,7 @@ def write_edited(path, good, kind, data):
 def use_circuit(path):
     rules = kcompile.load(path)
     repr(rules)
-    for evaluator in rules.evaluators:
+    for evaluator in engine_of(rules).evaluators:
         for task in (Task.LOG_PROB, Task.PREDICT):
             run(Call(evaluator, "numba", "logits"), task, torch.zeros(3, evaluator.columns))
     if not rules.layout.sized or rules.layout.width > 1000:

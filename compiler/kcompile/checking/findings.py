@@ -18,7 +18,7 @@ from kcompile_runtime.errors import LimitError
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Kind, Role
-from kcompile_runtime.solvers.sat import Columns
+from kcompile_runtime.ir.variable_table import VariableTable
 
 Value = bool | int | str
 
@@ -92,8 +92,8 @@ def _unmentioned(program: Program, encoding: Encoding | None) -> list[str]:
 
 
 def _reason(compiled: Compiled, questions: Questions, findings: Findings, budget: Budget) -> None:
-    program, columns = compiled.program, Columns(compiled)
-    leaves = np.delete(columns.of_leaves, _leaves_of_conditions(compiled))
+    program, columns = compiled.program, compiled.table
+    leaves = np.delete(columns.leaf_literals, _leaves_of_conditions(compiled))
     questions.watch(leaves)
     # Of two rules that say the same, the later is the one to go.
     work = {
@@ -130,7 +130,7 @@ def _leaves_of_conditions(compiled: Compiled) -> slice:
     return slice(stop - 2 * sum(len(condition.codes) for condition in compiled.conditions), stop)
 
 
-def _all_false_suffices(compiled: Compiled, columns: Columns, questions: Questions) -> bool:
+def _all_false_suffices(compiled: Compiled, columns: VariableTable, questions: Questions) -> bool:
     """Whether every rule holds once the bool outputs are false, whatever the others are."""
     program = compiled.program
     outputs = sum(variable.elements for variable in program.discrete(Role.OUTPUT))

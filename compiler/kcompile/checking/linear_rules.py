@@ -30,7 +30,7 @@ from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.static import Scope, evaluate
 from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.ir.terms import Op, Term, walk
-from kcompile_runtime.solvers.sat import Columns, truths_of
+from kcompile_runtime.solvers.sat import truths_of
 
 _CONSTANT = -1
 """The column of a sum's constant term."""
@@ -85,7 +85,7 @@ class LinearTheory:
 
     def __init__(self, compiled: Compiled, budget: Budget) -> None:
         self.axioms: list[list[int]] = []
-        program, columns = compiled.program, Columns(compiled)
+        program, columns = compiled.program, compiled.table
         # The unknowns are the circuit's variables, in its order, and then the reals.
         reals = [variable for variable in program.variables.values() if variable.kind is Kind.REAL]
         variables = compiled.variables + reals
@@ -101,7 +101,9 @@ class LinearTheory:
                 for at, row in enumerate(_rows(condition, program, first), first[condition.name]):
                     budget.check()
                     read.update(row)
-                    self._add_inequality(row, int(columns.of_leaves[columns.first_leaves[at] + 1]))
+                    self._add_inequality(
+                        row, int(columns.leaf_literals[columns.first_leaves[at] + 1])
+                    )
         self._bounds: list[Bound] = []
         for unknown, thresholds in self._thresholds.items():
             thresholds.sort()
@@ -114,13 +116,13 @@ class LinearTheory:
                 if at in read:
                     positions = np.arange(variable.choices)
                     codes = variable.domain.codes(positions) if variable.domain else positions
-                    literals = columns.of_leaves[columns.first_leaves[at] + positions]
+                    literals = columns.leaf_literals[columns.first_leaves[at] + positions]
                     for code, literal in zip(codes.tolist(), literals.tolist(), strict=True):
                         budget.check()
                         self._bounds += [
                             Bound(at, end, (code, 0), literal) for end in (False, True)
                         ]
-        self._variables = int(np.abs(columns.of_leaves).max(initial=0))
+        self._variables = int(np.abs(columns.leaf_literals).max(initial=0))
 
     def phases(self) -> list[int]:
         """The literals that hold at the last point. They cannot conflict."""

@@ -76,8 +76,8 @@ def _read_rules(arguments: Namespace, budget: Budget) -> Compiled:
     from kcompile.cnf.plain_clauses import to_clauses
     from kcompile.pipeline import compile_file
     from kcompile.support.read_log import ReadLog
-    from kcompile_runtime.direct.judge import Judge
     from kcompile_runtime.ir.conditions import with_known_conditions
+    from kcompile_runtime.queries.judge import Judge
     from kcompile_runtime.storage.circuit_file import read_artifact
 
     path: Path = arguments.file

@@ -22,7 +22,6 @@ from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Role
 from kcompile_runtime.ir.terms import Op
-from kcompile_runtime.solvers.sat import Columns
 from kcompile_runtime.storage.atomic_write import FilePath, write_atomically
 
 # Rules that are too hard for a short search are just those that one takes to another solver.
@@ -37,7 +36,7 @@ def write_foreign(compiled: Compiled, path: FilePath, budget: Budget) -> None:
     with room_to_build():
         if suffix == ".nnf":
             budget.stage = "writing the circuit"
-            one_hot = Columns(compiled).one_hot.tolist()
+            one_hot = compiled.table.one_hot.tolist()
             circuit = boolean_circuit(compiled.circuits[0], one_hot, budget)
             text = (d4_text if target.name.lower().endswith(".d4.nnf") else c2d_text)(circuit)
         elif suffix == ".cnf":

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kcompile_runtime.circuit.interface import AS_COMPUTED, Job, Kernel, Runner
 from kcompile_runtime.circuit.plan import Plan
-from kcompile_runtime.inputs.tensors import widest
+from kcompile_runtime.torch_compat.precision import widest
 
 _WORK_FOR_A_LAYER = 300_000
 """The terms x rows that the CPU kernel does while the torch kernel launches one layer."""

@@ -23,7 +23,6 @@ from kcompile_runtime.errors import UnsupportedError
 from kcompile_runtime.extras import require
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.gate_graph import Circuit
-from kcompile_runtime.ir.symbols import Role
 
 KERNELS = ("auto", "numba", "torch", "triton")
 
@@ -31,7 +30,7 @@ _by_key: WeakValueDictionary[str, Evaluator] = WeakValueDictionary()
 
 
 class Evaluator:
-    """Equal circuits share one. Its `key` stands for it in a custom operator's arguments."""
+    """Equal circuits share one. Its `key` stands for variable in a custom operator's arguments."""
 
     def __init__(self, key: str, circuit: Circuit, runs: tuple[Run, ...]) -> None:
         self.key, self.circuit, self.runs = key, circuit, runs
@@ -117,14 +116,18 @@ def evaluator_by_key(key: str) -> Evaluator:
 
 def runs_of(compiled: Compiled) -> tuple[Run, ...]:
     """The circuit's variables, as kernels read them."""
-    program = compiled.program
+    table = compiled.table
     single = [
         *(
-            Run(Source.CHOICE if it.domain else Source.BOOL, it.choices, it.elements)
-            for it in program.discrete(Role.OUTPUT)
+            Run(
+                Source.CHOICE if variable.domain else Source.BOOL,
+                variable.choices,
+                variable.elements,
+            )
+            for variable in table.outputs
         ),
-        *(Run(Source.OBSERVED, it.choices, it.elements) for it in compiled.observed),
-        Run(Source.INDICATOR, 2, len(compiled.indicator_rules)),
+        *(Run(Source.OBSERVED, variable.choices, variable.elements) for variable in table.observed),
+        Run(Source.INDICATOR, 2, table.indicators),
     ]
     alike = groupby((run for run in single if run.variables), lambda run: (run.source, run.size))
     return tuple(Run(*kind, sum(run.variables for run in runs)) for kind, runs in alike)

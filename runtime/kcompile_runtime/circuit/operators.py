@@ -16,8 +16,8 @@ from torch import Tensor
 from kcompile_runtime.circuit.evaluator import Evaluator, evaluator_by_key
 from kcompile_runtime.circuit.interface import AS_COMPUTED, Job, Outcome, Runner, Task
 from kcompile_runtime.errors import UnsupportedError
-from kcompile_runtime.inputs.tensors import widest
 from kcompile_runtime.torch_compat.eager import has_memory, is_recorded, is_transformed
+from kcompile_runtime.torch_compat.precision import widest
 
 Pair = tuple[Tensor, Tensor]
 _LOG_PROBS = (Task.LOG_PROB, Task.RELATIVE_LOG_PROB)

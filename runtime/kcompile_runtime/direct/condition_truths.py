@@ -13,11 +13,12 @@ from kcompile_runtime.direct.lowering.connectives import Frame
 from kcompile_runtime.direct.lowering.crisp import CrispLowering
 from kcompile_runtime.direct.lowering.stages import Do, Slots, Value, grid
 from kcompile_runtime.direct.rule_evaluator import Evaluator
-from kcompile_runtime.inputs.tensors import Batch, Given, Layout, require, widest
+from kcompile_runtime.inputs.tensors import Batch, Given, Layout, require
 from kcompile_runtime.ir.conditions import Condition
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.ir.terms import Term
+from kcompile_runtime.torch_compat.precision import widest
 
 
 class Truths:

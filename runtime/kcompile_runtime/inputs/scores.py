@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kcompile_runtime.errors import InputError, check_choice
+from kcompile_runtime.inputs.score_forms import exact_logits
 from kcompile_runtime.inputs.tensors import (
     INPUTS,
     UNKNOWN,
@@ -22,24 +23,31 @@ from kcompile_runtime.inputs.tensors import (
     check_scores,
     result_dtype,
 )
-from kcompile_runtime.ir.conditions import Condition
 from kcompile_runtime.ir.program import Program
-from kcompile_runtime.ir.symbols import Kind, Role, Variable
+from kcompile_runtime.ir.symbols import Ints, Kind, Role, Variable
+from kcompile_runtime.ir.variable_table import VariableTable
 from kcompile_runtime.torch_compat.constants import WithConstants
 
-if TYPE_CHECKING:
-    from kcompile_runtime.direct.condition_truths import Truths
+
+class ConditionReader(Protocol):
+    """Finds the truth of each comparison of givens, which a circuit reads as a bool given."""
+
+    variables: list[Variable]
+
+    def add_to(self, batch: Batch, layout: Layout, given: Given) -> None: ...
 
 
 class Scores(NamedTuple):
     """`matrix` has a row for each of the batch's `shape`, and the columns of a `Plan`.
 
-    `flat` has the same rows and the user's columns, with those of real outputs.
+    `flat` has the same rows and the user's columns, with those of real outputs. `inputs` says
+    whether the outputs' scores are logits, probs or log_probs.
     """
 
     matrix: Tensor
     shape: tuple[int, ...]
     flat: Tensor
+    inputs: str
 
     def in_shape(self, values: Tensor) -> Tensor:
         """A value for each row in the batch's shape. A sum over the rows stays as it is."""
@@ -56,34 +64,31 @@ class Columns(WithConstants):
     values: Tensor
     """The position of the value that it scores."""
     is_bool: Tensor
-    truths: Truths | None = None
+    soft_rules: Tensor
+    """For each indicator, its rule's position among the soft rules."""
 
     def __init__(
-        self, program: Program, layout: Layout, conditions: Sequence[Condition] = ()
+        self,
+        program: Program,
+        layout: Layout,
+        truths: ConditionReader | None = None,
+        indicator_rules: Ints | None = None,
     ) -> None:
         super().__init__()
-        self.layout = layout
+        self.layout, self.truths = layout, truths
         self.givens = program.discrete(Role.GIVEN)
         self._outputs = program.discrete(Role.OUTPUT)
-        outputs = layout.outputs
-        repeats = [it.elements for it in outputs]
-        widths = np.repeat(np.array([it.width for it in outputs], np.int64), repeats)
-        kinds = np.array([it.kind for it in outputs], str).repeat(repeats)
-        elements = np.repeat(np.arange(len(widths)), widths)
-        discrete = kinds != Kind.REAL
-        places = np.flatnonzero(discrete[elements])
-        is_bool = (kinds == Kind.BOOL)[elements[places]]
+        table = VariableTable(self._outputs)
+        is_discrete = np.array([output.kind is not Kind.REAL for output in layout.outputs], bool)
+        soft = [at for at, rule in enumerate(program.rules) if rule.weight is not None]
         self.keep(
-            places=places,
-            variables=(np.cumsum(discrete) - 1)[elements[places]],
-            values=places - (np.cumsum(widths) - widths)[elements[places]] + is_bool,
-            is_bool=is_bool,
+            places=np.flatnonzero(is_discrete.repeat(layout.widths)),
+            variables=table.column_variables,
+            values=table.column_values,
+            is_bool=~table.one_hot[table.column_variables],
+            soft_rules=np.searchsorted(soft, [] if indicator_rules is None else indicator_rules),
         )
-        self.count = len(places)
-        if conditions:
-            from kcompile_runtime.direct.condition_truths import Truths
-
-            self.truths = Truths(program, conditions)
+        self.count, self.indicator_count = len(self.places), len(self.soft_rules)
         self.given_count = sum(variable.elements for variable in self.observed)
 
     @property
@@ -92,7 +97,7 @@ class Columns(WithConstants):
         return self.givens + self.truths.variables if self.truths else self.givens
 
     def read(self, x: Tensors, given: Given, inputs: str, weights: Tensor | None) -> Scores:
-        """Check a call's arguments. `weights` has an entry for each indicator."""
+        """Check a call's arguments. Without `weights`, the indicators are left out."""
         layout = self.layout
         if isinstance(x, Tensor):
             layout.check_flat(x)
@@ -114,10 +119,18 @@ class Columns(WithConstants):
             layout.add_givens(batch, given, self.givens)
             if self.truths:
                 self.truths.add_to(batch, layout, given)
-            parts += [_as_matrix(batch, it).to(flat.dtype) for it in self.observed]
-        if weights is not None:
+            parts += [_as_matrix(batch, known).to(flat.dtype) for known in self.observed]
+        if self.indicator_count and weights is not None:
+            weights = weights[self.soft_rules.to(weights.device)]
             parts.append(weights.to(flat).expand(flat.shape[0], -1))
-        return Scores(parts[0] if len(parts) == 1 else torch.cat(parts, 1), shape, flat)
+        return Scores(parts[0] if len(parts) == 1 else torch.cat(parts, 1), shape, flat, inputs)
+
+    def with_zero_weights(self, matrix: Tensor) -> Tensor:
+        """A matrix that was read without weights, with a weight of 0 for each indicator."""
+        return pad(matrix, (0, self.indicator_count)) if self.indicator_count else matrix
+
+    def of_indicators(self, matrix: Tensor) -> Tensor:
+        return matrix[:, self.count + self.given_count :]
 
     def target(self, y: Tensors, scores: Scores) -> Tensor:
         """A flat target with the columns of the scores. A flat one's values are not checked."""
@@ -131,7 +144,9 @@ class Columns(WithConstants):
         else:
             batch = self.layout.assignments(y, partial=True)
             shape = torch.Size(batch.shape)
-            parts = [_one_hot(_as_matrix(batch, it), it, matrix) for it in self._outputs]
+            parts = [
+                _one_hot(_as_matrix(batch, output), output, matrix) for output in self._outputs
+            ]
         if shape != scores.shape:
             raise InputError(
                 f"the target has batch shape {list(shape)}, but x has {list(scores.shape)}"
@@ -141,24 +156,19 @@ class Columns(WithConstants):
         if len(parts) == 1:
             # A copy, since a later `backward` may read it after the user has reused their tensor.
             return parts[0].to(matrix, copy=True)
-        return torch.cat([it.to(matrix) for it in parts], 1)
+        return torch.cat([part.to(matrix) for part in parts], 1)
 
     def positions(self, y: Tensors) -> Tensor:
         """A checked target as [rows, discrete output variables], with -1 for unknown."""
         batch = self.layout.assignments(y, partial=True)
-        return torch.cat([_as_matrix(batch, it) for it in self._outputs], 1)
+        return torch.cat([_as_matrix(batch, output) for output in self._outputs], 1)
 
     def as_logits(self, matrix: Tensor, inputs: str) -> Tensor:
         if inputs == "logits":
             return matrix
         matrix = matrix.double()
-        given = matrix[:, : self.count]
-        if inputs == "probs":
-            true, false = given.log(), (-given).log1p()
-        else:
-            true, false = given, (-given.expm1()).log()
-        is_bool = self.is_bool.to(matrix.device)
-        return self._with_outputs(matrix, torch.where(is_bool, true - false, true))
+        logits = exact_logits(matrix[:, : self.count], inputs, self.is_bool.to(matrix.device))
+        return self._with_outputs(matrix, logits)
 
     def for_user(self, results: Tensor, scores: Scores, draws: tuple[int, ...] = ()) -> Tensor:
         """A kernel's results in the user's columns and batch shape. Reals pass through."""

@@ -30,11 +30,6 @@ def result_dtype(*tensors: Tensor) -> torch.dtype:
     return torch.float64 if any(it.dtype is torch.float64 for it in tensors) else torch.float32
 
 
-def widest(device: torch.device) -> torch.dtype:
-    """Apple's GPUs have no float64."""
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
 def reduced(losses: Tensor, reduction: str) -> Tensor:
     """The mean of no rows is 0, so that an empty batch cannot poison training."""
     if reduction == "none":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 import numpy as np
 
@@ -11,6 +12,17 @@ from kcompile_runtime.ir.conditions import Condition
 from kcompile_runtime.ir.gate_graph import Circuit
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Ints, Role, Variable
+from kcompile_runtime.ir.variable_table import VariableTable
+
+
+class Mode(StrEnum):
+    """How the circuits hold the rules, which decides the engine that answers."""
+
+    NO_CIRCUIT = "no circuit"
+    EXACT = "exact"
+    """One circuit holds them all."""
+    SPLIT = "split"
+    """Each of several circuits holds some."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +42,12 @@ class Compiled:
     conditions: tuple[Condition, ...] = ()
 
     @property
+    def table(self) -> VariableTable:
+        """The numbering of the circuits' variables."""
+        outputs = self.program.discrete(Role.OUTPUT)
+        return VariableTable(outputs, self.observed, len(self.indicator_rules))
+
+    @property
     def observed(self) -> list[Variable]:
         """The circuits' variables that each row knows: discrete givens, and then conditions."""
         return self.program.discrete(Role.GIVEN) + [each.variable for each in self.conditions]
@@ -37,7 +55,7 @@ class Compiled:
     @property
     def variables(self) -> list[Variable]:
         """All of the circuits' variables but the indicators."""
-        return self.program.discrete(Role.OUTPUT) + self.observed
+        return self.table.declared
 
     @property
     def left_out(self) -> list[Rule]:
@@ -48,8 +66,14 @@ class Compiled:
         return [rule for at, rule in numbered if program.is_numeric(rule) and at not in guarded]
 
     @property
+    def mode(self) -> Mode:
+        if not self.circuits:
+            return Mode.NO_CIRCUIT
+        return Mode.EXACT if len(self.circuits) == 1 else Mode.SPLIT
+
+    @property
     def exact(self) -> bool:
-        return len(self.circuits) == 1
+        return self.mode is Mode.EXACT
 
     @property
     def edges(self) -> int:
@@ -58,9 +82,7 @@ class Compiled:
     @property
     def sizes(self) -> Ints:
         """How many values each of the circuits' variables has."""
-        variables = self.variables
-        sizes = np.array([*(variable.choices for variable in variables), 2], np.int64)
-        return sizes.repeat([*(it.elements for it in variables), len(self.indicator_rules)])
+        return self.table.sizes
 
     def model_count(self) -> int:
         """The exact circuit's models, apart from the conditions that only soft rules read."""

@@ -7,9 +7,9 @@ from html import escape
 
 from kcompile_runtime.errors import many, printable
 from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.ontology_facts import own_facts
 from kcompile_runtime.ir.program import Rule
 from kcompile_runtime.ir.symbols import Variable
-from kcompile_runtime.methods.ontology.forms import own_facts
 
 _MOST_ROWS = 12
 _WIDEST_CELL = 80

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kcompile_runtime.ir.symbols import Ints
+from kcompile_runtime.ir.variable_table import first_of_each
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,7 @@ class Circuit:
 
     @cached_property
     def first_leaves(self) -> Ints:
-        return np.cumsum(self.sizes) - self.sizes
+        return first_of_each(self.sizes)
 
     @cached_property
     def leaves(self) -> int:

@@ -9,12 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from kcompile_runtime.circuit.interface import Outcome, Task
-from kcompile_runtime.circuit.steps import row_values
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.inputs.scores import Scores
 from kcompile_runtime.inputs.tensors import Given, Tensors, can_inspect, require
-from kcompile_runtime.losses.base import CircuitLoss
-from kcompile_runtime.queries.decoding import name_row, refusing_rules, with_givens
+from kcompile_runtime.losses.circuit_loss import CircuitLoss
+from kcompile_runtime.queries.blame import name_row, refusing_rules, with_givens
+from kcompile_runtime.rules import engine_of
 from kcompile_runtime.torch_compat.eager import has_memory
 
 
@@ -26,8 +26,10 @@ class ConstrainedNLLLoss(CircuitLoss):
     says anything.
     """
 
+    _task = Task.LIKELIHOOD
+
     def forward(self, x: Tensors, target: Tensors, given: Given = None) -> Tensor:
-        step = self.repeated_step(x, given)
+        step = self._repeated_step(x, given)
         if step and _is_like(target, flat := cast(Tensor, x)):
             # A copy, since a later `backward` may read it after the user has reused their tensor.
             losses = step.take(flat, cast(Tensor, target).detach().clone())
@@ -35,39 +37,38 @@ class ConstrainedNLLLoss(CircuitLoss):
                 return _asserted(losses)
             if _are_finite(losses):
                 return losses
-        rules = self.rules
-        scores = rules.read(x, given, self.inputs)
-        labels = rules.matrix.target(target, scores)
+        scores = self._read(x, given)
+        labels = engine_of(self.rules).columns.target(target, scores)
         # Where values cannot be read, the kernel itself must tell that a target is at fault.
         is_strict = not (can_inspect(labels) or self.zero_infinity)
         task = Task.STRICT_LIKELIHOOD if is_strict else Task.LIKELIHOOD
-        self.remember_step(x, scores, task)
-        outcome = self.outcome(scores)
-        losses = row_values(rules.call(self.inputs), task, scores.matrix, labels, outcome)
+        losses = self._losses(task, x, scores, labels)
         if not can_inspect(labels):
             return scores.in_shape(_asserted(losses))
         if not _are_finite(losses):
             self._check_target(scores, target, labels)
         return scores.in_shape(losses)
 
-    def outcome(self, scores: Scores) -> Outcome:
-        outcome = super().outcome(scores)._replace(scale=-1.0)
+    def _outcome(self, scores: Scores) -> Outcome:
+        outcome = super()._outcome(scores)._replace(scale=-1.0)
         return outcome._replace(per_labelled_row=self.reduction == "mean")
 
     def _check_target(self, scores: Scores, target: Tensors, labels: Tensor) -> None:
         """Refuse a target that is malformed, or breaks a hard rule where the givens do not."""
-        rules, columns = self.rules, self.rules.matrix
-        rules.layout.assignments(target, partial=True)
+        engine = engine_of(self.rules)
+        columns = engine.columns
+        engine.layout.assignments(target, partial=True)
         if self.zero_infinity:
             return
         neutral = scores.matrix.detach().clone()
         neutral[:, : columns.count] = 0
-        refused = row_values(rules.call(), Task.STRICT_LIKELIHOOD, neutral, labels) == inf
+        uniform = scores._replace(matrix=neutral, inputs="logits")
+        refused = engine.row_values(Task.STRICT_LIKELIHOOD, uniform, labels) == inf
         for row in refused.nonzero()[:1, 0].tolist():
             known = np.pad(
                 columns.positions(target)[row].numpy(force=True), (0, columns.given_count)
             )
-            broken = refusing_rules(rules.compiled, with_givens(known, scores, row, columns))
+            broken = refusing_rules(engine.compiled, with_givens(known, scores, row, columns))
             raise InputError(
                 f"the target of {name_row(row, scores.shape)} breaks {broken or 'the hard rules'}"
             )

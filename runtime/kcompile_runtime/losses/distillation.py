@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from kcompile_runtime.direct.execution.spaces import LOG_ZERO, LOGARITHMIC, PLAIN, safe_log
+from kcompile_runtime.circuit.interface import Task
+from kcompile_runtime.direct.execution.spaces import LOGARITHMIC, PLAIN
 from kcompile_runtime.errors import InputError, UnsupportedError, check_count, check_number
+from kcompile_runtime.inputs.score_forms import LOG_ZERO, finite_logits
 from kcompile_runtime.inputs.scores import Columns, Scores
 from kcompile_runtime.inputs.tensors import (
     UNKNOWN,
@@ -24,7 +26,7 @@ from kcompile_runtime.inputs.tensors import (
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Role
 from kcompile_runtime.losses.base import RuleLoss
-from kcompile_runtime.rules import Form, Rules
+from kcompile_runtime.rules import Form, Rules, engine_of
 from kcompile_runtime.storage.atomic_write import FilePath
 from kcompile_runtime.storage.checkpoints import Checkpointed
 
@@ -155,7 +157,7 @@ class DistillationLoss(RuleLoss, Checkpointed):
             # The marginals of an impossible row are all 0.
             suspect = yes.amax(1) == 0
             if not can_inspect(suspect) or suspect.any():
-                suspect = ~self.rules.is_possible(flat, given).reshape(-1)
+                suspect = ~engine_of(self.rules).is_possible(flat, given).reshape(-1)
         # The teacher excludes what the student does, though 1 - yes may not round to 0.
         no = (1 - yes).masked_fill(logits > _INFINITE, 0)
         return torch.stack([yes, no]), suspect.to(yes.dtype) * -LOG_ZERO
@@ -188,25 +190,20 @@ class DistillationLoss(RuleLoss, Checkpointed):
             seen = rules.expected_violations(labelled, given, partial=True)
             expected = rules.expected_violations(self._for_rules(scores, 1.0), given, partial=True)
             # Labels that break a hard rule say nothing of the soft ones.
-            valid = rules.is_possible(labelled, given)
+            valid = engine_of(rules).is_possible(labelled, given)
             gaps = torch.where(valid[..., None], seen - expected, 0).reshape(-1, seen.shape[-1])
         weights = rules.weights.to(gaps)
         return (gaps * (weights - weights.detach())).sum(1)
 
     def _for_rules(self, scores: Scores, temperature: float) -> Tensor:
-        self.rules.require_circuit("DistillationLoss without an expert", partial=True)
+        engine_of(self.rules).require(
+            "DistillationLoss without an expert", Task.MARGINALS, partial=True
+        )
         logits = self.columns.as_logits(scores.matrix.detach(), self.inputs) / temperature
         return self.columns.for_user(logits, scores).detach()
 
     def _logits(self, matrix: Tensor, inputs: str) -> Tensor:
-        """Finite logits with finite gradients, even for a probability of 0 or 1."""
-        if inputs == "logits":
-            return matrix.clamp(LOG_ZERO, -LOG_ZERO)
-        if inputs == "probs":
-            log_yes, no = safe_log(matrix), 1 - matrix
-        else:
-            log_yes, no = matrix.clamp_min(LOG_ZERO), -matrix.expm1()
-        return torch.where(self.columns.is_bool.to(matrix.device), log_yes - safe_log(no), log_yes)
+        return finite_logits(matrix, inputs, self.columns.is_bool.to(matrix.device))
 
     def _log_chances(self, logits: Tensor) -> Tensor:
         """`[2, rows, columns]`: log P(the column), and log P(false) for a bool or else 0."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.inputs.tensors import Given, Tensors, require
 from kcompile_runtime.ir.program import Program
-from kcompile_runtime.losses.base import RuleLoss, without_autocast
+from kcompile_runtime.losses.base import RuleLoss
 from kcompile_runtime.methods.embeddings.atoms import Atoms, atoms_of
 from kcompile_runtime.methods.embeddings.embedder import (
     Embedder,
@@ -23,6 +23,7 @@ from kcompile_runtime.methods.embeddings.embedder import (
 from kcompile_runtime.methods.embeddings.embedder_file import load_embedder
 from kcompile_runtime.storage.atomic_write import FilePath
 from kcompile_runtime.storage.checkpoints import Checkpointed, Numbering
+from kcompile_runtime.torch_compat.precision import without_autocast
 
 
 class EmbeddingLoss(RuleLoss, Checkpointed):

@@ -9,15 +9,17 @@ from torch import Tensor
 
 from kcompile_runtime.direct.condition_truths import Truths
 from kcompile_runtime.direct.execution.block_inputs import Call
-from kcompile_runtime.direct.execution.spaces import LOG_ZERO, LOGARITHMIC
+from kcompile_runtime.direct.execution.spaces import LOGARITHMIC
 from kcompile_runtime.direct.lowering.fuzzy_truth import FuzzyLowering, Semantics
 from kcompile_runtime.direct.lowering.stages import Do
 from kcompile_runtime.errors import UnsupportedError
-from kcompile_runtime.inputs.tensors import Given, Tensors, widest
+from kcompile_runtime.inputs.score_forms import LOG_ZERO
+from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.ir.conditions import with_known_conditions
 from kcompile_runtime.losses.written import WrittenLoss, for_rows
 from kcompile_runtime.rules import Rules
 from kcompile_runtime.storage.atomic_write import FilePath
+from kcompile_runtime.torch_compat.precision import widest
 
 # Within these bounds, plain float64 loses nothing against logarithms, and is much faster.
 _LEAST_TRUTH = 1e-200

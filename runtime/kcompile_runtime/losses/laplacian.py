@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from kcompile_runtime.errors import InputError
 from kcompile_runtime.inputs.tensors import as_tensor, check_scores, require, result_dtype
-from kcompile_runtime.losses.base import Loss, as_rules
+from kcompile_runtime.losses.base import Loss
 from kcompile_runtime.methods.knowledge.fact_graph import FactGraph
-from kcompile_runtime.rules import Rules
+from kcompile_runtime.rules import Rules, as_rules
 from kcompile_runtime.storage.atomic_write import FilePath
 from kcompile_runtime.storage.checkpoints import Checkpointed, Numbering
 

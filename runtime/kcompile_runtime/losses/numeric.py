@@ -8,10 +8,11 @@ from torch import Tensor
 
 from kcompile_runtime.direct.lowering.violation import FORALL, ViolationLowering
 from kcompile_runtime.errors import UnsupportedError, check_choice
-from kcompile_runtime.inputs.tensors import Given, Tensors, widest
+from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.losses.written import WrittenLoss, for_rows
 from kcompile_runtime.rules import Rules
 from kcompile_runtime.storage.atomic_write import FilePath
+from kcompile_runtime.torch_compat.precision import widest
 
 
 class NumericLoss(WrittenLoss):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kcompile_runtime.circuit.interface import Task
 from kcompile_runtime.inputs.tensors import Given, Tensors
-from kcompile_runtime.losses.base import CircuitLoss
+from kcompile_runtime.losses.circuit_loss import CircuitLoss
 
 
 class SemanticLoss(CircuitLoss):
@@ -17,13 +17,10 @@ class SemanticLoss(CircuitLoss):
     For split rules, the sum of that over the circuits.
     """
 
-    needs_exact = False
+    _task = Task.LOG_PROB
 
     def forward(self, x: Tensors, given: Given = None) -> Tensor:
-        if step := self.repeated_step(x, given):
+        if step := self._repeated_step(x, given):
             return step.take(cast(Tensor, x))
-        rules = self.rules
-        scores = rules.read(x, given, self.inputs)
-        if rules.exact:
-            self.remember_step(x, scores, Task.LOG_PROB)
-        return scores.in_shape(rules.log_weight(scores.matrix, self.inputs, self.outcome(scores)))
+        scores = self._read(x, given)
+        return scores.in_shape(self._losses(self._task, x, scores))

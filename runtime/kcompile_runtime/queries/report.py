@@ -1,41 +1,20 @@
-"""Whether assignments obey the rules, and how often each rule is broken."""
+"""`Report`: how often each rule is broken, as numbers and as a table."""
 
 from __future__ import annotations
 
 import html
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor
 
-from kcompile_runtime.direct.judge import Judge
-from kcompile_runtime.errors import InputError, Span, check_choice, did_you_mean, listing, printable
-from kcompile_runtime.inputs.tensors import (
-    INPUTS,
-    Batch,
-    Given,
-    Layout,
-    Tensors,
-    check_range,
-    require,
-)
+from kcompile_runtime.errors import InputError, Span, did_you_mean, listing, printable
 from kcompile_runtime.ir.description import one_line
 from kcompile_runtime.ir.program import Rule
-from kcompile_runtime.ir.symbols import Kind
-
-if TYPE_CHECKING:
-    from kcompile_runtime.rules import Rules
 
 _SHOWN_RULES = 30
 _SHOWN_LETTERS = 60
-_EVEN_ODDS = {"logits": 0.0, "probs": 0.5, "log_probs": math.log(0.5)}
-_judges: WeakKeyDictionary[Rules, dict[bool, Judge]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -134,74 +113,23 @@ class Report:
     def _table(self) -> tuple[list[list[str]], list[str]]:
         """The cells, the most broken rule first, and the remarks below them."""
         ranked = sorted(self, key=lambda count: -count.broken)
-        shown = ranked if len(ranked) <= _SHOWN_RULES else [it for it in ranked if it.broken]
+        shown = (
+            ranked if len(ranked) <= _SHOWN_RULES else [count for count in ranked if count.broken]
+        )
         table = [["rule", "broken", "rate", "where", "formula"]]
-        for it in shown[:_SHOWN_RULES]:
-            name = it.name if it.weight is None else f"{it.name} (soft)"
-            where, text = str(Span(it.file, it.line)), one_line(it.text, _SHOWN_LETTERS)
-            cells = [name, f"{it.broken:,}", _percent(it.broken, self.rows), where, text]
+        for count in shown[:_SHOWN_RULES]:
+            name = count.name if count.weight is None else f"{count.name} (soft)"
+            where, text = str(Span(count.file, count.line)), one_line(count.text, _SHOWN_LETTERS)
+            cells = [name, f"{count.broken:,}", _percent(count.broken, self.rows), where, text]
             table.append([printable(cell) for cell in cells])
         notes = [
             printable(f"{listing(group)} share hidden variables, and are judged together")
             for group in self._linked
         ]
         if rest := ranked[len(table) - 1 :]:
-            broken = sum(it.broken > 0 for it in rest)
+            broken = sum(count.broken > 0 for count in rest)
             notes.append(f"of the other {len(rest):,} rules, {broken:,} are broken")
         return table, notes
-
-
-def satisfied(rules: Rules, y: Tensors, given: Given = None) -> Tensor:
-    """Whether each assignment obeys all the hard rules, numeric ones included: `[...]`."""
-    batch, judge = rules.layout.assignments(y), _judge(rules, hard_only=True)
-    judge.add_givens(rules, batch, given)
-    return judge.obeyed(rules, batch, given).reshape(batch.shape)
-
-
-def report(rules: Rules, x: Tensors, given: Given = None, inputs: str = "logits") -> Report:
-    """Judge the likeliest value of each output, taken alone. Integer tensors are assignments."""
-    check_choice("inputs", inputs, INPUTS)
-    layout = rules.layout
-    batch = layout.assignments(x) if _is_assignment(layout, x) else _decisions(layout, x, inputs)
-    judge = _judge(rules, hard_only=False)
-    judge.add_givens(rules, batch, given)
-    broken = judge.broken(rules, batch, given)
-    return Report(rules.program.rules, broken.reshape(*batch.shape, broken.shape[1]), judge.groups)
-
-
-def _judge(rules: Rules, hard_only: bool) -> Judge:
-    known = _judges.setdefault(rules, {})
-    if hard_only not in known:
-        numbered = enumerate(rules.program.rules)
-        indices = [at for at, rule in numbered if rule.weight is None or not hard_only]
-        known[hard_only] = Judge(rules.compiled, indices)
-    return known[hard_only]
-
-
-def _is_assignment(layout: Layout, x: Any) -> bool:
-    if not isinstance(x, Mapping):
-        return _has_integers(x)
-    discrete = [x.get(output.name) for output in layout.outputs if output.kind is not Kind.REAL]
-    return not discrete or any(map(_has_integers, discrete))
-
-
-def _has_integers(values: Any) -> bool:
-    with suppress(TypeError, ValueError, RuntimeError):  # The reader will say what is wrong.
-        return not torch.as_tensor(values).is_floating_point()
-    return False
-
-
-def _decisions(layout: Layout, x: Tensors, inputs: str) -> Batch:
-    batch = layout.predictions(x)
-    for output in layout.outputs:
-        scores = batch.tensors[output.name].detach()
-        if output.kind is not Kind.REAL:
-            require(~scores.isnan(), scores, f"'{output.name}' must be a number")
-            check_range(scores, inputs, output.domain is None)
-            choice = output.kind is Kind.CHOICE
-            scores = scores.argmax(-1) if choice else (scores > _EVEN_ODDS[inputs]).long()
-        batch.tensors[output.name] = scores
-    return batch
 
 
 def _percent(part: int, whole: int) -> str:

@@ -21,8 +21,9 @@ from kcompile_runtime.errors import InputError, LimitError, UnsupportedError, li
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Ints
+from kcompile_runtime.ir.variable_table import VariableTable
 from kcompile_runtime.solvers.maxsat import CheapestModel, OutOfTime, cheapest_model_finder
-from kcompile_runtime.solvers.sat import Columns, RuleSolver, Undecided, holding
+from kcompile_runtime.solvers.sat import RuleSolver, Undecided, holding
 
 SECONDS_PER_ROW = 60.0
 _PATIENCE = 10
@@ -32,9 +33,9 @@ _own_check: ContextVar[Callable[[], None] | None] = ContextVar("own_check", defa
 class _Solvers:
     """Built on first use, and kept for as long as the compiled program is."""
 
-    def __init__(self, clauses: Clauses, columns: Columns) -> None:
+    def __init__(self, clauses: Clauses, table: VariableTable) -> None:
         self.clauses = clauses
-        self.columns = columns
+        self.table = table
         self.lock = Lock()
         self._sat: RuleSolver | None = None
 
@@ -63,7 +64,7 @@ def _solvers(compiled: Compiled) -> _Solvers:
             hint="compile without --no-circuit, and with a size for every domain",
         )
     if compiled not in _SOLVERS:
-        _SOLVERS[compiled] = _Solvers(compiled.clauses, Columns(compiled))
+        _SOLVERS[compiled] = _Solvers(compiled.clauses, compiled.table)
     return _SOLVERS[compiled]
 
 
@@ -79,7 +80,7 @@ def conflicting_rules(compiled: Compiled, positions: Ints) -> list[int]:
     with solvers.lock:
         try:
             sat = solvers.sat(lambda: None, _PATIENCE)
-            return sat.conflict(solvers.columns.literals(positions))
+            return sat.conflict(solvers.table.literals(positions))
         except Undecided:
             return []
 
@@ -119,7 +120,7 @@ def breaks(compiled: Compiled, rule_indices: Sequence[int], positions: Ints) -> 
     with solvers.lock:
         for row in distinct:
             sat = solvers.sat(_own_check.get() or _row_limit(compiled, rules))
-            holds.append(sat.solve(rules, solvers.columns.literals(row)))
+            holds.append(sat.solve(rules, solvers.table.literals(row)))
     return ~np.array(holds, np.bool_)[rows.ravel()]
 
 
@@ -132,17 +133,17 @@ def most_probable(
     """
     deadline = time.monotonic() + seconds
     solvers = _solvers(compiled)
-    columns, weights = solvers.columns, np.asarray(log_weights, np.float64)
+    table, weights = solvers.table, np.asarray(log_weights, np.float64)
     if not (weights < np.inf).all():
         raise InputError("the predictions hold NaN, so no answer is the most probable")
-    best = np.maximum.reduceat(weights, columns.first_leaves)
+    best = np.maximum.reduceat(weights, table.first_leaves)
     if (best == -np.inf).any():
         return None
     # costs[0] is paid for a false SAT variable, and costs[1] for a true one.
     costs = np.zeros((2, solvers.clauses.variables))
-    literals = columns.of_leaves
+    literals = table.leaf_literals
     costs[(literals > 0).astype(np.int64), np.abs(literals) - 1] = (
-        best.repeat(columns.sizes) - weights
+        best.repeat(table.sizes) - weights
     )
     try:
         truths = solvers.cheapest(costs, deadline)
@@ -154,4 +155,4 @@ def most_probable(
         ) from None
     if truths is None:
         return None
-    return np.flatnonzero(holding(literals, truths)) - columns.first_leaves
+    return np.flatnonzero(holding(literals, truths)) - table.first_leaves

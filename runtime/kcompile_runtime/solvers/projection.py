@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,14 +16,12 @@ from kcompile_runtime.direct.lowering.equations import Equations
 from kcompile_runtime.direct.lowering.reals import EQUATION_ROUNDINGS
 from kcompile_runtime.direct.rule_evaluator import sizes_of
 from kcompile_runtime.errors import LimitError, UnsupportedError, listing
-from kcompile_runtime.inputs.tensors import Given, Tensors, codes_of, require, result_dtype, widest
+from kcompile_runtime.inputs.tensors import Given, Layout, Tensors, codes_of, require, result_dtype
 from kcompile_runtime.ir.omissions import omission
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind
+from kcompile_runtime.torch_compat.precision import widest
 from kcompile_runtime.torch_compat.preparation import Preparable, preparation
-
-if TYPE_CHECKING:
-    from kcompile_runtime.rules import Rules
 
 MAX_SYSTEM = 2**22
 """The most equations times unknowns in one linked system, which is inverted as a dense matrix."""
@@ -34,7 +31,6 @@ MAX_SYSTEM = 2**22
 _COARSE_ROUNDING, _SOLVING_ROUNDING = (EQUATION_ROUNDINGS - 1) * 2.0**-24, 1e-13
 _REDUNDANT = 1 - 1e-9
 _KEPT_SYSTEMS = 16
-_projectors: dict[int, _Projector] = {}
 
 
 class _System:
@@ -94,7 +90,9 @@ class _System:
         return terms.new_zeros(len(terms), self.count).index_add(1, self.rows, terms)
 
 
-class _Projector(Preparable):
+class Projector(Preparable):
+    """A program's hard linear equations, with their solution at each size that was asked for."""
+
     def __init__(self, program: Program) -> None:
         self.equations = Equations(program)
         self.systems: dict[str, _System] = {}
@@ -107,17 +105,17 @@ class _Projector(Preparable):
             )
 
 
-def project(rules: Rules, x: Tensors, given: Given = None, partial: bool = False) -> Tensors:
+def project(
+    projector: Projector, layout: Layout, x: Tensors, given: Given, partial: bool
+) -> Tensors:
     """`x`, with its reals moved by the least Euclidean distance. Other outputs stay as they are."""
-    _find_equations(rules)
-    projector = _projectors[id(rules)]
     if projector.left_out and not partial:
         reason = "it meets only linear equations over real outputs that always have to hold"
         raise omission("project", projector.left_out, reason, "a loss can penalise the rest")
     equations = projector.equations
-    batch = rules.layout.predictions(x)
+    batch = layout.predictions(x)
     dtype = result_dtype(*batch.tensors.values())
-    rules.layout.add_givens(batch, given, equations.givens)
+    layout.add_givens(batch, given, equations.givens)
     domains = sorted({*equations.unsized, *batch.sizes})
     sizes = tuple(zip(domains, sizes_of(batch, domains), strict=True))
     system = None
@@ -140,19 +138,12 @@ def project(rules: Rules, x: Tensors, given: Given = None, partial: bool = False
     for variable, values in zip(equations.outputs, moved.split(widths, 1), strict=True):
         batch.tensors[variable.name] = values.reshape(batch.tensors[variable.name].shape).to(dtype)
     if isinstance(x, Tensor):
-        return rules.layout.flatten(batch)
-    return {output.name: batch.tensors[output.name] for output in rules.layout.outputs}
+        return layout.flatten(batch)
+    return {output.name: batch.tensors[output.name] for output in layout.outputs}
 
 
 @preparation
-def _find_equations(rules: Rules) -> None:
-    if id(rules) not in _projectors:
-        _projectors[id(rules)] = _Projector(rules.program)
-        weakref.finalize(rules, _projectors.pop, id(rules))
-
-
-@preparation
-def _solve(projector: _Projector, sizes: tuple[tuple[str, int], ...], device: torch.device) -> str:
+def _solve(projector: Projector, sizes: tuple[tuple[str, int], ...], device: torch.device) -> str:
     key = f"{sizes} {device}"
     if key not in projector.systems:
         if len(projector.systems) >= _KEPT_SYSTEMS:

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kcompile_runtime.ir.clauses import STRUCTURAL, Clauses
-from kcompile_runtime.ir.compiled import Compiled
-from kcompile_runtime.ir.symbols import Ints, Kind
+from kcompile_runtime.ir.symbols import Ints
 
 _CONFLICTS_PER_CHECK = 2000
 _CLAUSES_PER_CHECK = 10_000
@@ -40,28 +39,6 @@ def solve(
         if answer is not None:
             return answer
     raise Undecided
-
-
-class Columns:
-    """Translates between the positions of the circuits' variables and SAT literals."""
-
-    def __init__(self, compiled: Compiled) -> None:
-        variables, self.sizes = compiled.variables, compiled.sizes
-        is_choice = np.array([*(variable.kind is Kind.CHOICE for variable in variables), False])
-        counts = [*(variable.elements for variable in variables), len(compiled.indicator_rules)]
-        self.one_hot = is_choice.repeat(counts)
-        widths = np.where(self.one_hot, self.sizes, 1)
-        self.first_leaves = np.cumsum(self.sizes) - self.sizes
-        owners = np.repeat(np.arange(len(widths)), self.sizes)
-        values = np.arange(len(owners)) - self.first_leaves[owners]
-        firsts = (np.cumsum(widths) - widths + 1)[owners]
-        self.of_leaves = np.where(self.one_hot[owners], firsts + values, firsts * (2 * values - 1))
-        """The literal of each leaf."""
-
-    def literals(self, positions: Ints) -> list[int]:
-        """What is known of the first variables; a position below 0 is unknown."""
-        known = np.flatnonzero(positions >= 0)
-        return list(self.of_leaves[self.first_leaves[known] + positions[known]].tolist())
 
 
 def holding(literals: Ints, truths: NDArray[np.bool_]) -> NDArray[np.bool_]:

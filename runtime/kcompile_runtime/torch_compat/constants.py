@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from kcompile_runtime.inputs.tensors import widest
 from kcompile_runtime.torch_compat.eager import cpu_by_default
+from kcompile_runtime.torch_compat.precision import widest
 
 
 class WithConstants(nn.Module):

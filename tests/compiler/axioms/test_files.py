@@ -8,7 +8,8 @@ import kcompile
 from kcompile.axioms.read_ontology import read_ontology
 from kcompile.cli import main
 from kcompile.support.read_log import ReadLog
-from kcompile_runtime.methods.ontology.forms import NormalForms, left_out, short_name
+from kcompile_runtime.ir.ontology_facts import left_out
+from kcompile_runtime.methods.ontology.forms import NormalForms, short_name
 from tests.compiler.axioms.generated import HEADER
 
 OBO = """format-version: 1.2

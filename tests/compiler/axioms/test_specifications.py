@@ -4,7 +4,7 @@ import pytest
 
 import kcompile
 from kcompile.axioms.read_ontology import read_ontology
-from kcompile_runtime.methods.ontology.forms import left_out
+from kcompile_runtime.ir.ontology_facts import left_out
 from tests.compiler.axioms.generated import BASE, HEADER
 from tests.compiler.axioms.test_files import XML, pairs
 

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import kcompile
 from kcompile_runtime.circuit.operators import evaluate
+from kcompile_runtime.rules import engine_of
 from tests.runtime.truth import KERNELS, ON_GPU, rules_on
 
 TEXT = """
@@ -69,7 +70,7 @@ def test_opcheck(task):
     rules = kcompile.compile_text("output a, b: bool\noutput c: 0..2\nrule: a -> b or c == 1")
     x = logits().detach().requires_grad_(task in ("log_prob", "marginals"))
     torch.library.opcheck(
-        evaluate, (x, None, rules.evaluators[0].key, "auto", "logits", task, True, 0)
+        evaluate, (x, None, engine_of(rules).evaluators[0].key, "auto", "logits", task, True, 0)
     )
 
 

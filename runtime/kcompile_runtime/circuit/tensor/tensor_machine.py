@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kcompile_runtime.circuit.interface import Combine, Index, Job, Number, Parts, Real, Visit
 from kcompile_runtime.circuit.plan import FIRST_LEAF, Plan, Source
-from kcompile_runtime.inputs.tensors import widest
+from kcompile_runtime.torch_compat.precision import widest
 
 
 class TensorFunctions:

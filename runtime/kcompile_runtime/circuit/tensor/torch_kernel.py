@@ -22,7 +22,7 @@ from kcompile_runtime.circuit.tensor.tensor_machine import (
     groups_on,
 )
 from kcompile_runtime.circuit.variable_math import Formulas
-from kcompile_runtime.inputs.tensors import widest
+from kcompile_runtime.torch_compat.precision import widest
 
 _SLOT_BYTES_AT_ONCE = 2**30
 _FREE_PADDING = 512

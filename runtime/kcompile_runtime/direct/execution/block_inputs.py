@@ -7,12 +7,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
-from kcompile_runtime.direct.execution.spaces import LOG_ZERO, LOGARITHMIC, PLAIN, Space
+from kcompile_runtime.direct.execution.spaces import LOGARITHMIC, PLAIN, Space
 from kcompile_runtime.direct.lowering.blocks import Block, Form
 from kcompile_runtime.direct.lowering.reals import DOUBLE_ROUNDING
 from kcompile_runtime.direct.lowering.stages import Do
+from kcompile_runtime.inputs.score_forms import (
+    LOG_ZERO,
+    bool_log_probs,
+    bool_probs,
+    choice_log_probs,
+    choice_probs,
+)
 from kcompile_runtime.inputs.tensors import Batch, check_range, codes_of
 from kcompile_runtime.ir.symbols import Kind, Role
 
@@ -93,24 +99,12 @@ def bool_chances(
     scores: Tensor, inputs: str, complement: bool = False, space: Space = PLAIN
 ) -> Tensor:
     """The probability that each bool is true, or false if `complement`."""
-    if inputs == "logits":
-        logits = -scores if complement else scores
-        return logits.sigmoid() if space is PLAIN else logsigmoid(logits).clamp_min(LOG_ZERO)
-    if inputs == "probs":
-        return space.from_plain(1 - scores if complement else scores)
-    if complement:
-        return space.from_plain(-scores.expm1())
-    return scores.exp() if space is PLAIN else scores.clamp_min(LOG_ZERO)
+    return (bool_probs if space is PLAIN else bool_log_probs)(scores, inputs, complement)
 
 
 def choice_chances(scores: Tensor, inputs: str, space: Space = PLAIN) -> Tensor:
     """The distribution over the last axis. It is even if every value is ruled out."""
-    if inputs == "probs":
-        scores = scores + (scores.sum(-1, keepdim=True) == 0)
-        return space.from_plain(scores / scores.sum(-1, keepdim=True))
-    # An infinite logit is a certainty, where softmax would give NaN.
-    scores = scores.clamp(LOG_ZERO, -LOG_ZERO)
-    return scores.softmax(-1) if space is PLAIN else scores.log_softmax(-1).clamp_min(LOG_ZERO)
+    return (choice_probs if space is PLAIN else choice_log_probs)(scores, inputs)
 
 
 def _others(chances: Tensor, space: Space) -> Tensor:

@@ -10,9 +10,7 @@ from torch import Tensor
 
 from kcompile_runtime.direct.execution.monotone import disorder, in_order
 from kcompile_runtime.direct.lowering.stages import Do
-
-LOG_ZERO = -1e30
-"""Stands for log 0. It is finite so that no difference or gradient is NaN."""
+from kcompile_runtime.inputs.score_forms import LOG_ZERO, safe_log
 
 
 def negligible(dtype: torch.dtype) -> float:
@@ -79,11 +77,6 @@ PLAIN = Space(
     _scattered,
     lambda values: values,
 )
-
-
-def safe_log(values: Tensor) -> Tensor:
-    none = values <= 0
-    return torch.where(none, LOG_ZERO, torch.where(none, 1, values).log())
 
 
 def _log_excess(a: Tensor, b: Tensor) -> Tensor:

@@ -7,20 +7,20 @@ from dataclasses import replace
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kcompile_runtime.circuit.evaluator import runs_of
 from kcompile_runtime.circuit.plan import Source
-from kcompile_runtime.direct.execution.block_inputs import bool_chances, choice_chances
 from kcompile_runtime.errors import UnsupportedError
+from kcompile_runtime.inputs.score_forms import bool_probs, choice_probs
 from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.gate_graph import Circuit
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Domain, Kind, Role, Variable
-from kcompile_runtime.rules import Rules
+from kcompile_runtime.ir.variable_table import VariableTable
+from kcompile_runtime.rules import Rules, engine_of
 from kcompile_runtime.torch_compat.constants import WithConstants
 from kcompile_runtime.torch_compat.eager import cpu_by_default
 
@@ -68,25 +68,23 @@ class Atoms(WithConstants):
         variables = compiled.variables
         self.names = tuple(name for it in variables for name in it.column_names())
         self._runs = [it for it in runs_of(compiled) if it.source in (Source.BOOL, Source.CHOICE)]
-        elements = [it.elements for it in variables]
-        widths = np.repeat([it.width for it in variables], elements)
-        is_bool = np.repeat([it.kind is Kind.BOOL for it in variables], elements)
-        self.scalars, self.has_choices = len(widths), not is_bool.all()
-        owners = np.repeat(np.arange(self.scalars), widths)
+        table = VariableTable(outputs, compiled.observed)
+        self.scalars, self.has_choices = len(table.sizes), bool(table.one_hot.any())
+        owners = table.column_variables
         self._givens = [(it.elements, it.width, it.kind) for it in variables[len(outputs) :]]
-        self.keep(owners=owners, is_bool=is_bool[owners])
+        self.keep(owners=owners, is_bool=~table.one_hot[owners])
 
     def probabilities(self, rules: Rules, x: Tensors, given: Given, inputs: str) -> Tensor:
         """`[..., atoms]`, from predictions and givens as every loss takes them."""
-        scores = rules.matrix.read(x, given, inputs, None)
+        scores = engine_of(rules).columns.read(x, given, inputs, None)
         widths = [it.variables * it.width for it in self._runs] + [it[0] for it in self._givens]
         parts = list(scores.matrix.split(widths, 1))
         for at, run in enumerate(self._runs):
             if run.source is Source.BOOL:
-                parts[at] = bool_chances(parts[at], inputs)
+                parts[at] = bool_probs(parts[at], inputs)
             else:
                 by_value = parts[at].unflatten(1, (run.variables, run.width))
-                parts[at] = choice_chances(by_value, inputs).flatten(1)
+                parts[at] = choice_probs(by_value, inputs).flatten(1)
         for at, (_, width, kind) in enumerate(self._givens, len(self._runs)):
             if kind is Kind.CHOICE:
                 values = torch.arange(width, device=parts[at].device)
@@ -129,7 +127,7 @@ class Models:
 
     def include(self, rows: Tensor) -> Tensor:
         """Whether each assignment is a model."""
-        return self._rules.is_possible(self._pad(rows, 0.5), inputs="probs")
+        return engine_of(self._rules).is_possible(self._pad(rows, 0.5), inputs="probs")
 
     def _pad(self, rows: Tensor, value: float) -> Tensor:
         return nn.functional.pad(rows, (0, self._indicators), value=value)

@@ -14,16 +14,17 @@ from kcompile_runtime.errors import InputError
 from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.omissions import require_hard_logic
-from kcompile_runtime.losses.base import as_rules
 from kcompile_runtime.methods.embeddings.atoms import Atoms
 from kcompile_runtime.methods.embeddings.triplets import Pairs, auc, draw_pairs, nothing_to_separate
 from kcompile_runtime.methods.embeddings.vocabulary import Vocabulary
-from kcompile_runtime.rules import Rules
+from kcompile_runtime.rules import Rules, as_rules
 from kcompile_runtime.storage.atomic_write import FilePath
 from kcompile_runtime.storage.checkpoints import Checkpointed, Numbering
+from kcompile_runtime.storage.container import write_container
 from kcompile_runtime.storage.replacing import check_replaceable
 from kcompile_runtime.torch_compat.eager import cpu_by_default
 
+FILE_KIND, FILE_VERSION = "embedder", 1
 _CHECKED_PAIRS = 512
 
 RuleSets = Rules | FilePath | Sequence[Rules | FilePath]
@@ -123,11 +124,18 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
 
     def save(self, path: FilePath, *, force: bool = False) -> None:
         """Write the embedder. It replaces only another embedder file, unless `force` is set."""
-        from kcompile_runtime.methods.embeddings.embedder_file import save_embedder
-
         if not force:
-            check_replaceable(path, "embedder")
-        save_embedder(self, path)
+            check_replaceable(path, FILE_KIND)
+        content = {
+            "encoder": self.encoder,
+            "settings": dict(self.settings()),
+            "names": list(self.vocabulary.positions),
+            "history": self.history,
+        }
+        weights = {
+            name: held.detach().cpu().float().numpy() for name, held in self.weights().items()
+        }
+        write_container(path, FILE_KIND, FILE_VERSION, content, weights)
 
     def vectors(self, atoms: Atoms) -> Tensor:
         """`[atoms, width]`."""

@@ -1,4 +1,4 @@
-"""The embedder file."""
+"""Reading the file that `Embedder.save` writes."""
 
 from __future__ import annotations
 
@@ -7,33 +7,17 @@ from typing import Any
 import torch
 
 from kcompile_runtime.errors import InputError
-from kcompile_runtime.methods.embeddings.embedder import Embedder, Epoch
+from kcompile_runtime.methods.embeddings.embedder import FILE_KIND, FILE_VERSION, Embedder, Epoch
 from kcompile_runtime.methods.embeddings.encoders import make_embedder
 from kcompile_runtime.storage.atomic_write import FilePath
-from kcompile_runtime.storage.container import MALFORMED, damaged, read_container, write_container
-
-_KIND = "embedder"
-_VERSION = 1
-
-
-def save_embedder(embedder: Embedder[Any], path: FilePath) -> None:
-    content = {
-        "encoder": embedder.encoder,
-        "settings": dict(embedder.settings()),
-        "names": list(embedder.vocabulary.positions),
-        "history": embedder.history,
-    }
-    weights = {
-        name: held.detach().cpu().float().numpy() for name, held in embedder.weights().items()
-    }
-    write_container(path, _KIND, _VERSION, content, weights)
+from kcompile_runtime.storage.container import MALFORMED, damaged, read_container
 
 
 def load_embedder(path: FilePath) -> Embedder[Any]:
     """Read and verify an embedder file. No code in the file can run."""
     if not isinstance(path, str) and not hasattr(path, "__fspath__"):
         raise InputError(f"expected an embedder or the path of one, not {type(path).__name__}")
-    content, arrays = read_container(path, _KIND, _VERSION)
+    content, arrays = read_container(path, FILE_KIND, FILE_VERSION)
     try:
         names = content["names"]
         weights = {name: torch.tensor(array, device="cpu") for name, array in arrays.items()}

@@ -4,38 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from kcompile_runtime.errors import InputError, did_you_mean, listing
+from kcompile_runtime.errors import InputError, did_you_mean
 from kcompile_runtime.inputs.tensors import UNKNOWN, require
-from kcompile_runtime.ir.symbols import Domain, Fact
-from kcompile_runtime.losses.base import as_rules
-from kcompile_runtime.rules import Rules
+from kcompile_runtime.queries.fact_edges import fact_edges
+from kcompile_runtime.rules import Rules, as_rules
 from kcompile_runtime.storage.atomic_write import FilePath
 from kcompile_runtime.storage.checkpoints import Checkpointed, Numbering
 from kcompile_runtime.torch_compat.constants import WithConstants
 
-if TYPE_CHECKING:
-    from kcompile_runtime.torch_compat.geometric import Data
-
 Value = int | str
 # Looking for a close name takes about a second for every 100,000.
 _MOST_NAMES_FOR_A_HINT = 50_000
-
-
-def fact_graph(rules: Rules | FilePath, name: str) -> Data:
-    """The fact as a torch-geometric graph, numbered as in `FactGraph`."""
-    from kcompile_runtime.torch_compat.geometric import Data
-
-    graph = FactGraph(rules, name)
-    return Data(
-        edge_index=graph.edge_index, edge_type=graph.edge_type, num_nodes=len(graph.entities)
-    )
 
 
 class FactGraph(Checkpointed):
@@ -50,16 +34,10 @@ class FactGraph(Checkpointed):
 
     def __init__(self, rules: Rules | FilePath, name: str) -> None:
         super().__init__()
-        fact = _find_fact(as_rules(rules), name)
-        heads, *middle, tails = fact.domains
-        self.name = name
-        self.arity = len(fact.domains)
-        self.entities = _values(heads) + (() if heads.name == tails.name else _values(tails))
-        self.relations = _values(middle[0]) if middle else (name,)
-        first_tail = len(self.entities) - len(_values(tails))
-        ends = np.stack([fact.rows[:, 0], fact.rows[:, -1] + first_tail])
-        types = fact.rows[:, 1].copy() if middle else np.zeros(fact.size, np.int64)
-        self.keep(edge_index=ends, edge_type=types)
+        edges = fact_edges(as_rules(rules).program, name)
+        self.name, self.arity = name, edges.arity
+        self.entities, self.relations = edges.entities, edges.relations
+        self.keep(edge_index=edges.ends, edge_type=edges.types)
 
     def numbering(self) -> Numbering:
         relations = self.relations if self.arity == 3 else ()
@@ -145,22 +123,3 @@ def read_numbers(numbers: Tensor, role: str, meaning: str, count: int, padded: b
     padding = f", or {UNKNOWN} as padding" if padded else ""
     require(valid, numbers, f"{role} must hold {meaning}, from 0 to {count - 1}{padding}")
     return numbers
-
-
-def _find_fact(rules: Rules, name: str) -> Fact:
-    facts = rules.program.facts
-    if not isinstance(name, str) or name not in facts:
-        raise InputError(
-            f"unknown fact {name!r}; the rules declare {listing(facts) or 'none'}",
-            hint=did_you_mean(str(name), facts),
-        )
-    if len(facts[name].domains) not in (2, 3):
-        raise InputError(
-            f"a graph needs a fact of (head, tail) or (head, relation, tail), "
-            f"but '{name}' is over ({listing(domain.name for domain in facts[name].domains)})"
-        )
-    return facts[name]
-
-
-def _values(domain: Domain) -> tuple[Value, ...]:
-    return tuple(domain.values or ())

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from kcompile_runtime.errors import InputError, check_count, check_number
-from kcompile_runtime.losses.base import without_autocast
 from kcompile_runtime.methods.knowledge.fact_graph import EdgeLists, FactGraph, read_numbers
 from kcompile_runtime.methods.knowledge.retrieval import ONWARD, Retriever, Subgraphs
 from kcompile_runtime.rules import Rules
@@ -18,6 +17,7 @@ from kcompile_runtime.storage.atomic_write import FilePath
 from kcompile_runtime.storage.checkpoints import Checkpointed
 from kcompile_runtime.torch_compat.constants import WithConstants
 from kcompile_runtime.torch_compat.geometric import scatter, softmax
+from kcompile_runtime.torch_compat.precision import without_autocast
 
 
 class _Links(NamedTuple):

@@ -19,7 +19,6 @@ from kcompile_runtime.errors import (
     check_number,
 )
 from kcompile_runtime.extras import require
-from kcompile_runtime.losses.base import as_rules
 from kcompile_runtime.methods.ontology.forms import (
     FORMS,
     Names,
@@ -28,7 +27,7 @@ from kcompile_runtime.methods.ontology.forms import (
     is_nominal,
     short_name,
 )
-from kcompile_runtime.rules import Rules
+from kcompile_runtime.rules import Rules, as_rules
 from kcompile_runtime.storage.atomic_write import FilePath
 from kcompile_runtime.storage.checkpoints import Checkpointed, Numbering
 

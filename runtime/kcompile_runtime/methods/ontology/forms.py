@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from kcompile_runtime.errors import ArtifactError, InputError, did_you_mean, listing
+from kcompile_runtime.ir.ontology_facts import LEFT_OUT, PREFIX
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Domain, Fact, Ints
 
@@ -33,9 +34,7 @@ FORMS = {
 }
 """Each EL++ normal form's columns: c for a concept and r for a role."""
 
-_PREFIX = "ontology "
-_DOMAINS = {"c": _PREFIX + "concepts", "r": _PREFIX + "roles"}
-_LEFT_OUT = _PREFIX + "left out"
+_DOMAINS = {"c": PREFIX + "concepts", "r": PREFIX + "roles"}
 
 
 def nominal(individual: str) -> str:
@@ -124,7 +123,7 @@ class NormalForms:
             )
         rows = {form: np.zeros((0, len(kinds)), np.int64) for form, kinds in FORMS.items()}
         for form, kinds in FORMS.items():
-            if fact := program.facts.get(_PREFIX + form):
+            if fact := program.facts.get(PREFIX + form):
                 if [it.name for it in fact.domains] != [_DOMAINS[kind] for kind in kinds]:
                     raise ArtifactError(f"the fact '{fact.name}' has the wrong columns")
                 rows[form] = fact.rows
@@ -138,34 +137,21 @@ class NormalForms:
             "r": Domain(_DOMAINS["r"], self.roles),
         }
         return [
-            Fact(_PREFIX + "top", (domains["c"],), np.zeros((1, 1), np.int64)),
+            Fact(PREFIX + "top", (domains["c"],), np.zeros((1, 1), np.int64)),
             *(
-                Fact(_PREFIX + form, tuple(domains[kind] for kind in FORMS[form]), rows)
+                Fact(PREFIX + form, tuple(domains[kind] for kind in FORMS[form]), rows)
                 for form, rows in self.rows.items()
                 if len(rows)
             ),
         ]
 
 
-def own_facts(program: Program) -> list[Fact]:
-    """The facts that a user can name, without those that store an ontology."""
-    return [fact for fact in program.facts.values() if not fact.name.startswith(_PREFIX)]
-
-
 def left_out_fact(counts: Mapping[str, int]) -> Fact:
     """The fact that `left_out` reads."""
-    kinds = Domain(_PREFIX + "axiom kinds", tuple(sorted(counts)))
-    numbers = Domain(_PREFIX + "axiom counts", range(max(counts.values()) + 1))
+    kinds = Domain(PREFIX + "axiom kinds", tuple(sorted(counts)))
+    numbers = Domain(PREFIX + "axiom counts", range(max(counts.values()) + 1))
     rows = [(at, counts[kind]) for at, kind in enumerate(sorted(counts))]
-    return Fact(_LEFT_OUT, (kinds, numbers), np.array(rows, np.int64))
-
-
-def left_out(program: Program) -> dict[str, int]:
-    """How many axioms of each kind the rules do not express in full."""
-    fact = program.facts.get(_LEFT_OUT)
-    if fact is None or len(fact.domains) != 2:
-        return {}
-    return {fact.domains[0].label(kind): count for kind, count in fact.rows.tolist()}
+    return Fact(LEFT_OUT, (kinds, numbers), np.array(rows, np.int64))
 
 
 def _labels(domain: Domain | None) -> tuple[str, ...]:

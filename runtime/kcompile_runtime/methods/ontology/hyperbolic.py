@@ -10,11 +10,11 @@ from torch.nn import functional
 
 from kcompile_runtime.errors import InputError, check_count
 from kcompile_runtime.inputs.tensors import check_scores, result_dtype
-from kcompile_runtime.losses.base import as_rules, without_autocast
 from kcompile_runtime.methods.ontology.taxonomy import taxonomy
-from kcompile_runtime.rules import Rules
+from kcompile_runtime.rules import Rules, as_rules
 from kcompile_runtime.storage.atomic_write import FilePath
 from kcompile_runtime.storage.checkpoints import Checkpointed, Numbering
+from kcompile_runtime.torch_compat.precision import without_autocast
 
 _NEAR_ZERO = 1e-12
 _DEEPEST_START = 16

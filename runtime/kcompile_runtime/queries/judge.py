@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,14 +15,13 @@ from kcompile_runtime.direct.execution.block_inputs import Call
 from kcompile_runtime.direct.lowering.connectives import needs_search
 from kcompile_runtime.direct.lowering.crisp import EXACT_IN_SINGLE, CrispLowering, TooLargeError
 from kcompile_runtime.direct.rule_evaluator import Evaluator
+from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.errors import UnsupportedError, listing
-from kcompile_runtime.inputs.tensors import Batch, Given, widest
+from kcompile_runtime.inputs.tensors import Batch, Given
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind, Role
-
-if TYPE_CHECKING:
-    from kcompile_runtime.rules import Rules
+from kcompile_runtime.torch_compat.precision import widest
 
 
 class Judge:
@@ -52,25 +50,25 @@ class Judge:
             cause = f"cannot judge {listing(numeric)}: it mixes reals with what needs a search"
             raise UnsupportedError(cause, numeric[0].span)
 
-    def add_givens(self, rules: Rules, batch: Batch, given: Given) -> None:
-        self.evaluator.add_givens(rules.layout, batch, given)
+    def add_givens(self, engine: Engine, batch: Batch, given: Given) -> None:
+        self.evaluator.add_givens(engine.layout, batch, given)
         if self._truths:
-            self._truths.add_to(batch, rules.layout, given)
+            self._truths.add_to(batch, engine.layout, given)
         if self.groups:
-            rules.layout.add_givens(batch, given, rules.program.discrete(Role.GIVEN))
+            engine.layout.add_givens(batch, given, engine.compiled.program.discrete(Role.GIVEN))
 
-    def obeyed(self, rules: Rules, batch: Batch, given: Given) -> Tensor:
+    def obeyed(self, engine: Engine, batch: Batch, given: Given) -> Tensor:
         """Whether each row obeys all of the rules, which are the hard ones: `[rows]`."""
         call = Call(batch)
         ones = torch.ones(len(self.evaluator.indices), device="cpu")
         holds = self._values(call, ones) == len(ones)
-        if self.groups and rules.compiled.exact:
-            return holds & _accepted(rules, batch, given)
+        if self.groups and engine.compiled.exact:
+            return holds & _accepted(engine, batch, given)
         for group in self.groups:
-            holds &= ~_breaks(rules, group, _positions(rules, batch))
+            holds &= ~_breaks(engine, group, _positions(engine, batch))
         return holds
 
-    def broken(self, rules: Rules, batch: Batch, given: Given) -> Tensor:
+    def broken(self, engine: Engine, batch: Batch, given: Given) -> Tensor:
         """Whether each row breaks each rule: `[rows, rules]`."""
         call = Call(batch)
         written = self._values(call, None) == 0
@@ -79,15 +77,19 @@ class Judge:
         column = {at: k for k, at in enumerate(self.indices)}
         broken = written.new_zeros(call.rows, len(self.indices))
         broken[:, [column[at] for at in self.evaluator.indices]] = written
-        positions, everyone = _positions(rules, batch), written.new_ones(call.rows)
-        suspects = ~_accepted(rules, batch, given) if rules.compiled.exact else everyone
+        positions, everyone = _positions(engine, batch), written.new_ones(call.rows)
+        suspects = ~_accepted(engine, batch, given) if engine.compiled.exact else everyone
         for group in self.groups:
-            rows = suspects if rules.program.rules[group[0]].weight is None else everyone
+            rows = suspects if engine.compiled.program.rules[group[0]].weight is None else everyone
             verdict = torch.zeros_like(rows)
-            if rules.compiled.exact and len(rules.program.rules) == 1 and rows is suspects:
+            if (
+                engine.compiled.exact
+                and len(engine.compiled.program.rules) == 1
+                and rows is suspects
+            ):
                 verdict = suspects
             elif rows.any():
-                verdict[rows] = _breaks(rules, group, positions[rows])
+                verdict[rows] = _breaks(engine, group, positions[rows])
             broken[:, [column[at] for at in group]] = verdict[:, None]
         return broken
 
@@ -123,27 +125,27 @@ def _linked(program: Program, indices: Sequence[int]) -> list[list[int]]:
     return [members for _, members in groups]
 
 
-def _positions(rules: Rules, batch: Batch) -> Tensor:
+def _positions(engine: Engine, batch: Batch) -> Tensor:
     """The position of each of the circuit's outputs and givens: `[rows, elements]`."""
-    variables = rules.compiled.variables
+    variables = engine.compiled.variables
     rows = Call(batch).rows
-    return torch.cat([batch.rows(it).reshape(rows, it.elements) for it in variables], 1)
+    return torch.cat([batch.rows(each).reshape(rows, each.elements) for each in variables], 1)
 
 
-def _accepted(rules: Rules, batch: Batch, given: Given) -> Tensor:
+def _accepted(engine: Engine, batch: Batch, given: Given) -> Tensor:
     """Whether the circuit accepts each row."""
     certain = {}
-    for output in rules.layout.outputs:
+    for output in engine.layout.outputs:
         values = batch.tensors[output.name]
         certain[output.name] = (
             one_hot(values, output.width) if output.kind is Kind.CHOICE else values
         ).float()
-    return rules.is_possible(certain, given, "probs").reshape(-1)
+    return engine.is_possible(certain, given, "probs").reshape(-1)
 
 
-def _breaks(rules: Rules, group: list[int], positions: Tensor) -> Tensor:
-    if rules.compiled.clauses is None:
-        named = [rules.program.rules[at] for at in group]
+def _breaks(engine: Engine, group: list[int], positions: Tensor) -> Tensor:
+    if engine.compiled.clauses is None:
+        named = [engine.compiled.program.rules[at] for at in group]
         raise UnsupportedError(
             f"only compiled rules can judge {listing(named)}: "
             "hidden variables, paths and integers past 2^52 take a search",
@@ -153,9 +155,9 @@ def _breaks(rules: Rules, group: list[int], positions: Tensor) -> Tensor:
     from kcompile_runtime.solvers.clause_queries import breaks
 
     known = positions.cpu().numpy()
-    if rules.program.rules[group[0]].weight is not None:
+    if engine.compiled.program.rules[group[0]].weight is not None:
         # A soft rule has no clauses of its own. It holds if its indicators can all be true.
-        indicators = np.where(rules.compiled.indicator_rules == group[0], 1, -1)
+        indicators = np.where(engine.compiled.indicator_rules == group[0], 1, -1)
         known, group = np.hstack([known, np.tile(indicators, (len(known), 1))]), []
-    verdict = breaks(rules.compiled, group, known)
+    verdict = breaks(engine.compiled, group, known)
     return torch.as_tensor(verdict, device=positions.device)

@@ -1,0 +1,18 @@
+"""The engine for each way in which rules can be compiled."""
+
+from __future__ import annotations
+
+from kcompile_runtime.engines.engine import Engine
+from kcompile_runtime.engines.exact_engine import ExactEngine
+from kcompile_runtime.engines.split_engine import SplitEngine
+from kcompile_runtime.ir.compiled import Compiled, Mode
+
+_ENGINES: dict[Mode, type[Engine]] = {
+    Mode.NO_CIRCUIT: Engine,
+    Mode.EXACT: ExactEngine,
+    Mode.SPLIT: SplitEngine,
+}
+
+
+def make_engine(compiled: Compiled) -> Engine:
+    return _ENGINES[compiled.mode](compiled)

@@ -1,0 +1,84 @@
+"""What the losses that run a circuit have in common: their one route into a kernel."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from kcompile_runtime.circuit.interface import Outcome, Task
+from kcompile_runtime.circuit.operators import plain
+from kcompile_runtime.circuit.steps import Step
+from kcompile_runtime.inputs.scores import Scores
+from kcompile_runtime.inputs.tensors import Given, Tensors
+from kcompile_runtime.losses.base import RuleLoss
+from kcompile_runtime.rules import Rules, engine_of
+from kcompile_runtime.storage.atomic_write import FilePath
+from kcompile_runtime.torch_compat.eager import is_eager
+
+
+class CircuitLoss(RuleLoss):
+    """A loss from a circuit. It is +inf on an impossible row, or 0 with `zero_infinity`."""
+
+    _task: ClassVar[Task]
+    """What the rules' engine must offer."""
+    _last: tuple[object, Step] | None = None
+    """What the last call looked like, and its prepared step."""
+
+    def __init__(
+        self,
+        rules: Rules | FilePath,
+        reduction: str = "mean",
+        inputs: str = "logits",
+        zero_infinity: bool = False,
+        partial: bool = False,
+    ) -> None:
+        super().__init__(rules, reduction, inputs)
+        self.zero_infinity = zero_infinity
+        engine_of(self.rules).require(type(self).__name__, self._task, partial)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_last": None}  # type: ignore[no-untyped-call]
+
+    def _outcome(self, scores: Scores) -> Outcome:
+        """What a kernel must do to turn its log-probabilities into the result."""
+        rows = scores.matrix.shape[0]
+        scale = -1 / rows if self.reduction == "mean" and rows else -1.0
+        summed = self.reduction != "none"
+        return Outcome(scores.matrix.dtype, scale, summed, zero_infinity=self.zero_infinity)
+
+    def _repeated_step(self, x: Tensors, given: Given) -> Step | None:
+        """The last call's step, if this call is just like it.
+
+        Training repeats one call. On a small circuit, checking it again would double its cost.
+        """
+        last = self._last
+        if last is None or given is not None or type(x) is not Tensor or not is_eager(x):
+            return None
+        return last[1] if last[0] == self._signature(x) else None
+
+    def _read(self, x: Tensors, given: Given) -> Scores:
+        rules = self.rules
+        return engine_of(rules).columns.read(x, given, self.inputs, rules.weights)
+
+    def _losses(
+        self, task: Task, x: Tensors, scores: Scores, target: Tensor | None = None
+    ) -> Tensor:
+        """The reduced losses. If the kernel reads `x` itself and no more, the step is kept."""
+        engine, outcome = engine_of(self.rules), self._outcome(scores)
+        can_repeat = type(x) is Tensor and is_eager(x) and self.inputs == "logits"
+        if (
+            can_repeat
+            and plain(scores.matrix) is x
+            and (step := engine.step(task, scores, outcome))
+        ):
+            self._last = self._signature(scores.matrix), step
+        return engine.row_values(task, scores, target, outcome)
+
+    def _signature(self, x: Tensor) -> tuple[object, ...]:
+        # Going through `Module.__getattr__` would take longer than all of this.
+        rules: Any = self._modules["rules"]
+        learns = x.requires_grad and torch.is_grad_enabled()
+        tensor = x.shape, x.dtype, x.device, x.is_contiguous(), x.is_neg(), learns
+        return tensor, rules._engine, self.inputs, self.reduction, self.zero_infinity

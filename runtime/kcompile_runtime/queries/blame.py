@@ -1,0 +1,36 @@
+"""Naming the row and the rules behind an error."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kcompile_runtime.errors import listing
+from kcompile_runtime.inputs.scores import Columns, Scores
+from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.symbols import Ints
+
+
+def with_givens(positions: Ints, scores: Scores, row: int, columns: Columns) -> Ints:
+    """`positions` with its last entries replaced by the row's givens."""
+    givens = scores.matrix[row, columns.count : columns.count + columns.given_count]
+    return np.concatenate(
+        [positions[: len(positions) - len(givens)], givens.long().numpy(force=True)]
+    )
+
+
+def refusing_rules(compiled: Compiled, positions: Ints) -> str:
+    """A minimal set of hard rules that refuse a partial assignment, named; "" if none is found."""
+    rules = compiled.program.rules
+    if compiled.clauses is None:
+        # A circuit that was read from a file is its program's only rule.
+        return f"the rule {rules[0]}" if (positions >= 0).any() else ""
+    from kcompile_runtime.solvers.clause_queries import conflicting_rules
+
+    found = [rules[index] for index in conflicting_rules(compiled, positions)]
+    return f"the rule{'s' * (len(found) > 1)} {listing(found)}" if found else ""
+
+
+def name_row(row: int, shape: tuple[int, ...]) -> str:
+    if len(shape) > 1:
+        return f"row {[int(at) for at in np.unravel_index(row, shape)]}"
+    return f"row {row}" if shape else "the row"
