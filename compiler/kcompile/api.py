@@ -31,7 +31,14 @@ def compile(
 ) -> Rules:
     """Compile a rule file, a DIMACS, SDD or NNF file, or an ontology.
 
+    The result holds a circuit for the probability that the hard rules hold,
+
+        P = Σ over the valid assignments y of Π_i p_i(y_i),
+
+    which the losses and queries evaluate in time linear in the circuit's size.
+
     Args:
+        path: the file. Its suffix tells its format.
         constants: new values for the file's `const`s.
         backend: "auto", "ddnnf" or "sdd".
         timeout: seconds; 120 by default.
@@ -41,6 +48,25 @@ def compile(
         part_of: also read an ontology's `part_of` as an implication.
         keep: the classes of an ontology that become columns, or a file that lists them.
         variables: their number, for a DIMACS, SDD or NNF file that does not state it.
+
+    Shape:
+        The rules take predictions of shape `[..., len(rules.columns)]`, with a column for each
+        bool or real output and for each value of a choice.
+
+    Raises:
+        SourceError: a file has a mistake, at the place that the error names.
+        UnsatisfiableError: no assignment obeys the hard rules.
+        LimitError: the time or the memory ran out, or the input is past a limit.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> import kcompile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "pets.kr")
+        ...     _ = path.write_text("output cat, animal: bool\\nrule cat -> animal")
+        ...     rules = kcompile.compile(path)
+        >>> list(rules.columns)
+        ['cat', 'animal']
     """
     if isinstance(path, str) and "\n" in path:
         raise InputError("compile takes a file's path", hint="pass rules as text to compile_text")
@@ -72,7 +98,30 @@ def compile_text(
     circuit: bool = True,
     folder: FilePath = ".",
 ) -> Rules:
-    """Compile a rule file's text, as `compile` does. The files that it names lie in `folder`."""
+    """Compile a rule file's text, as `compile` does a file.
+
+    Args:
+        source: the text.
+        constants: new values for the text's `const`s.
+        backend: "auto", "ddnnf" or "sdd".
+        timeout: seconds; 120 by default.
+        max_memory: megabytes, or a size such as "8G"; 4 GB by default.
+        split: cover rules too hard for one circuit with several. The result is not exact.
+        circuit: False keeps only the rules as written, for the fuzzy and numeric losses.
+        folder: where the tables and other files that the text names lie.
+
+    Shape:
+        The rules take predictions of shape `[..., len(rules.columns)]`.
+
+    Example:
+        Three of the four equally likely assignments obey this rule.
+
+        >>> import torch
+        >>> import kcompile
+        >>> rules = kcompile.compile_text("output cat, animal: bool\\nrule cat -> animal")
+        >>> rules.log_prob(torch.zeros(1, 2)).exp()
+        tensor([0.7500])
+    """
     if not isinstance(source, str):
         hint = "pass a file's path to compile" if isinstance(source, Path) else None
         raise InputError(f"the rules must be a str, not {type(source).__name__}", hint=hint)

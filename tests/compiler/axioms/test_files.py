@@ -274,7 +274,7 @@ def test_every_stage_of_reading_can_be_stopped(write, name):
     log = ReadLog(lambda: callers.add(sys._getframe(1).f_globals["__name__"]))
     read_ontology(path, keep=keep, log=log)
     stages = {"obo"} if name == "o.obo" else {"triples", "owl"}
-    stages |= {"normalize", "reason", "boolean", "eliminate"}
+    stages |= {"normalize", "completion", "boolean_theory", "forgetting"}
     assert stages <= {caller.rpartition(".")[2] for caller in callers}
 
 
