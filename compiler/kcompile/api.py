@@ -63,7 +63,7 @@ def compile(
         >>> import kcompile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     path = pathlib.Path(folder, "pets.kr")
-        ...     _ = path.write_text("output cat, animal: bool\\nrule cat -> animal")
+        ...     _ = path.write_text("output cat, animal: bool\\nrule: cat -> animal")
         ...     rules = kcompile.compile(path)
         >>> list(rules.columns)
         ['cat', 'animal']
@@ -118,7 +118,7 @@ def compile_text(
 
         >>> import torch
         >>> import kcompile
-        >>> rules = kcompile.compile_text("output cat, animal: bool\\nrule cat -> animal")
+        >>> rules = kcompile.compile_text("output cat, animal: bool\\nrule: cat -> animal")
         >>> rules.log_prob(torch.zeros(1, 2)).exp()
         tensor([0.7500])
     """
