@@ -33,7 +33,7 @@ class Economy(nn.Module):
 def read_cars(folder: Path) -> tuple[Tensor, Tensor]:
     """The cars whose features are all known."""
     cars = [
-        [car[it] for it in (*FEATURES, "mpg")]
+        [car[column] for column in (*FEATURES, "mpg")]
         for car in csv.DictReader(read_lines(folder / "mpg.csv"))
     ]
     table = torch.tensor([[float(cell) for cell in car] for car in cars if all(car)])
@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> Results:
     for seed in range(arguments.seeds):
         torch.manual_seed(seed)
         order = torch.randperm(len(cars[0]))
-        parts = [take(cars, it) for it in order.tensor_split([VALIDATED, len(order) * 6 // 10])]
+        parts = [take(cars, rows) for rows in order.tensor_split([VALIDATED, len(order) * 6 // 10])]
         (valid_x, valid_y), (x, y), (test_x, test_y) = parts
         x, valid_x, test_x = standardize(x, valid_x, test_x)
         y, valid_y = (labels + NOISE * torch.randn(len(labels)) for labels in (y, valid_y))

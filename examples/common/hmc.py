@@ -49,11 +49,13 @@ def load_hmc(folder: Path) -> HmcSet:
     graph.remove_node("root")
     labels = sorted(graph)
     position = {label: at for at, label in enumerate(labels)}
-    implied = {it: [position[up] for up in {it, *nx.descendants(graph, it)}] for it in labels}
+    implied = {
+        label: [position[up] for up in {label, *nx.descendants(graph, label)}] for label in labels
+    }
 
     def read(part: str) -> Rows:
         _, records = _read_arff(folder / f"{part}.arff")
-        features = [[float(cell.replace("?", "nan")) for cell in it[:-1]] for it in records]
+        features = [[float(cell.replace("?", "nan")) for cell in record[:-1]] for record in records]
         targets = torch.zeros(len(records), len(labels))
         for row, record in enumerate(records):
             targets[row, [at for label in record[-1].split("@") for at in implied[label]]] = 1
@@ -81,7 +83,7 @@ def _read_arff(path: Path) -> tuple[list[str], list[list[str]]]:
     """What the class attribute lists, and each record's cells."""
     lines = [text for line in read_lines(path) if (text := line.partition("%")[0].strip())]
     start = [line.lower() for line in lines].index("@data")
-    return lines[start - 1].split()[-1].split(","), [it.split(",") for it in lines[start + 1 :]]
+    return lines[start - 1].split()[-1].split(","), [line.split(",") for line in lines[start + 1 :]]
 
 
 def _hierarchy(declared: list[str]) -> nx.DiGraph:

@@ -46,7 +46,9 @@ class Results:
     def __str__(self) -> str:
         metrics = list(dict.fromkeys(metric for run in self.runs.values() for metric in run))
         rows = [["method", *metrics]]
-        rows += [[method, *(self._cell(method, it) for it in metrics)] for method in self.runs]
+        rows += [
+            [method, *(self._cell(method, metric) for metric in metrics)] for method in self.runs
+        ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
         return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)

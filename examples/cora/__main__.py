@@ -77,7 +77,9 @@ def main(argv: Sequence[str] | None = None) -> Results:
     commonest = data["y"][data["valid"]].mode().values
     results.add("commonest class", {"accuracy": percent(data["y"][data["test"]] == commonest)})
     for method, settings in SETTINGS.items():
-        best = max(settings, key=lambda it: max(train(data, smooth, it, 0, arguments.epochs)[0]))
+        best = max(
+            settings, key=lambda setting: max(train(data, smooth, setting, 0, arguments.epochs)[0])
+        )
         print(f"{method} uses {best}")
         for seed in range(arguments.seeds):
             curve, accuracy = train(data, smooth, best, seed, arguments.epochs)

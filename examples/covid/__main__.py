@@ -44,7 +44,7 @@ def prepare(folder: Path, out: Path) -> tuple[kcompile.Rules, Rows, Tensor]:
         first, last = min(cases[country]), max(cases[country])
         dates = [first + timedelta(day) for day in range((last - first).days + 1)]
         past, change, days = windows(
-            torch.tensor([float(cases[country].get(it, 0)) for it in dates])
+            torch.tensor([float(cases[country].get(day, 0)) for day in dates])
         )
         parts.append((change, past, torch.full_like(days, number % FOLDS)))
         for today in (dates[day] for day in days.tolist()):

@@ -112,12 +112,14 @@ def main(argv: Sequence[str] | None = None) -> Results:
         }
         for method, logic in losses.items():
             weights = [chosen[method]] if method in chosen else WEIGHTS
-            models = {it: train(training, logic, it, arguments.epochs, seed) for it in weights}
+            models = {
+                weight: train(training, logic, weight, arguments.epochs, seed) for weight in weights
+            }
             # The first seed takes the fewest violations among the weights of near-best AU(PRC).
-            scores = {it: metrics(model, valid, rules) for it, model in models.items()}
-            floor = max(it["AU(PRC)"] for it in scores.values()) - _TOLERATED_DROP
-            good = [it for it in weights if scores[it]["AU(PRC)"] >= floor]
-            weight = chosen[method] = min(good, key=lambda it: scores[it]["break a rule"])
+            scores = {weight: metrics(model, valid, rules) for weight, model in models.items()}
+            floor = max(score["AU(PRC)"] for score in scores.values()) - _TOLERATED_DROP
+            good = [weight for weight in weights if scores[weight]["AU(PRC)"] >= floor]
+            weight = chosen[method] = min(good, key=lambda weight: scores[weight]["break a rule"])
             results.add(method, metrics(models[weight], test, rules))
     print(f"weights: {chosen}")
     results.show(arguments.out / "violations.png", "break a rule")

@@ -30,8 +30,8 @@ def rank(
         chunk = children[start : start + CHUNK]
         for child, row in zip(chunk, scores(chunk), strict=True):
             false = torch.ones(len(classes), dtype=torch.bool)
-            false[[column[it] for it in (child, *task.true[child])]] = False
-            rivals, own = row[false], row[[column[it] for it in wanted[child]], None]
+            false[[column[name] for name in (child, *task.true[child])]] = False
+            rivals, own = row[false], row[[column[name] for name in wanted[child]], None]
             ahead = (rivals > own).sum(1) + (rivals == own).sum(1) / 2
             for parent, count in zip(wanted[child], ahead.tolist(), strict=True):
                 ranks[child, parent] = (count, len(rivals))
@@ -41,7 +41,7 @@ def rank(
 def evaluate(
     scores: Callable[[list[str]], Tensor], task: Task, classes: list[str], sets: dict[str, Pairs]
 ) -> dict[str, float]:
-    ranks = rank(scores, task, classes, sorted({it for pairs in sets.values() for it in pairs}))
+    ranks = rank(scores, task, classes, sorted({pair for pairs in sets.values() for pair in pairs}))
     metrics = {}
     for name, pairs in sets.items():
         ahead, rivals = torch.tensor([ranks[pair] for pair in pairs]).T
@@ -59,7 +59,7 @@ def baselines(task: Task, classes: list[str]) -> dict[str, Callable[[list[str]],
     def chains(children: list[str]) -> Tensor:
         scores = size.repeat(len(children), 1)
         for row, child in enumerate(children):
-            scores[row, [column[it] for it in task.stated.adj.get(child, ())]] += len(classes)
+            scores[row, [column[name] for name in task.stated.adj.get(child, ())]] += len(classes)
         return scores
 
     return {

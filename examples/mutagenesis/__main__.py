@@ -31,7 +31,9 @@ def load(folder: Path) -> tuple[list[nx.Graph], np.ndarray, np.ndarray, dict[str
         graphs[row["molecule"]].add_edge(row["atom1"], row["atom2"], label=label, element=label)
         parents[label] = "bond"
     molecules = [row for row in molecules if row["subset"] == "188"]
-    labels, folds = (np.array([int(row[it]) for row in molecules]) for it in ("mutagenic", "fold"))
+    labels, folds = (
+        np.array([int(row[column]) for row in molecules]) for column in ("mutagenic", "fold")
+    )
     return [graphs[row["molecule"]] for row in molecules], labels, folds, parents
 
 

@@ -18,11 +18,12 @@ KNOWN_ITEMS, WANTED_ITEMS = [1, 2, 3, 5, 7, 8], [4, 6, 9, 10]
 def load_sushi(folder: Path) -> Rows:
     """Each distinct ranking as two flat permutation matrices, with a row for each item."""
     lines = [line for line in read_lines(folder / "sushi.soc")[12:] if line]
-    places = torch.tensor([[int(item) for item in it.split(",")[1:]] for it in lines]).argsort()
+    places = torch.tensor([[int(item) for item in line.split(",")[1:]] for line in lines]).argsort()
     ranks = [
-        places[:, torch.tensor(it) - 1].argsort().argsort() for it in (KNOWN_ITEMS, WANTED_ITEMS)
+        places[:, torch.tensor(items) - 1].argsort().argsort()
+        for items in (KNOWN_ITEMS, WANTED_ITEMS)
     ]
-    return tuple(functional.one_hot(it).flatten(1).float() for it in ranks)
+    return tuple(functional.one_hot(rank).flatten(1).float() for rank in ranks)
 
 
 def main(argv: list[str] | None = None) -> Results:

@@ -27,13 +27,13 @@ def read_splits(folder: Path) -> tuple[list[Sentences], int]:
         for name in ("train", "dev", "test")
     ]
     counts = Counter(word for _, *words in splits[0] for word in words)
-    numbers = {word: at for at, word in enumerate((it for it in counts if counts[it] > 1), 2)}
+    numbers = {word: at for at, word in enumerate((word for word in counts if counts[word] > 1), 2)}
 
     def encode(lines: list[list[str]]) -> Sentences:
         rows = [torch.tensor([numbers.get(word, RARE) for word in words]) for _, *words in lines]
         buts = [
-            max((at for at in range(1, len(it) - 2) if it[at + 1] == "but"), default=len(it))
-            for it in lines
+            max((at for at in range(1, len(line) - 2) if line[at + 1] == "but"), default=len(line))
+            for line in lines
         ]
         words = pad_sequence(rows, batch_first=True, padding_value=PADDING)
         ending = (torch.arange(words.shape[1]) > torch.tensor(buts)[:, None]) & (words != PADDING)
@@ -54,7 +54,7 @@ class BagOfWords(nn.Module):
     def forward(self, words: Tensor, ending: Tensor) -> Tensor:
         if self.training:
             words = words * (torch.rand(words.shape) > 0.25)
-        return torch.cat([self.head(self.words(it)) for it in (words, words * ending)], 1)
+        return torch.cat([self.head(self.words(part)) for part in (words, words * ending)], 1)
 
 
 def correct(model: nn.Module, rows: Sentences, logic: kcompile.DistillationLoss | None) -> Tensor:

@@ -97,10 +97,12 @@ def draw(embedders: dict[str, kcompile.Embedder[Any]], test: Formulas, path: Pat
                 plane = torch.stack([half.amax(1) for half in offsets.chunk(2, 1)], 1)
                 axes.axhline(0, color="0.8", zorder=0)
                 axes.axvline(0, color="0.8", zorder=0)
-                labels = [f"largest excess, {it} half of the axes" for it in ("first", "second")]
+                labels = [
+                    f"largest excess, {ordinal} half of the axes" for ordinal in ("first", "second")
+                ]
             else:
                 plane = offsets @ torch.linalg.svd(offsets, full_matrices=False).Vh[:2].T
-                labels = [f"{it} principal direction" for it in ("first", "second")]
+                labels = [f"{ordinal} principal direction" for ordinal in ("first", "second")]
             axes.scatter(0, 0, marker="*", s=400, color="gold", edgecolor="black", label="formula")
             axes.scatter(*plane[truth].T, s=16, color="C0", label=f"{truth.sum()} satisfying")
             axes.scatter(

@@ -116,8 +116,10 @@ def main(argv: Sequence[str] | None = None) -> Results:
         for method, logic in losses.items():
             # The first seed chooses the weight, on validation data.
             weights = [chosen[method]] if method in chosen else WEIGHTS
-            runs = {it: train(data, logic, it, arguments.epochs, seed) for it in weights}
-            weight = chosen[method] = max(runs, key=lambda it: runs[it][1])
+            runs = {
+                weight: train(data, logic, weight, arguments.epochs, seed) for weight in weights
+            }
+            weight = chosen[method] = max(runs, key=lambda weight: runs[weight][1])
             with torch.no_grad():
                 results.add(method, metrics(runs[weight][0](test), test, rules))
     print(f"weights: {chosen}")

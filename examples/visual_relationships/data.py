@@ -17,7 +17,12 @@ from examples.common import standardize
 from examples.common.data import read_bytes
 
 _DIRECTIONS = ("left", "above", "right", "below")
-LAYOUTS = ("inside", "around", *_DIRECTIONS, *(f"{it}_overlapping" for it in _DIRECTIONS))
+LAYOUTS = (
+    "inside",
+    "around",
+    *_DIRECTIONS,
+    *(f"{direction}_overlapping" for direction in _DIRECTIONS),
+)
 
 
 class Relations(NamedTuple):
@@ -67,12 +72,14 @@ def load_vrd(folder: Path) -> Vrd:
     vectors = torch.stack([torch.tensor(words[thing]).mean(0) for thing in things])
     images = [relations for _, relations in sorted(read("annotations_train").items())]
     parts = [
-        _relations([it for at, it in enumerate(images) if at % 10]),
+        _relations([image for at, image in enumerate(images) if at % 10]),
         _relations(images[::10]),
         _relations(list(read("annotations_test").values())),
     ]
     scaled = standardize(*(part.geometry for part in parts))
-    splits = [part._replace(geometry=it) for part, it in zip(parts, scaled, strict=True)]
+    splits = [
+        part._replace(geometry=geometry) for part, geometry in zip(parts, scaled, strict=True)
+    ]
     return Vrd(things, read("predicates"), vectors, *splits)
 
 

@@ -26,12 +26,12 @@ def load_wordnet(folder: Path) -> tuple[dict[str, list[str]], dict[str, str]]:
         return [line.partition("|")[0].split() for line in lines if not line.startswith(" ")]
 
     hypernyms = {
-        fields[0]: [fields[at + 1] for at, it in enumerate(fields) if it in ("@", "@i")]
+        fields[0]: [fields[at + 1] for at, field in enumerate(fields) if field in ("@", "@i")]
         for fields in records("data.noun")
     }
     senses = {fields[0]: fields[-int(fields[2])] for fields in records("index.noun")}
     plurals = {noun + "s": sense for noun, sense in senses.items() if len(noun) > 2}
-    plurals |= {it[0]: senses[it[1]] for it in records("noun.exc") if it[1] in senses}
+    plurals |= {forms[0]: senses[forms[1]] for forms in records("noun.exc") if forms[1] in senses}
     return hypernyms, plurals | senses
 
 
@@ -74,7 +74,9 @@ def main(argv: Sequence[str] | None = None) -> Results:
         order = np.random.default_rng(seed).permutation(len(train))
         samples = {name: order[: round(share * len(order))] for name, share in SHARES.items()}
         for method, expansions in methods.items():
-            results.add(method, {name: accuracy(expansions, it) for name, it in samples.items()})
+            results.add(
+                method, {name: accuracy(expansions, sample) for name, sample in samples.items()}
+            )
     commonest = 100 * np.mean(test[1] == np.bincount(labels).argmax())
     results.add("commonest label", dict.fromkeys(SHARES, commonest))
     results.show(arguments.out / "sst2.png", "nine tenths")

@@ -28,7 +28,7 @@ def read_animals(folder: Path) -> tuple[Tensor, Tensor]:
 
 
 def givens(rules: kcompile.Rules, traits: Tensor) -> dict[str, Tensor]:
-    return {it.name: traits[:, TRAITS.index(it.name)] for it in rules.layout.givens}
+    return {given.name: traits[:, TRAITS.index(given.name)] for given in rules.layout.givens}
 
 
 def accuracy(model: nn.Module, traits: Tensor, classes: Tensor) -> float:
@@ -66,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> Results:
         torch.manual_seed(seed)
         order = torch.randperm(len(animals[0]))
         cuts = [len(order) * 50 // 100, len(order) * 65 // 100]
-        (traits, classes), valid, test = (take(animals, it) for it in order.tensor_split(cuts))
+        (traits, classes), valid, test = (take(animals, rows) for rows in order.tensor_split(cuts))
         commonest = classes[:LABELLED].mode().values
         results.add("commonest class", {"accuracy": percent(test[1] == commonest)})
         classes[LABELLED:] = -100

@@ -75,14 +75,16 @@ class Evaluator(Preparable):
         self._plans: dict[Sizes, Prepared] = {}
         rules = [program.rules[index] for index in indices]
         names = frozenset().union(*(rule.variables for rule in rules))
-        self._mentioned = names & {it.name for it in program.with_role(Role.GIVEN)}
+        self._mentioned = names & {given.name for given in program.with_role(Role.GIVEN)}
         self.unsized: list[str] = []
         if not program.sized:
             terms = walk(rule.body for rule in rules)
             ranged = {term.value[1] for term in terms if term.op is Op.FOR_DOMAIN}
             ranged |= {axis.name for name in names for axis in program.variables[name].axes}
             self.unsized = [
-                k for k, it in program.domains.items() if it.size is None and k in ranged
+                name
+                for name, domain in program.domains.items()
+                if domain.size is None and name in ranged
             ]
         if not self.unsized:
             self.prepared(())
@@ -117,15 +119,15 @@ class Evaluator(Preparable):
             return
         passed = given if isinstance(given, Mapping) else {}
         needed = []
-        for it in layout.givens:
-            value = passed.get(it.name)
-            if it.name not in self._mentioned and (it.sized or value is None):
+        for variable in layout.givens:
+            value = passed.get(variable.name)
+            if variable.name not in self._mentioned and (variable.sized or value is None):
                 continue
-            if it.kind is Kind.BOOL and isinstance(value, Tensor) and _are_truths(value):
+            if variable.kind is Kind.BOOL and isinstance(value, Tensor) and _are_truths(value):
                 # Widening a large relation to positions would take longer than its rules do.
-                batch.add(it, value.to(batch.device, torch.bool))
+                batch.add(variable, value.to(batch.device, torch.bool))
             else:
-                needed.append(it)
+                needed.append(variable)
         layout.add_givens(batch, given, needed)
 
     def sizes(self, call: Call) -> Sizes:
@@ -136,7 +138,7 @@ class Evaluator(Preparable):
         if prepared is None:
             lowering = self.reading(self.program, dict(zip(self.unsized, sizes, strict=True)))
             prepared = Prepared(lowering, self.indices)
-            slots = sum(it.plan.slots for it in list(self._plans.values()))
+            slots = sum(kept.plan.slots for kept in list(self._plans.values()))
             if len(self._plans) >= _KEPT_PLANS or slots > _KEPT_SLOTS:
                 self._plans = {}
             self._plans[sizes] = prepared
@@ -176,10 +178,12 @@ class Evaluator(Preparable):
 
         if not (space is PLAIN and self.can_fuse(call)):
             prepared, _ = self._laid_out(sizes, device, dtype)
-            return by_torch([read_block(it, call, dtype, space) for it in prepared.blocks])
+            return by_torch([read_block(block, call, dtype, space) for block in prepared.blocks])
         prepared = self.prepared(sizes)
-        blocks = [read_block(it, call, dtype, space, any_shape=True) for it in prepared.blocks]
-        scale = None if reduction == "none" else 1 / rows if reduction == "mean" else 1.0
+        blocks = [
+            read_block(block, call, dtype, space, any_shape=True) for block in prepared.blocks
+        ]
+        scale = {"none": None, "sum": 1.0, "mean": 1 / rows}[reduction]
         return prepared.fused(dtype).run(blocks, rows, weights, scale, by_torch)
 
     def _laid_out(

@@ -77,9 +77,9 @@ class DistillationLoss(RuleLoss, Checkpointed):
             )
         self.zero_infinity = zero_infinity
         self.register_buffer("epoch", torch.tensor(0, device=self.rules.weights.device))
-        outputs = Program({}, {}, {it.name: it for it in self.rules.layout.outputs}, ())
+        outputs = Program({}, {}, {output.name: output for output in self.rules.layout.outputs}, ())
         self.columns = Columns(outputs, Layout(outputs))
-        self._elements = sum(it.elements for it in program.discrete(Role.OUTPUT))
+        self._elements = sum(output.elements for output in program.discrete(Role.OUTPUT))
         self._has_choices = not self.columns.is_bool.all()
         self.leave_out_reals(self.rules, partial)
         if learn_weights:
@@ -119,17 +119,17 @@ class DistillationLoss(RuleLoss, Checkpointed):
         place of the teacher's cross-entropy.
         """
         scores = self.columns.read(x, None, self.inputs, None)
-        logits, heat = self._logits(scores.matrix, self.inputs), self.temperature
+        logits, temperature = self._logits(scores.matrix, self.inputs), self.temperature
         share: Tensor | float = self.imitation
         if self.decay is not None:
             share = (1 - self.decay ** self.epoch.to(logits)).clamp_max(self.imitation)
-        student = self._log_chances(logits if heat == 1 else logits / heat)
+        student = self._log_chances(logits if temperature == 1 else logits / temperature)
         if expert is None:
             taught, constant = self._teacher(scores, given, logits.detach())
         else:
             taught, constant = self._expert(scores, expert)
             self.rules.layout.add_givens(Batch(), given, [])  # Checks the names.
-        taught, losses = taught * (share * heat**2), constant * (share * heat**2)
+        taught, losses = taught * (share * temperature**2), constant * (share * temperature**2)
         if target is not None:
             labels = self.columns.target(target, scores)
             if isinstance(target, Tensor):
@@ -137,7 +137,7 @@ class DistillationLoss(RuleLoss, Checkpointed):
                 if self._has_choices and (not can_inspect(labels) or (labels == UNKNOWN).any()):
                     losses = losses - (1 - share) * self._log_candidates(logits, labels)
             labelled = torch.stack([labels == 1, labels == 0]).to(logits.dtype) * (1 - share)
-            if heat == 1:
+            if temperature == 1:
                 taught = taught + labelled
             else:
                 losses = losses - (labelled * self._log_chances(logits)).sum((0, 2))
@@ -221,9 +221,9 @@ class DistillationLoss(RuleLoss, Checkpointed):
     def _log_candidates(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Each row's log-probability of the choices that its labels narrow down but leave open."""
         variables, _ = self._indices(logits.device)
-        marks = (labels.T.eq(it) for it in (UNKNOWN, 0, 1))
+        marks = (labels.T.eq(label) for label in (UNKNOWN, 0, 1))
         unknown, zeros, ones = (
-            PLAIN.scattered(it.to(logits), variables, self._elements) > 0 for it in marks
+            PLAIN.scattered(mark.to(logits), variables, self._elements) > 0 for mark in marks
         )
         logs = self._log_chances(logits)[0].masked_fill(labels != UNKNOWN, LOG_ZERO)
         masses = LOGARITHMIC.scattered(logs.T, variables, self._elements)

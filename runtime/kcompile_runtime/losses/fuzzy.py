@@ -109,7 +109,9 @@ class FuzzyLoss(WrittenLoss):
         operations = evaluator.prepared(evaluator.sizes(call)).operations
         exact = truths > (_LEAST_TRUTH if _LOSSY.isdisjoint(operations) else _LEAST_LOSSY_TRUTH)
         if not _COMPARING.isdisjoint(operations):
-            for scores in (it.detach().reshape(call.rows, -1) for it in call.scores if it.numel()):
+            for scores in (
+                part.detach().reshape(call.rows, -1) for part in call.scores if part.numel()
+            ):
                 exact = exact & (scores.abs().amax(1, True) <= _LARGEST_COMPARED_SCORE)
         if can_fuse and exact.all():
             return truths.log()

@@ -44,7 +44,8 @@ class WrittenLoss(RuleLoss):
         self.evaluator = Evaluator(program, covered, reading)
         self.names = [program.rules[at].name for at in covered]
         soft = [at for at, rule in enumerate(program.rules) if rule.weight is not None]
-        position = {at: 1 + k for k, at in enumerate(soft)}
+        # Position 0 holds the weight 1 of every hard rule, and the soft rules' weights follow.
+        position = {index: place for place, index in enumerate(soft, 1)}
         positions = [position.get(at, 0) for at in covered]
         self._all_hard = not any(positions)
         self.keep(ones=np.ones(len(positions)), weight_positions=np.array(positions, np.int64))
@@ -70,7 +71,7 @@ class WrittenLoss(RuleLoss):
 def for_rows(values: Tensor, call: Call) -> Tensor:
     """`[rows, ...]` in the call's batch shape and type. A total over the rows stays a scalar."""
     lost = not values.requires_grad and torch.is_grad_enabled()
-    if lost and any(it.requires_grad for it in call.scores):
+    if lost and any(scores.requires_grad for scores in call.scores):
         # No rule reads an output, as over an empty domain, and `backward` must still work.
         values = values + zero_of(call.scores, values)
     if len(call.batch.shape) != 1 and values.dim():

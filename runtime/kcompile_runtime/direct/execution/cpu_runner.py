@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from kcompile_runtime.direct.lowering.stages import Plan
 from kcompile_runtime.torch_compat.eager import is_eager, known_scalar, without_functorch
 
 _LINE = 16
+"""The float32 numbers in a cache line. Each array starts on one."""
 Array = Any
 
 
@@ -51,12 +53,14 @@ class FusedPlan:
     def tables(self, blocks: Sequence[Array]) -> Tables:
         """Without the instances that the rows' common givens decide. Those seldom change."""
         # A NaN counts even in an instance that is decided.
-        if not self._can_thin or any(it.dtype != bool and np.isnan(it.sum()) for it in blocks):
+        if not self._can_thin or any(
+            block.dtype != bool and np.isnan(block.sum()) for block in blocks
+        ):
             return self._whole
         relations = {
             start: np.ascontiguousarray(block[0])
             for start, block in zip(self.starts, blocks, strict=True)
-            if block.dtype == bool and (len(block) == 1 or not block.strides[0])
+            if block.dtype == bool and _rows_are_shared(block)
         }
         seen, tables = self._last
         # `startswith` compares memory without making an array of the results.
@@ -64,12 +68,19 @@ class FusedPlan:
             seen[start].startswith(flags.data) for start, flags in relations.items()
         ):
             plan = sparse.thinned(self.plan, relations)
-            unread = {at for at, it in relations.items() if not sparse.reads(plan, at, len(it))}
+            unread = {
+                at for at, flags in relations.items() if not sparse.reads(plan, at, len(flags))
+            }
             starts = [None if start in unread else start for start in self.starts]
             is_same = plan.stages == self.plan.stages
             tables = self._whole if is_same else Tables(plan, starts, *self._numbers)
             self._last = {start: flags.tobytes() for start, flags in relations.items()}, tables
         return tables
+
+
+def _rows_are_shared(block: Array) -> bool:
+    """Whether the block is one row, or a broadcast of one, whose stride is 0."""
+    return len(block) == 1 or block.strides[0] == 0
 
 
 class Job(NamedTuple):
@@ -91,10 +102,12 @@ class _Tiles:
         self.blocks = [block.numpy(force=True).reshape(rows, -1) for block in blocks]
         self.tables = tables = job.plan.tables(self.blocks)
         self.width = width = tables.width(rows)
-        self.count, dtype = -(-rows // width), tables.dtype
-        size = -(-tables.slots * width // _LINE) * _LINE
-        size += -(-tables.registers * max(cpu_loops.LANES, width) // _LINE) * _LINE
-        padded = np.empty((2 + tables.has_extremes) * size + _LINE, dtype)
+        self.count, dtype = math.ceil(rows / width), tables.dtype
+        slot_lines = math.ceil(tables.slots * width / _LINE)
+        register_lines = math.ceil(tables.registers * max(cpu_loops.LANES, width) / _LINE)
+        size = (slot_lines + register_lines) * _LINE
+        arrays = 3 if tables.has_extremes else 2  # Values, flows, and the ties of min and max.
+        padded = np.empty(arrays * size + _LINE, dtype)
         self.memory = padded[cpu_loops.to_cache_line(padded) :]
         self.values, self.flows = self.memory[:size], self.memory[size : 2 * size]
         self.ties = self.memory[2 * size : 3 * size] if tables.has_extremes else self.values
@@ -138,7 +151,9 @@ class _Tiles:
 
     def gradients(self, wanted: Sequence[bool]) -> list[Array | None]:
         blocks = zip(self.blocks, wanted, strict=True)
-        return [np.empty(it.shape, self.tables.dtype) if needed else None for it, needed in blocks]
+        return [
+            np.empty(block.shape, self.tables.dtype) if needed else None for block, needed in blocks
+        ]
 
 
 class _Fused(torch.autograd.Function):
@@ -178,8 +193,11 @@ class _Fused(torch.autograd.Function):
             for gradient in gradients:
                 if gradient is not None:
                     torch.from_numpy(gradient).mul_(factors)
-        pairs = zip(gradients, blocks, strict=True)
-        return None, *(g if g is None else torch.from_numpy(g.reshape(it.shape)) for g, it in pairs)
+        shaped = (
+            None if gradient is None else torch.from_numpy(gradient.reshape(block.shape))
+            for gradient, block in zip(gradients, blocks, strict=True)
+        )
+        return None, *shaped
 
 
 _apply: Callable[..., Tensor] = without_functorch(_Fused)

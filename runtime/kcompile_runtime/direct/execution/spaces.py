@@ -37,7 +37,9 @@ def extreme(values: Tensor, targets: Tensor, size: int, greatest: bool) -> Tenso
 
 def zero_of(tensors: Iterable[Tensor], like: Tensor) -> Tensor:
     """A 0 of the type of `like` that depends on the tensors, whatever values they have."""
-    return sum((it[None][:0].sum().to(like) for it in tensors), like.new_zeros(()))
+    # The sum of an empty slice is in the graph, and is 0 where `0 * tensor` could be NaN.
+    empty_sums = (tensor.unsqueeze(0)[:0].sum().to(like) for tensor in tensors)
+    return sum(empty_sums, like.new_zeros(()))
 
 
 def _ratio(a: Tensor, b: Tensor) -> Tensor:

@@ -21,15 +21,20 @@ class Tables:
 
     def __init__(self, plan: Plan, starts: Sequence[int | None], dtype: Any, floor: float) -> None:
         self.dtype, self.slots, self.starts, self.roots = dtype, plan.slots, starts, plan.roots
-        self.registers = 1 + max((len(it.leaves) + len(it.code) for it in plan.stages), default=0)
+        self.registers = 1 + max(
+            (len(stage.leaves) + len(stage.code) for stage in plan.stages), default=0
+        )
         self.has_extremes = any(stage.reduction is not Do.ADD for stage in plan.stages)
         self.arrays = (*_tables(plan.stages), np.array([0, 1, floor, 0.5], dtype))
         limit = np.finfo(dtype).max
         neutral = {Do.ADD: 0, Do.MIN: limit, Do.MAX: -limit}
         presets = [
-            (at, at + 1, it) for at, it in zip(plan.constant_slots, plan.constants, strict=True)
+            (at, at + 1, constant)
+            for at, constant in zip(plan.constant_slots, plan.constants, strict=True)
         ]
-        presets += [(*run, neutral[it.reduction]) for it in plan.stages for run in _runs(it)]
+        presets += [
+            (*run, neutral[stage.reduction]) for stage in plan.stages for run in _runs(stage)
+        ]
         self.runs = np.array([preset[:2] for preset in presets], np.int64)
         self.presets = np.array([preset[2] for preset in presets], dtype)
         self.zeros = np.zeros_like(self.presets)
@@ -105,8 +110,10 @@ def _inner_axis(operands: Sequence[Slots], shape: Shape) -> int:
     long = [at for at, length in enumerate(shape) if length >= min(max(shape), _LONG_AXIS)]
 
     def scattered(axis: int) -> int:
-        listed = (it for it in operands if _split(it, shape, axis)[0] == cpu_loops.LISTED)
-        return sum(math.prod(it.shape) for it in listed)
+        listed = (
+            operand for operand in operands if _split(operand, shape, axis)[0] == cpu_loops.LISTED
+        )
+        return sum(math.prod(operand.shape) for operand in listed)
 
     return min(reversed(long), key=scattered) if len(long) > 1 else long[0]
 

@@ -70,18 +70,30 @@ class LayeredPlan:
 def _layer(stages: list[Stage], device: torch.device) -> _Layer:
     sources = [leaf.index().ravel() for stage in stages for leaf in stage.leaves]
     steps = []
-    for it in stages:
-        targets = np.broadcast_to(it.target.index(), it.shape) if it.axes is None else np.zeros(0)
+    for stage in stages:
+        targets = (
+            np.broadcast_to(stage.target.index(), stage.shape)
+            if stage.axes is None
+            else np.zeros(0)
+        )
         index = torch.tensor(targets.ravel(), dtype=torch.int64, device=device)
-        shapes = [leaf.shape for leaf in it.leaves]
+        shapes = [leaf.shape for leaf in stage.leaves]
         steps.append(
-            _Step(it.reduction, it.shape, shapes, it.code, it.axes, len(it.outputs), index)
+            _Step(
+                stage.reduction,
+                stage.shape,
+                shapes,
+                stage.code,
+                stage.axes,
+                len(stage.outputs),
+                index,
+            )
         )
     outputs = [
-        np.arange(it.outputs.start, it.outputs.stop)
-        if isinstance(it.outputs, range)
-        else it.outputs
-        for it in stages
+        np.arange(stage.outputs.start, stage.outputs.stop)
+        if isinstance(stage.outputs, range)
+        else stage.outputs
+        for stage in stages
     ]
     return _Layer(
         torch.as_tensor(np.concatenate(sources), device=device),
@@ -92,7 +104,7 @@ def _layer(stages: list[Stage], device: torch.device) -> _Layer:
 
 
 def _run_step(step: _Step, leaves: list[Tensor], rows: int, space: Space) -> Tensor:
-    registers = [it.view(*shape, rows) for it, shape in zip(leaves, step.leaves, strict=True)]
+    registers = [leaf.view(*shape, rows) for leaf, shape in zip(leaves, step.leaves, strict=True)]
     for op, left, right in step.code:
         registers.append(space.operations[op](registers[left], registers[right]))
     values = registers[-1].expand(*step.shape, rows)

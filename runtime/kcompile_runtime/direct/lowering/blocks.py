@@ -45,7 +45,9 @@ class Blocks:
     def __init__(self, scope: Scope, builder: Builder) -> None:
         self._builder = builder
         self._variables = scope.program.variables
-        self._shapes = {it.name: shape_of(it, scope.sizes) for it in self._variables.values()}
+        self._shapes = {
+            variable.name: shape_of(variable, scope.sizes) for variable in self._variables.values()
+        }
         self._groups: dict[object, list[Variable]] = {}
         self._columns: dict[object, list[tuple[int, int]]] = {}
         self._elements: dict[object, int] = {}
@@ -88,7 +90,7 @@ class Blocks:
 
 def shape_of(variable: Variable, sizes: Mapping[str, int]) -> list[int]:
     """The length of each axis. An unsized domain that `sizes` lacks is empty."""
-    return [sizes.get(it.name, 0) if it.size is None else it.size for it in variable.axes]
+    return [sizes.get(axis.name, 0) if axis.size is None else axis.size for axis in variable.axes]
 
 
 def _group_key(variable: Variable) -> object:

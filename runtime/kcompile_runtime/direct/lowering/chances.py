@@ -98,7 +98,7 @@ class ChanceLowering(Lowering):
             varying = [part for part, arg in zip(parts, term.args, strict=True) if not arg.static]
             if len(varying) == 2:
                 return self._combine(Op.MULTIPLY, *varying)
-            return replace(varying[0], values=self._static(term, [it.values for it in parts]))
+            return replace(varying[0], values=self._static(term, [part.values for part in parts]))
         domain = self.program.variables[term.value].domain if term.op is Op.VARIABLE else None
         if domain is None:
             return self.bernoulli(term, frame)
@@ -112,7 +112,7 @@ class ChanceLowering(Lowering):
 
     def bernoulli(self, term: Term, frame: Frame) -> Chances:
         """The distribution of a formula that counts as 0 or 1."""
-        no, yes = (self.builder.store(self.formula(term, frame, it)) for it in (False, True))
+        no, yes = (self.builder.store(self.formula(term, frame, holds)) for holds in (False, True))
         values = on_axis([0, 1], frame.depth)
         if len(no.parts) == len(yes.parts) and all(map(np.array_equal, no.parts, yes.parts)):
             parts = [*yes.parts, on_axis([no.offset, yes.offset], frame.depth)]
@@ -132,7 +132,7 @@ class ChanceLowering(Lowering):
 
     def _total(self, term: Term, frame: Frame, ceiling: Any) -> Chances:
         items = self._items(term.args, frame)
-        if any((it.values < 0).any() for _, it in items):
+        if any((chances.values < 0).any() for _, chances in items):
             ceiling = None
         return _fold(items, frame, partial(self._combine, Op.ADD, ceiling=ceiling), 0)
 
@@ -210,7 +210,8 @@ def _fold(
 
 def _over_one_unit(tables: Sequence[Any]) -> tuple[list[Any], int]:
     """The values as whole multiples of 1 / unit: millions of fractions would take minutes."""
-    unit = math.lcm(*{v.denominator for it in tables if it.dtype == object for v in it.flat})
+    fractions = (value for table in tables if table.dtype == object for value in table.flat)
+    unit = math.lcm(*{fraction.denominator for fraction in fractions})
     wholes = []
     for table in tables:
         whole = table if unit == 1 else table.astype(object) * unit // 1

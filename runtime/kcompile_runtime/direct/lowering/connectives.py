@@ -124,7 +124,7 @@ class Lowering(ABC):
             truths = [self.formula(arg, frame, holds) for arg in args]
             return balanced(self.joiner((op is Op.AND) == holds), truths)
         if op is Op.IMPLIES and self.logic.residual:
-            truth = self.apply(self.logic.residual, *(self.formula(it, frame) for it in args))
+            truth = self.apply(self.logic.residual, *(self.formula(arg, frame) for arg in args))
             return truth if holds else self.complement(truth)
         if op is Op.FORALL or op is Op.EXISTS:
             return self.quantified(term, frame, holds)

@@ -108,7 +108,9 @@ class CrispLowering(RealLowering):
         fact = self.program.facts[term.value]
         if not fact.size:
             return self.builder.zero
-        columns = (it.codes(column) for it, column in zip(fact.domains, fact.rows.T, strict=True))
+        columns = (
+            domain.codes(column) for domain, column in zip(fact.domains, fact.rows.T, strict=True)
+        )
         matches = [
             self._compare(Do.EQUAL, code, self._constant(on_axis(column, depth)))
             for code, column in zip(codes, columns, strict=True)
@@ -144,7 +146,7 @@ class CrispLowering(RealLowering):
     def _common(self, left: Exact, right: Exact) -> tuple[Exact, Exact]:
         """The same two numbers over one unit."""
         unit = math.lcm(left.unit, right.unit)
-        first, second = (self._scale(it, unit // it.unit) for it in (left, right))
+        first, second = (self._scale(side, unit // side.unit) for side in (left, right))
         return first._replace(unit=unit), second._replace(unit=unit)
 
     def _bounded(self, value: Value, unit: int, bound: int) -> Exact:

@@ -26,16 +26,20 @@ class Equations:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.outputs = [it for it in program.with_role(Role.OUTPUT) if it.kind is Kind.REAL]
+        self.outputs = [
+            output for output in program.with_role(Role.OUTPUT) if output.kind is Kind.REAL
+        ]
         self._unknowns = {variable.name for variable in self.outputs}
         self.found: list[tuple[Rule, tuple[Term, ...], Term]] = []
         self.left_out: dict[Rule, None] = {}
         for rule in program.rules:
             if rule.weight is None:
                 self._collect(rule, (), rule.body)
-        terms = list(walk(term for _, binders, it in self.found for term in (*binders, it)))
+        terms = list(
+            walk(term for _, binders, equation in self.found for term in (*binders, equation))
+        )
         names = {term.value for term in terms if term.op is Op.VARIABLE}
-        self.givens = [it for it in program.with_role(Role.GIVEN) if it.name in names]
+        self.givens = [given for given in program.with_role(Role.GIVEN) if given.name in names]
         ranged = {term.value[1] for term in terms if term.op is Op.FOR_DOMAIN}
         self.unsized = {name for name in ranged if program.domains[name].size is None}
 
@@ -43,8 +47,10 @@ class Equations:
         """A row for each instance, whose product with the columns must be 0; and the unknowns."""
         top = Scope(self.program, sizes=sizes)
         variables = self.outputs + self.givens
-        starts = np.cumsum([0] + [math.prod(shape_of(it, sizes)) for it in variables]).tolist()
-        columns = {it.name: start for it, start in zip(variables, starts, strict=False)}
+        starts = np.cumsum(
+            [0] + [math.prod(shape_of(variable, sizes)) for variable in variables]
+        ).tolist()
+        columns = {variable.name: start for variable, start in zip(variables, starts, strict=False)}
         parts, rows = [], 0
         for _, binders, equation in self.found:
             scope, _ = bind(binders, top)
@@ -72,7 +78,7 @@ class Equations:
 
     def _is_equation(self, term: Term) -> bool:
         return term.op is Op.EQUAL and any(
-            it.op is Op.VARIABLE and it.value in self._unknowns for it in walk([term])
+            inner.op is Op.VARIABLE and inner.value in self._unknowns for inner in walk([term])
         )
 
     def _is_linear(self, term: Term) -> bool:

@@ -91,7 +91,9 @@ class Range:
         if self.parents is not None:
             value = builder.store(value).map(spread)
         slots = builder.store(_masked(builder, value, mask, neutral))
-        return halve(slots, axes, len(self.outer), Slots.map, lambda *it: builder.store(join(*it)))
+        return halve(
+            slots, axes, len(self.outer), Slots.map, lambda *halves: builder.store(join(*halves))
+        )
 
     def padded(self) -> tuple[Shape, Any, Callable[[Any], Any]]:
         """The instances as axes and a mask, and what moves an array over the scope onto them."""
@@ -116,8 +118,8 @@ def ranges(binders: Sequence[Term], scope: Scope, masks: bool) -> Iterator[Range
 
     A mask is cheaper than a long list, but the body must then make sense on masked instances too.
     """
-    inner = _as_axes([it for it in binders if it.op is not Op.WHERE], scope)
-    conditions = [it.args[0] for it in binders if it.op is Op.WHERE]
+    inner = _as_axes([binder for binder in binders if binder.op is not Op.WHERE], scope)
+    conditions = [binder.args[0] for binder in binders if binder.op is Op.WHERE]
     if inner and conditions:
         check_size(math.prod(inner.shape), MAX_FILTERED)
     mask = _mask(conditions, inner) if inner else None

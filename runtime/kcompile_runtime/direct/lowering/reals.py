@@ -67,7 +67,9 @@ class RealLowering(Lowering):
         """Whether reals compare so. Sides that differ by no more than rounding are equal."""
         if term.op is Op.IN:
             equal = Term(Op.EQUAL)
-            truths = [self.real_relation(equal, [operands[0], it], holds) for it in operands[1:]]
+            truths = [
+                self.real_relation(equal, [operands[0], member], holds) for member in operands[1:]
+            ]
             join = partial(self.apply, Do.MAX if holds else Do.MIN)
             return balanced(join, truths or [self.builder.constant(not holds)])
         left, right = (self.real(*operand) for operand in operands)

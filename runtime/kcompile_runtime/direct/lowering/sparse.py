@@ -76,8 +76,9 @@ def _neutral(stage: Stage) -> int:
 
 
 def _result(stage: Stage, guard: Guard) -> int | None:
+    """The stage's result under the guard if that is certain. Slots 0 and 1 hold those numbers."""
     known: list[int | None] = [
-        it.offset if not it.parts and it.offset in (0, 1) else None for it in stage.leaves
+        leaf.offset if not leaf.parts and leaf.offset in (0, 1) else None for leaf in stage.leaves
     ]
     known[guard.leaf] = guard.value
     for op, left, right in stage.code:
@@ -122,8 +123,8 @@ def _thin(stage: Stage, guard: Guard, start: int, flags: Flags) -> list[Stage] |
 
     # Slots 0 and 1 hold those numbers.
     leaves = [
-        Slots(1 - guard.value) if at == guard.leaf else it.map(listed)
-        for at, it in enumerate(stage.leaves)
+        Slots(1 - guard.value) if at == guard.leaf else leaf.map(listed)
+        for at, leaf in enumerate(stage.leaves)
     ]
     shape = (*(stage.shape[axis] for axis in others), len(true))
     kept = replace(

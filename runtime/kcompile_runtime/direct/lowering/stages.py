@@ -249,7 +249,9 @@ def _linearize(root: Value) -> tuple[tuple[Slots, ...], tuple[tuple[Do, int, int
 
     visit(root)
     register = {value: at for at, value in enumerate([*leaves, *applied])}
-    return tuple(leaves), tuple((it.op, register[it.left], register[it.right]) for it in applied)
+    return tuple(leaves), tuple(
+        (value.op, register[value.left], register[value.right]) for value in applied
+    )
 
 
 def _merge(stages: list[Stage]) -> Stage:

@@ -52,8 +52,8 @@ class ViolationLowering(FuzzyLowering, RealLowering):
         if op is Op.AND or op is Op.OR:
             if (op is Op.AND) == holds:
                 return self._join(Do.ADD, [self.violation(arg, frame, holds) for arg in args])
-            guards = [self.violation(it, frame, holds) for it in args if not self._measured(it)]
-            ways = [self.violation(it, frame, holds) for it in args if self._measured(it)]
+            guards = [self.violation(arg, frame, holds) for arg in args if not self._measured(arg)]
+            ways = [self.violation(arg, frame, holds) for arg in args if self._measured(arg)]
             return self._join(Do.MULTIPLY, [*guards, self._join(Do.MIN, ways)])
         if op in (Op.IMPLIES, Op.IFF, Op.XOR):
             return self.violation(self.rewritten(term), frame, holds)

@@ -63,21 +63,27 @@ class Atoms(WithConstants):
         super().__init__()
         exact_circuit(compiled)
         outputs = compiled.program.discrete(Role.OUTPUT)
-        if not sum(it.elements for it in outputs):
+        if not sum(output.elements for output in outputs):
             raise UnsupportedError("an embedding needs a bool or choice output")
         variables = compiled.variables
-        self.names = tuple(name for it in variables for name in it.column_names())
-        self._runs = [it for it in runs_of(compiled) if it.source in (Source.BOOL, Source.CHOICE)]
+        self.names = tuple(name for variable in variables for name in variable.column_names())
+        self._runs = [
+            run for run in runs_of(compiled) if run.source in (Source.BOOL, Source.CHOICE)
+        ]
         table = VariableTable(outputs, compiled.observed)
         self.scalars, self.has_choices = len(table.sizes), bool(table.one_hot.any())
         owners = table.column_variables
-        self._givens = [(it.elements, it.width, it.kind) for it in variables[len(outputs) :]]
+        self._givens = [
+            (variable.elements, variable.width, variable.kind)
+            for variable in variables[len(outputs) :]
+        ]
         self.keep(owners=owners, is_bool=~table.one_hot[owners])
 
     def probabilities(self, rules: Rules, x: Tensors, given: Given, inputs: str) -> Tensor:
         """`[..., atoms]`, from predictions and givens as every loss takes them."""
         scores = engine_of(rules).columns.read(x, given, inputs, None)
-        widths = [it.variables * it.width for it in self._runs] + [it[0] for it in self._givens]
+        widths = [run.variables * run.width for run in self._runs]
+        widths += [elements for elements, _, _ in self._givens]
         parts = list(scores.matrix.split(widths, 1))
         for at, run in enumerate(self._runs):
             if run.source is Source.BOOL:
@@ -112,7 +118,7 @@ class Models:
         variables = compiled.variables
         instances = Domain("soft rules", range(self._indicators))
         variables.append(Variable("soft rules", Role.OUTPUT, Kind.BOOL, (instances,)))
-        outputs = {it.name: replace(it, role=Role.OUTPUT) for it in variables}
+        outputs = {variable.name: replace(variable, role=Role.OUTPUT) for variable in variables}
         joint = Program(program.domains, program.facts, outputs, rules=())
         self._rules = Rules(Compiled(joint, (exact_circuit(compiled),)))
 

@@ -38,7 +38,7 @@ def as_rule_sets(rules: RuleSets) -> list[Rules]:
         return [as_rules(rules)]
     if not rules:
         raise InputError("expected at least one rule set, not an empty list")
-    return [as_rules(it) for it in rules]
+    return [as_rules(rule_set) for rule_set in rules]
 
 
 def embeddable(rules: RuleSets, user: str, partial: bool) -> list[Compiled]:
@@ -148,8 +148,9 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
         for atoms, pairs in groups:
             # Over a few variables the same assignments recur, and each is encoded once.
             rows = torch.stack(pairs).flatten(0, -2)
-            keys = rows.numpy().view(f"V{rows.shape[1]}").ravel()
-            first, inverse = map(torch.from_numpy, np.unique(keys, True, True)[1:])
+            row_bytes = rows.numpy().view(np.dtype((np.void, rows.shape[1]))).ravel()
+            unique = np.unique(row_bytes, return_index=True, return_inverse=True)
+            first, inverse = map(torch.from_numpy, unique[1:])
             vectors = self.vectors(atoms)
             distinct = self.encode(rows[first].to(vectors.dtype), atoms, vectors)
             encoded.append(

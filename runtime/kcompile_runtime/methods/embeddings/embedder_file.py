@@ -23,7 +23,9 @@ def load_embedder(path: FilePath) -> Embedder[Any]:
         weights = {name: torch.tensor(array, device="cpu") for name, array in arrays.items()}
         if len({name for name in names if isinstance(name, str)}) != len(names):
             raise ValueError("its columns' names are not distinct texts")
-        if not all(it.dtype is torch.float32 and it.isfinite().all() for it in weights.values()):
+        if not all(
+            weight.dtype is torch.float32 and weight.isfinite().all() for weight in weights.values()
+        ):
             raise ValueError("a weight is not a finite float32")
         # The settings allocate nothing until the stored weights are known to fit them.
         with torch.device("meta"):

@@ -60,7 +60,7 @@ class LensrEmbedder(Embedder[_Prepared]):
         # The leaf type's own feature stands for every auxiliary variable.
         self.type_features = nn.Parameter(torch.randn(len(NodeType), _WIDTH) / _WIDTH**0.5)
         widths = pairwise([_WIDTH] * _LAYERS + [self.dimension])
-        self.layers = nn.ModuleList(TypedConvolution(*it, typed) for it in widths)
+        self.layers = nn.ModuleList(TypedConvolution(*ends, typed) for ends in widths)
 
     def distance(self, rules: Tensor, predictions: Tensor) -> Tensor:
         return (predictions - rules).square().sum(-1)
@@ -81,7 +81,7 @@ class LensrEmbedder(Embedder[_Prepared]):
         with cpu_by_default():
             graphs = [graph_of(compiled, self.form) for compiled in rule_sets]
             batch = GraphBatch(graphs, self.type_features.device)
-        known = [self.vocabulary.find(atoms_of(it).names) for it in rule_sets]
+        known = [self.vocabulary.find(atoms_of(compiled).names) for compiled in rule_sets]
         names = nn.utils.rnn.pad_sequence(known, batch_first=True)[batch.graph, batch.column]
         return batch, torch.where(batch.column < 0, batch.types, len(NodeType) + names)
 

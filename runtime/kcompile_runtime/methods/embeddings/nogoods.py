@@ -42,7 +42,9 @@ def find_violations(compiled: Compiled, searches: int) -> Violations:
         owners[list(pending)] = list(pending)
         sat = RuleSolver(replace(stored, owners=owners))
         sat.pauses = _PAUSES
-        while pending and (searches := searches - 1) >= 0:
+        for _ in range(searches):
+            if not pending:
+                break
             target = pending.popleft()
             if found := _violate(sat, target, clauses[target], atoms):
                 rows.append(found[0])

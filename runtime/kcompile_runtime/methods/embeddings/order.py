@@ -52,7 +52,7 @@ class OrderEmbedder(Embedder[_Prepared]):
 
     def prepare(self, rule_sets: Sequence[Compiled]) -> _Prepared:
         find = self.vocabulary.find
-        return [(models_of(it), find(atoms_of(it).names)) for it in rule_sets]
+        return [(models_of(compiled), find(atoms_of(compiled).names)) for compiled in rule_sets]
 
     def encode_rules(self, prepared: _Prepared) -> Tensor:
         # Each coordinate is one max-sum pass over the circuit. The model that attains the maximum
@@ -93,7 +93,9 @@ class OrderEmbedder(Embedder[_Prepared]):
         coordinates = torch.arange(self.dimension)
         starts = ranked[coordinates % seen.count_nonzero().clamp(min=1)]
         torch.nn.init.normal_(table, std=0.5 / len(table))
-        table[starts % len(table), coordinates] = 1 - 2.0 * (starts // len(table))
+        # `seen` counts the atoms that were turned on, and then those that were turned off.
+        changed_atoms, turned_off = starts % len(table), starts >= len(table)
+        table[changed_atoms, coordinates] = torch.where(turned_off, -1.0, 1.0)
 
     @torch.no_grad()
     def after_step(self, groups: Groups, learning_rate: float) -> None:

@@ -66,7 +66,7 @@ def train_embedder(
         learning_rate = check_number("learning_rate", learning_rate, above=True)
     training = embeddable(rules, "train_embedder", partial)
     held_out = training if validation is None else embeddable(validation, "train_embedder", partial)
-    declared = dict.fromkeys(name for it in training for name in atoms_of(it).names)
+    declared = dict.fromkeys(name for compiled in training for name in atoms_of(compiled).names)
     if len(declared) > MAX_ATOMS:
         raise LimitError(
             f"these rules have {len(declared):,} columns, and an embedder's limit is {MAX_ATOMS:,}",
@@ -107,7 +107,10 @@ class TripletBatch:
     def draw(self, pairs: int) -> list[tuple[Atoms, Pairs]]:
         """About `pairs` pairs in all, the same number for each rule set."""
         chosen = torch.randperm(self.pairs)[: pairs // self.rule_sets]
-        return [(on, Pairs(it.valid[:, chosen], it.invalid[:, chosen])) for on, it in self.groups]
+        return [
+            (atoms, Pairs(valid[:, chosen], invalid[:, chosen]))
+            for atoms, (valid, invalid) in self.groups
+        ]
 
     def distances(self, embedder: Embedder[Any]) -> Tensor:
         """`[2, rule sets, pairs]`, for the valid and then the invalid assignments."""
@@ -121,8 +124,8 @@ def make_batches(
     """Share about `pairs` pairs among the rule sets. One that nothing breaks is left out."""
     count = max(_FEWEST_PAIRS, pairs // len(rule_sets))
     shuffled = [rule_sets[at] for at in torch.randperm(len(rule_sets)).tolist()]
-    shuffled.sort(key=lambda it: atoms_of(it).names)
-    members = [(it, drawn) for it in shuffled if (drawn := draw_pairs(it, count))]
+    shuffled.sort(key=lambda compiled: atoms_of(compiled).names)
+    members = [(compiled, drawn) for compiled in shuffled if (drawn := draw_pairs(compiled, count))]
     if not members:
         raise nothing_to_separate()
     parts = torch.arange(len(members)).tensor_split(math.ceil(len(members) / _RULE_SETS_PER_STEP))
@@ -167,7 +170,7 @@ def _fit(
                 raise InputError("training diverged", hint="lower the learning rate")
             schedule.step()
             with torch.no_grad():
-                valid, invalid = torch.cat([it.distances(embedder) for it in checks], 1)
+                valid, invalid = torch.cat([batch.distances(embedder) for batch in checks], 1)
             result = Epoch(loss, triplet_loss(valid, invalid).item(), auc(valid, invalid))
             embedder.history.append(result)
             bar.set_postfix(result._asdict(), refresh=False)

@@ -33,7 +33,9 @@ def draw_pairs(compiled: Compiled, count: int, far: float = 0.25) -> Pairs | Non
     rows = max(1, min(4 * count, _CELLS_AT_ONCE // len(atoms.names)))
     found: list[Pairs] = []
     tries = total = 0
-    while total < count and tries < max(_TRIES_FOR_EACH_PAIR * count, _FEWEST_TRIES * (not total)):
+    usual_tries = _TRIES_FOR_EACH_PAIR * count
+    # The search goes on for longer while it has found nothing.
+    while total < count and tries < (usual_tries if total else max(usual_tries, _FEWEST_TRIES)):
         # Uniform models are much alike: in a hierarchy, every label with descendants is on. So
         # each row leans its own way, and the rows together reach sparse and dense models alike.
         logits = 2 * torch.randn(rows, 1) + torch.randn(rows, len(atoms.names))

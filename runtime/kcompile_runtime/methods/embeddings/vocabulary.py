@@ -47,7 +47,7 @@ class Vocabulary(nn.Module):
                 f"the embedder has no vector for {listing(map(repr, unknown))}",
                 hint="train it on rules that declare these variables, or supply their features",
             )
-        return torch.tensor([self.positions[it] for it in names], device=self.table.device)
+        return torch.tensor([self.positions[name] for name in names], device=self.table.device)
 
 
 def arrange(

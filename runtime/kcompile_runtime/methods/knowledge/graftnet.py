@@ -176,6 +176,7 @@ class GraftNet(Checkpointed):
         inward = heads != nodes[near]
         far, inside = find(question[near], torch.where(inward, heads, tails))
         near, far, inward = near[inside], far[inside], inward[inside]
+        # Relation r is 2r from head to tail, and 2r + 1 the other way.
         relation = 2 * graph.edge_type[edges[inside]]
         ways = (near, relation + inward, far), (far, relation + ~inward, near)
 

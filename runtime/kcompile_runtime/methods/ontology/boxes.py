@@ -23,6 +23,7 @@ from kcompile_runtime.methods.ontology.forms import (
     FORMS,
     Names,
     NormalForms,
+    individual_of,
     is_class,
     is_nominal,
     short_name,
@@ -34,6 +35,7 @@ from kcompile_runtime.storage.checkpoints import Checkpointed, Numbering
 _TEMPERATURE = 0.1
 _GAP = 0.05
 _CONTRAST_MARGIN = 10.0
+_STEPS_BETWEEN_SETTLING = 20
 _SETTLING_ROUNDS = 20
 _SETTLING_REACH = 0.25
 _SCORE_ELEMENTS = 2**19
@@ -104,18 +106,20 @@ class BoxEmbedding(Checkpointed):
         forms = NormalForms.of(as_rules(rules).program)
         concepts, roles = forms.concepts, forms.roles
         self.concepts, self.roles = concepts, roles
-        self.classes = [it for it in concepts if is_class(it)]
-        self.individuals = [it[1:-1] for it in concepts if is_nominal(it)]
-        self._rows = {it[1:-1]: at for at, it in enumerate(concepts) if is_nominal(it)}
-        self._rows.update((it, at) for at, it in enumerate(concepts) if is_class(it))
+        self.classes = [concept for concept in concepts if is_class(concept)]
+        self.individuals = [individual_of(concept) for concept in concepts if is_nominal(concept)]
+        self._rows = {
+            individual_of(concept): at for at, concept in enumerate(concepts) if is_nominal(concept)
+        }
+        self._rows.update((concept, at) for at, concept in enumerate(concepts) if is_class(concept))
         self._names = Names(self._rows, "class or individual")
 
         empty = np.isin(np.arange(len(concepts)), forms.rows["empty"])
-        points = np.array([is_nominal(it) for it in concepts])
+        points = np.array([is_nominal(concept) for concept in concepts])
         if empty[0] or (empty & points).any():
             culprit = concepts[np.flatnonzero(empty & points)[0] if not empty[0] else 0]
             raise UnsatisfiableError(f"the ontology has no model: {culprit} can have no member")
-        class_rows = np.array([self._rows[it] for it in self.classes], np.int64)
+        class_rows = np.array([self._rows[name] for name in self.classes], np.int64)
         self.keep(empty=empty, solid=~points[:, None], _class_rows=class_rows)
         self.forms = []
         for form in FORMS:
@@ -166,7 +170,12 @@ class BoxEmbedding(Checkpointed):
         return self._losses(self.corners())
 
     def forward(self) -> Tensor:
-        return sum(self.losses().values(), self.low[:0].sum())
+        """The sum of `losses()`."""
+        return self._total(self.losses())
+
+    def _total(self, losses: dict[str, Tensor]) -> Tensor:
+        # Without axioms, the sum of an empty slice is a 0 that still has a gradient.
+        return sum(losses.values(), self.low[:0].sum())
 
     def _losses(self, boxes: Box, leak: float = 0.0) -> dict[str, Tensor]:
         losses = {}
@@ -248,11 +257,12 @@ class BoxEmbedding(Checkpointed):
         with torch.enable_grad():
             for step in range(steps):
                 contrasting = contrast and step < 0.8 * steps
-                if not contrasting and (steps - step) % 20 == 1 and self._settle():
+                steps_left = steps - step - 1
+                if not contrasting and steps_left % _STEPS_BETWEEN_SETTLING == 0 and self._settle():
                     break
                 boxes = self.corners()
                 fading = leak * max(0.0, 1 - 3 * step / steps)
-                loss = sum(self._losses(boxes, fading).values(), self.low[:0].sum())
+                loss = self._total(self._losses(boxes, fading))
                 if contrasting:
                     loss = loss + contrast * self._contrast(boxes)
                 optimizer.param_groups[0]["lr"] = learning_rate * (1 - step / steps)
@@ -349,7 +359,7 @@ class BoxEmbedding(Checkpointed):
             (left, bottom), (right, top), name = lows[at], highs[at], self.concepts[row]
             color = "black" if is_nominal(name) else f"C{at % 10}"
             if is_nominal(name):
-                name = name[1:-1]
+                name = individual_of(name)
                 axes.plot(left, top, ".", color=color)
             else:
                 xs, ys = [left, right, right, left], [bottom, bottom, top, top]

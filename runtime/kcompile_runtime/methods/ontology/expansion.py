@@ -64,12 +64,15 @@ class ConceptExpansion(Transformer):
         if self.lexicon is not None and not hasattr(self.lexicon, "get"):
             raise InputError(f"the lexicon must be a dict, not {type(self.lexicon).__name__}")
         self.parents_ = read_parents(self.hierarchy, self.fact)
-        self.concepts_ = {*self.parents_, *(up for it in self.parents_.values() for up in it)}
+        self.concepts_ = {
+            *self.parents_,
+            *(up for parents in self.parents_.values() for up in parents),
+        }
         counts, terms = _count(documents)
         expanded = [self._expand(term) for term in terms]
-        features = sorted({it for features in expanded for it in features}, key=repr)
+        features = sorted({feature for features in expanded for feature in features}, key=repr)
         warn_if_unrelated(self.parents_, (name for kind, name in features if kind == "concept"))
-        matrix = counts @ _incidence(expanded, {it: at for at, it in enumerate(features)})
+        matrix = counts @ _incidence(expanded, {feature: at for at, feature in enumerate(features)})
         common = np.flatnonzero((matrix != 0).sum(0) >= self.min_documents)
         self.vocabulary_ = {features[old]: new for new, old in enumerate(common)}
         return matrix[:, common]
@@ -89,7 +92,9 @@ class ConceptExpansion(Transformer):
             concepts: tuple[Hashable, ...] = (term,) if term in self.concepts_ else ()
         else:
             concepts = several(self.lexicon.get(term, ()))
-        features = [("concept", it) for it in ancestors(self.parents_, concepts, self.depth)]
+        features = [
+            ("concept", concept) for concept in ancestors(self.parents_, concepts, self.depth)
+        ]
         return [("term", term), *features] if self.keep_terms else features
 
 

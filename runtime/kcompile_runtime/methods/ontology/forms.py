@@ -42,6 +42,11 @@ def nominal(individual: str) -> str:
     return f"{{{individual}}}"
 
 
+def individual_of(concept: str) -> str:
+    """The only member of a nominal."""
+    return concept[1:-1]
+
+
 def is_nominal(concept: str) -> bool:
     return concept.startswith("{")
 
@@ -106,11 +111,11 @@ class NormalForms:
             for kind, column in zip(kinds, columns[form], strict=False):
                 names[kind].update(column)
         ordered = {"c": (TOP, *sorted(names["c"] - {TOP})), "r": tuple(sorted(names["r"]))}
-        places = {kind: {it: at for at, it in enumerate(ordered[kind])} for kind in ordered}
+        places = {kind: {name: at for at, name in enumerate(ordered[kind])} for kind in ordered}
         rows = {}
         for form, kinds in FORMS.items():
             pairs = zip(kinds, columns[form], strict=False)
-            table = np.array([[places[kind][it] for it in column] for kind, column in pairs])
+            table = np.array([[places[kind][name] for name in column] for kind, column in pairs])
             rows[form] = np.unique(table.astype(np.int64).reshape(len(kinds), -1).T, axis=0)
         return cls(ordered["c"], ordered["r"], rows)
 
@@ -124,7 +129,7 @@ class NormalForms:
         rows = {form: np.zeros((0, len(kinds)), np.int64) for form, kinds in FORMS.items()}
         for form, kinds in FORMS.items():
             if fact := program.facts.get(PREFIX + form):
-                if [it.name for it in fact.domains] != [_DOMAINS[kind] for kind in kinds]:
+                if [domain.name for domain in fact.domains] != [_DOMAINS[kind] for kind in kinds]:
                     raise ArtifactError(f"the fact '{fact.name}' has the wrong columns")
                 rows[form] = fact.rows
         concepts, roles = (program.domains.get(name) for name in _DOMAINS.values())

@@ -18,6 +18,7 @@ from kcompile_runtime.ir.symbols import Ints
 Edge = tuple[int, int]
 Words = NDArray[np.uint64]
 Flags = NDArray[np.bool_]
+_WORD_BITS = 64
 ADVICE = "lower max_edges, raise min_support, or raise the limit"
 
 
@@ -81,7 +82,7 @@ class Graphs:
             nodes += [label for _, label in graph.nodes(attribute)]
             for node, neighbours in graph.adjacency():
                 arcs += [
-                    (number[node], number[v], it.get(attribute)) for v, it in neighbours.items()
+                    (number[node], number[v], edge.get(attribute)) for v, edge in neighbours.items()
                 ]
         self.owners = np.array(owners, np.int64)
         labels = [*nodes, *(arc[2] for arc in arcs)]
@@ -154,15 +155,15 @@ class BitTable:
         self._covers = covers
         self._codes = graphs.codes[matches]
         self.graphs, counts = np.unique(graphs.owners[matches[:, 0]], return_counts=True)
-        words = -(-counts // 64)
+        words = (counts + _WORD_BITS - 1) // _WORD_BITS
         self.starts = np.cumsum(words) - words
         self.width = int(words.sum())
-        shifts = 64 * self.starts - (np.cumsum(counts) - counts)
+        shifts = _WORD_BITS * self.starts - (np.cumsum(counts) - counts)
         self._places = np.arange(len(matches)) + np.repeat(shifts, counts)
 
     def admitted(self, slot: int, label: int) -> Words:
         """The matches whose item in the slot has this label or one below it."""
-        flags = np.zeros(64 * self.width, bool)
+        flags = np.zeros(_WORD_BITS * self.width, bool)
         flags[self._places] = self._covers[label][self._codes[:, slot]]
         return np.packbits(flags).view(np.uint64)
 

@@ -34,7 +34,9 @@ class Vocabulary(NamedTuple):
         """Labels that occur, or have one below them that occurs, in `least` graphs or more."""
         labels = sorted(ancestors(parents, graphs.labels), key=repr)
         present = graphs.presence() @ _covering(labels, graphs.labels, parents).T
-        labels = [it for it, n in zip(labels, (present != 0).sum(0), strict=True) if n >= least]
+        labels = [
+            label for label, n in zip(labels, (present != 0).sum(0), strict=True) if n >= least
+        ]
         covers = _covering(labels, labels, parents).toarray()
         # Of labels that lie above each other, and so mean the same, the first stands for all.
         first = np.flatnonzero(~np.tril(covers & covers.T, -1).any(1))
@@ -48,10 +50,10 @@ class Vocabulary(NamedTuple):
 def _covering(upper: Sequence[Hashable], lower: Sequence[Hashable], parents: Parents) -> csr_array:
     rows = {label: row for row, label in enumerate(upper)}
     pairs = [
-        (rows[it], column)
+        (rows[ancestor], column)
         for column, label in enumerate(lower)
-        for it in ancestors(parents, [label])
-        if it in rows
+        for ancestor in ancestors(parents, [label])
+        if ancestor in rows
     ]
     places = tuple(np.array(pairs, np.int64).reshape(-1, 2).T)
     return csr_array((np.ones(len(pairs), bool), places), shape=(len(upper), len(lower)))
@@ -91,7 +93,7 @@ class Search:
         matches = matches[table.flags(self._label(shape, table, matches))]
         for larger in shape.extensions() if len(shape.edges) < max_edges else ():
             alike = self._seen.setdefault(_degrees(larger.graph), [])
-            if not any(next(it.placements(larger.graph), None) for it in alike):
+            if not any(next(seen.placements(larger.graph), None) for seen in alike):
                 alike.append(larger)
                 self._grow(larger, self.graphs.extend(matches, larger), max_edges)
 

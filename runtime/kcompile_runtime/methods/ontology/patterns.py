@@ -85,7 +85,9 @@ class GraphPatterns(Transformer):
         self._check_fitted()
         tip, names = ">" if self.directed_ else "", []
         for nodes, edges, _ in self.patterns_:
-            links = [f"{u}-{'' if it is None else f'[{it}]-'}{tip}{v}" for u, v, it in edges]
+            links = [
+                f"{u}-{'' if label is None else f'[{label}]-'}{tip}{v}" for u, v, label in edges
+            ]
             names.append(" ".join([*(f"{at}:{label}" for at, label in enumerate(nodes)), *links]))
         return np.array(names, object)
 
@@ -111,7 +113,7 @@ class GraphPatterns(Transformer):
         found = search.run(self.max_edges)
         self.patterns_: list[Pattern] = []
         self.columns_: dict[Shape, dict[Labelling, int]] = {}
-        for shape in sorted(found, key=lambda it: len(it.edges)):
+        for shape in sorted(found, key=lambda shape: len(shape.edges)):
             for labelling, support in sorted(found[shape].items()):
                 self.columns_.setdefault(shape, {})[labelling] = len(self.patterns_)
                 labels = [names[label] for label in labelling]
@@ -126,11 +128,14 @@ class GraphPatterns(Transformer):
         def visit(shape: Shape, matches: Ints, wanted: list[Shape]) -> None:
             """Count the `wanted` shapes' patterns. Each is `shape`, or grows from it."""
             edges = len(shape.edges)
-            slots = [[*range(shape.nodes), *range(it.nodes, it.nodes + edges)] for it in wanted]
+            slots = [
+                [*range(shape.nodes), *range(target.nodes, target.nodes + edges)]
+                for target in wanted
+            ]
             labels = np.concatenate(
                 [
-                    np.array(list(self.columns_[it]))[:, own]
-                    for it, own in zip(wanted, slots, strict=True)
+                    np.array(list(self.columns_[target]))[:, own]
+                    for target, own in zip(wanted, slots, strict=True)
                 ]
             )
             for slot, column in enumerate(labels.T):
@@ -140,9 +145,11 @@ class GraphPatterns(Transformer):
             if shape in wanted:
                 self._count_shape(shape, BitTable(graphs, matches, covers), features)
             branches: dict[Shape, list[Shape]] = {}
-            for it in wanted:
-                if it != shape:
-                    branches.setdefault(Shape(it.edges[: edges + 1], it.directed), []).append(it)
+            for target in wanted:
+                if target != shape:
+                    branches.setdefault(
+                        Shape(target.edges[: edges + 1], target.directed), []
+                    ).append(target)
             for larger, rest in branches.items():
                 visit(larger, graphs.extend(matches, larger), rest)
 
@@ -155,5 +162,7 @@ class GraphPatterns(Transformer):
         for labels, column in self.columns_[shape].items():
             words = reduce(np.bitwise_and, map(admitted, range(len(labels)), labels))
             # Each of a pattern's symmetries finds the same place once more.
-            repeats = sum(labels == tuple(labels[slot] for slot in it) for it in shape.symmetries)
+            repeats = sum(
+                labels == tuple(labels[slot] for slot in symmetry) for symmetry in shape.symmetries
+            )
             features[table.graphs, column] = table.counts(words) // repeats

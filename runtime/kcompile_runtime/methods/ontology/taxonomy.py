@@ -35,7 +35,11 @@ class Taxonomy(NamedTuple):
 
 def taxonomy(rules: Rules, partial: bool = False) -> Taxonomy:
     layout, stored = rules.layout, rules.compiled.clauses
-    if not layout.sized or {it.kind for it in layout.outputs} & {Kind.REAL} or not layout.width:
+    if (
+        not layout.sized
+        or {output.kind for output in layout.outputs} & {Kind.REAL}
+        or not layout.width
+    ):
         raise UnsupportedError("label regions need bool or choice outputs of a fixed size")
     if not partial:
         require_hard_logic("HyperbolicHead", rules.compiled)
@@ -81,7 +85,7 @@ def _stated_clauses(rules: Rules, partial: bool) -> list[list[int]]:
         if signs is None:
             return [None]
         parts = zip(term.args, signs, strict=True)
-        return [it for arg, own in parts for it in literals(arg, own, scope)]
+        return [literal for arg, own in parts for literal in literals(arg, own, scope)]
 
     clauses, left_out = [], []
     for rule in (rule for rule in program.rules if rule.weight is None):
