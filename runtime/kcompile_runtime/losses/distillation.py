@@ -36,19 +36,45 @@ _SUM_TOLERANCE = 0.02  # Enough for probabilities that were stored in bfloat16.
 
 
 class DistillationLoss(RuleLoss, Checkpointed):
-    """(1 - π) CE(labels) + π T² CE(teacher), summed over the outputs.
+    """Trains on the labels and on a teacher: the network's own prediction, bent towards the rules.
 
-    The teacher is q(y) ∝ p(y) exp(-Σ weight x violations) over the assignments that obey the hard
-    rules, where p is the network's own prediction at temperature T. No gradient flows through it.
+        loss = (1 - π) CE(labels) + π T² CE(q)
+        q(y) ∝ p(y) exp(-Σ weight x violations), where y obeys the hard rules
+
+    p is the prediction at temperature T, and each cross-entropy is summed over the outputs. No
+    gradient flows through the teacher q.
 
     Args:
+        rules: a `Rules`, or the path of a saved one.
         imitation: π, from 0 to 1.
         decay: if set, π is min(imitation, 1 - decay^epoch); see `set_epoch`.
         temperature: T.
         learn_weights: fit the soft rules' weights to the labels. Pass this module's parameters to
             the optimizer.
+        reduction: "mean", "sum" or "none".
+        inputs: what `x` holds: "logits", "probs" or "log_probs".
         zero_infinity: make the loss of an impossible row 0.
         partial: accept that rules which the circuit does not hold are left out.
+
+    Shape:
+        - x: `[..., columns]`, or a dict with a tensor for each output.
+        - given: a dict with a tensor for each given. It broadcasts over the batch.
+        - target: 0 or 1 in each of `[..., columns]`, or a dict of values. -100 is unknown.
+        - expert: probabilities in the form of `x`.
+        - Output: a scalar, or `[...]` with `reduction="none"`.
+
+    Example:
+        >>> import kcompile, torch
+        >>> rules = kcompile.compile_text('''
+        ...     output dog, animal: bool
+        ...     rule: dog -> animal
+        ... ''')
+        >>> distil = kcompile.DistillationLoss(rules, imitation=0.5)
+        >>> logits = torch.zeros(1, 2)
+        >>> distil.teacher(logits)  # Of the three valid answers, one is a dog and two are animals.
+        tensor([[0.3333, 0.6667]])
+        >>> distil(logits, torch.tensor([[1, 1]]))  # 2 log 2
+        tensor(1.3863)
     """
 
     fixed = ("rules", "learn_weights")

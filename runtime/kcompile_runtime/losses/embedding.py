@@ -27,10 +27,36 @@ from kcompile_runtime.torch_compat.precision import without_autocast
 
 
 class EmbeddingLoss(RuleLoss, Checkpointed):
-    """`embedder.distance(q(rules), q(prediction))` for each row.
+    """The distance from the rules' embedding to a prediction's.
 
-    The loss keeps a frozen copy of the embedder, and embeds the rules once. Given a list of rule
-    sets with the same declarations, it is called with `which`, each row's position in that list.
+        loss = embedder.distance(q(rules), q(prediction))
+
+    The loss keeps a frozen copy of the embedder, and embeds the rules once. It approximates what
+    `SemanticLoss` computes exactly, but one call serves a different rule set in each row.
+
+    Args:
+        rules: a `Rules`, the path of a saved one, or a list of them with the same declarations.
+        embedder: an `Embedder`, or the path of a saved one.
+        reduction: "mean", "sum" or "none".
+        inputs: what `x` holds: "logits", "probs" or "log_probs".
+        partial: accept that soft rules and rules over reals are left out.
+
+    Shape:
+        - x: `[..., columns]`, or a dict with a tensor for each output.
+        - given: a dict with a tensor for each given. It broadcasts over the batch.
+        - which: `[...]`, each row's position in a list of rule sets.
+        - Output: a scalar, or `[...]` with `reduction="none"`.
+
+    Example:
+        >>> import kcompile, torch
+        >>> rules = kcompile.compile_text('''
+        ...     output dog, animal: bool
+        ...     rule: dog -> animal
+        ... ''')
+        >>> embedder = kcompile.train_embedder(rules, dimension=8, epochs=1)
+        >>> loss = kcompile.EmbeddingLoss(rules, embedder, reduction="none", inputs="probs")
+        >>> loss(torch.tensor([[1.0, 1.0], [1.0, 0.0]])) > 0.01
+        tensor([False,  True])
     """
 
     fixed = ("rules",)
@@ -76,6 +102,7 @@ class EmbeddingLoss(RuleLoss, Checkpointed):
         return super().train(mode)
 
     def forward(self, x: Tensors, given: Given = None, which: Tensor | None = None) -> Tensor:
+        """The loss of the predictions `x`. With several rule sets, `which` has each row's."""
         probabilities = self.atoms.probabilities(self.rules, x, given, self.inputs)
         # Half precision would round valid assignments away from distance 0.
         with without_autocast(probabilities.device):

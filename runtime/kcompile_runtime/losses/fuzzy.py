@@ -28,17 +28,43 @@ _COMPARING, _LARGEST_COMPARED_SCORE = frozenset({Do.RATIO, Do.GODEL}), 50
 
 
 class FuzzyLoss(WrittenLoss):
-    """The sum over the logical rules of weight x (1 - truth), or of weight x -log truth.
+    """Reads the logical rules as written, on truths from 0 to 1. It needs no circuit.
+
+        loss = Σ weight x (1 - truth), or with `penalty="log"`, Σ weight x -log truth
+
+    The sum is over the rules, and a hard rule weighs 1. A bool's truth is its probability. Under
+    the product t-norm, `a and b` is ab, `a or b` is a + b - ab, and `a -> b` is min(1, b / a).
 
     Args:
-        tnorm: "product", "godel" or "lukasiewicz".
+        rules: a `Rules`, or the path of a saved one.
+        tnorm: the connectives: "product", "godel" or "lukasiewicz".
         implication: "residual", or "material" to read `a -> b` as `not a or b`.
-        forall: "mean", "pmean", "min" or "tnorm".
-        exists: "max", "pmean", "mean" or "tnorm".
-        p: the power of the p-means.
+        forall: how its instances are joined: "mean", "pmean", "min" or "tnorm".
+        exists: the same: "max", "pmean", "mean" or "tnorm".
+        p: the power of the p-means, at least 1.
         penalty: "linear", or "log", which keeps a gradient on confident mistakes.
+        reduction: "mean", "sum" or "none".
+        inputs: what `x` holds: "logits", "probs" or "log_probs".
         zero_infinity: make a row's infinite log penalty 0.
         partial: accept that rules without a fuzzy meaning are left out.
+
+    Attributes:
+        names: the rules that the loss covers, in the order of `truth`.
+
+    Shape:
+        - x: `[..., columns]`, or a dict with a tensor for each output.
+        - given: a dict with a tensor for each given. It broadcasts over the batch.
+        - Output: a scalar, or `[...]` with `reduction="none"`.
+
+    Example:
+        >>> import kcompile, torch
+        >>> rules = kcompile.compile_text('''
+        ...     output dog, animal: bool
+        ...     rule: dog -> animal
+        ... ''')
+        >>> loss = kcompile.FuzzyLoss(rules, inputs="probs")
+        >>> loss(torch.tensor([[0.8, 0.2]]))  # 1 - 0.2 / 0.8
+        tensor(0.7500)
     """
 
     fixed = ("rules", "tnorm", "implication", "forall", "exists", "p", "penalty")
@@ -75,6 +101,7 @@ class FuzzyLoss(WrittenLoss):
         self.leave_out(numeric, reason, "NumericLoss", partial)
 
     def forward(self, x: Tensors, given: Given = None) -> Tensor:
+        """The loss of the predictions `x` under the givens."""
         call = self._read(x, given)
         if self.semantics.penalty == "linear":
             return self.total(call, call.dtype)

@@ -14,9 +14,31 @@ from kcompile_runtime.storage.checkpoints import Checkpointed, Numbering
 
 
 class LaplacianLoss(Loss, Checkpointed):
-    """weight · ‖x_i - x_j‖² for each pair (i, j) of a fact, whose sum is trace(Xᵀ L X).
+    """Pulls together the features of entities that a fact relates.
 
-    `weights` has one for each pair, in the fact's order. Unreduced, the loss is `[..., pairs]`.
+        loss = weight · ‖x_i - x_j‖² for each pair (i, j)
+
+    The sum over the pairs is trace(Xᵀ L X), where L is the graph's Laplacian.
+
+    Args:
+        rules: a `Rules`, or the path of a saved one.
+        fact: the name of a fact of pairs.
+        weights: a non-negative number for each pair, in the fact's order. The default is 1.
+        reduction: "mean", "sum" or "none", over the pairs and the batch.
+
+    Shape:
+        - features: `[..., entities, any]`, with a row for each of `graph.entities`.
+        - Output: a scalar, or `[..., pairs]` with `reduction="none"`.
+
+    Example:
+        >>> import kcompile, torch
+        >>> rules = kcompile.compile_text('''
+        ...     domain Film = {Alien, Gladiator, Heat}
+        ...     fact similar(Film, Film) = {(Alien, Gladiator), (Gladiator, Heat)}
+        ... ''')
+        >>> smooth = kcompile.LaplacianLoss(rules, "similar", reduction="none")
+        >>> smooth(torch.tensor([[0.0], [1.0], [3.0]]))
+        tensor([1., 4.])
     """
 
     fixed = ("rules", "fact")

@@ -16,12 +16,39 @@ from kcompile_runtime.torch_compat.precision import widest
 
 
 class NumericLoss(WrittenLoss):
-    """The sum over the rules that mention a real of weight x violation.
+    """Penalises broken ranges, linear equations and inequalities, and monotonicity.
+
+        loss = Σ weight x violation
+
+    The sum is over the rules that mention a real, and a hard rule weighs 1. The violation of
+    `a <= b` is max(0, a - b), and that of `a == b` is |a - b|. `and` adds violations, `or` takes
+    the least, and `guard -> formula` multiplies the formula's by the guard's truth.
 
     Args:
+        rules: a `Rules`, or the path of a saved one.
         forall: how a quantifier joins its instances' violations: "mean", "sum" or "max".
-        inputs: what the discrete outputs in guards are. A real output is always its value.
+        reduction: "mean", "sum" or "none".
+        inputs: what the discrete outputs in guards are: "logits", "probs" or "log_probs". A real
+            output is always its value.
         partial: accept that the logical rules are left out.
+
+    Attributes:
+        names: the rules that the loss covers, in the order of `violation`.
+
+    Shape:
+        - x: `[..., columns]`, or a dict with a tensor for each output.
+        - given: a dict with a tensor for each given. It broadcasts over the batch.
+        - Output: a scalar, or `[...]` with `reduction="none"`.
+
+    Example:
+        >>> import kcompile, torch
+        >>> rules = kcompile.compile_text('''
+        ...     output mpg: real
+        ...     rule: 5 <= mpg <= 50
+        ... ''')
+        >>> loss = kcompile.NumericLoss(rules, reduction="none")
+        >>> loss(torch.tensor([[30.0], [53.0]]))
+        tensor([0., 3.])
     """
 
     fixed = ("rules", "forall")
@@ -50,6 +77,7 @@ class NumericLoss(WrittenLoss):
         self.leave_out(logical, reason, "SemanticLoss or FuzzyLoss", partial)
 
     def forward(self, x: Tensors, given: Given = None) -> Tensor:
+        """The loss of the predictions `x` under the givens."""
         call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
         # The sides of an equation cancel, and a given may be a large integer such as a time.
         return self.total(call, widest(call.batch.device))

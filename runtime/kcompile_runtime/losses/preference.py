@@ -13,9 +13,24 @@ from kcompile_runtime.losses.base import Loss
 
 
 class PreferenceLoss(Loss):
-    """Cross-entropy of the Bradley-Terry probability σ(first - second) that `first` is preferred.
+    """The Bradley-Terry loss of a reward model, from choices between two items.
 
-    With `segments=True`, each item has a last axis of steps, whose rewards are summed.
+        loss = -target log σ(first - second) - (1 - target) log σ(second - first)
+
+    Args:
+        reduction: "mean", "sum" or "none".
+        segments: each item has a last axis of steps, whose rewards are summed first.
+
+    Shape:
+        - first, second: rewards `[...]`, or `[..., steps]` with `segments`. Their steps may differ.
+        - target: `[...]` or one number: 1 where `first` was chosen, 0 for `second`, 0.5 for a tie.
+        - Output: a scalar, or `[...]` with `reduction="none"`.
+
+    Example:
+        >>> import kcompile, torch
+        >>> loss = kcompile.PreferenceLoss(reduction="none")
+        >>> loss(torch.tensor([2.0, 2.0]), torch.zeros(2), target=torch.tensor([1.0, 0.0]))
+        tensor([0.1269, 2.1269])
     """
 
     def __init__(self, reduction: str = "mean", segments: bool = False) -> None:

@@ -58,9 +58,36 @@ class Epoch(NamedTuple):
 
 
 class Embedder(Checkpointed, ABC, Generic[Prepared]):
-    """Maps rule sets and predictions into one space. `train_embedder` makes one.
+    """Maps rule sets and predictions into one space, with the valid assignments nearest the rules.
 
-    A variable is known by its column's name, so any rule set over known names can be embedded.
+        "order": distance = ‖relu(q(prediction) - q(rules))‖, which is 0 on valid assignments
+        "lensr": distance = ‖q(prediction) - q(rules)‖²
+
+    `train_embedder` and `load_embedder` make one; it is not constructed directly. A variable is
+    known by its column's name, so any rule set over known names can be embedded.
+
+    Args:
+        vocabulary: the learned vector of each column's name.
+        dimension: the length of an embedding q.
+
+    Attributes:
+        history: each epoch's `loss`, `validation_loss` and `validation_auc`.
+
+    Shape:
+        - `embed_rules`: one rule set to `[dimension]`, or a list to `[rule sets, dimension]`.
+        - `embed`: `[..., columns]`, or a dict with a tensor for each output, to `[..., dimension]`.
+        - `distance`: two of `[..., dimension]`, which broadcast, to `[...]`.
+
+    Example:
+        >>> import kcompile, torch
+        >>> rules = kcompile.compile_text('''
+        ...     output dog, animal: bool
+        ...     rule: dog -> animal
+        ... ''')
+        >>> embedder = kcompile.train_embedder(rules, dimension=8, epochs=1)
+        >>> answers = embedder.embed(rules, torch.tensor([[1.0, 1.0], [1.0, 0.0]]), inputs="probs")
+        >>> embedder.distance(embedder.embed_rules(rules), answers) > 0.01
+        tensor([False,  True])
     """
 
     encoder: ClassVar[str]

@@ -14,7 +14,27 @@ from kcompile_runtime.storage.container import MALFORMED, damaged, read_containe
 
 
 def load_embedder(path: FilePath) -> Embedder[Any]:
-    """Read and verify an embedder file. No code in the file can run."""
+    """Read and verify an embedder file. No code in the file can run.
+
+    Args:
+        path: a file from `Embedder.save` or `kcompile embed`.
+
+    Returns:
+        The `Embedder`, on the CPU and in eval mode.
+
+    Raises:
+        ArtifactError: the file is missing, damaged or from a newer format.
+
+    Example:
+        >>> import kcompile
+        >>> rules = kcompile.compile_text('''
+        ...     output dog, animal: bool
+        ...     rule: dog -> animal
+        ... ''')
+        >>> kcompile.train_embedder(rules, dimension=8, epochs=1).save("embedder.pt")
+        >>> kcompile.load_embedder("embedder.pt").embed_rules(rules).shape
+        torch.Size([8])
+    """
     if not isinstance(path, str) and not hasattr(path, "__fspath__"):
         raise InputError(f"expected an embedder or the path of one, not {type(path).__name__}")
     content, arrays = read_container(path, FILE_KIND, FILE_VERSION)

@@ -50,13 +50,40 @@ def train_embedder(
     partial: bool = False,
     **lensr_options: Any,
 ) -> Embedder[Any]:
-    """Train on the CPU, and return the embedder of the epoch with the lowest validation loss.
+    """Train an `Embedder` to put valid assignments nearer to their rules than invalid ones.
 
-    Validation uses fresh assignments of the `validation` rule sets, or else of `rules`. Training
-    stops after `patience` epochs without a gain. `features` has vectors by column name; the other
-    columns' vectors are learned. `progress=None` shows a bar only on a terminal. The encoder
-    "lensr" also takes `form`, `typed` and `regularizer`. Soft rules and rules over reals are
-    refused, unless `partial` accepts leaving them out.
+        triplet loss = max(distance(rules, valid) - distance(rules, invalid) + 1, 0)
+
+    It runs on the CPU, and leaves torch's random state as it was.
+
+    Args:
+        rules: a `Rules`, the path of a saved one, or a list of them. Each needs one exact circuit.
+        encoder: "order", or "lensr" for the graph network of Xie et al. (2019).
+        dimension: the length of an embedding. The default is twice the columns, within 256 to
+            1,024, plus coordinates for rare violations; for "lensr" it is 100.
+        features: vectors by column name. The other columns' vectors are learned.
+        validation: held-out rule sets. The default is fresh assignments of `rules`.
+        epochs: the most epochs. The default is 10, or 20 for "lensr".
+        patience: stop after this many epochs without a lower validation loss.
+        learning_rate: Adam's, with cosine decay. The default is 0.05, or 0.005 for "lensr".
+        seed: seeds the first weights and the drawn assignments.
+        progress: whether to show a bar. The default is to do so on a terminal.
+        partial: accept that soft rules and rules over reals are left out.
+        lensr_options: `form`, the graph: "ddnnf", "cnf" or "formula"; `typed`, whether each type of
+            node has its own weights; and `regularizer`, the weight of the semantic regulariser.
+
+    Returns:
+        The embedder of the epoch with the lowest validation loss.
+
+    Example:
+        >>> import kcompile
+        >>> rules = kcompile.compile_text('''
+        ...     output dog, animal: bool
+        ...     rule: dog -> animal
+        ... ''')
+        >>> embedder = kcompile.train_embedder(rules, dimension=8, epochs=1)
+        >>> embedder.separation(rules)
+        1.0
     """
     check_count("patience", patience)
     seed = check_count("seed", seed, 0, 2**63 - 1)

@@ -21,10 +21,43 @@ _MARGIN = 0.3
 
 
 class KnowledgeContext(Checkpointed):
-    """Joins to an input's features a summary of the triples within `hops` of its entities.
+    """Joins to an input's features a summary of the triples near its entities.
 
-    With k = width · [head; relation; tail] for each such triple, the summary is
-    Σ softmax(query(features) · k / √(3 width)) k, and zero if there is no triple.
+        summary = Σ softmax(query(features) · k / √(3 width)) k
+        k = width · [head; relation; tail], from a TransE embedding
+
+    The sum is over the triples within `hops` of the entities, and is zero if there is none. Add
+    `fact_loss()` to the training loss, or minimise it first.
+
+    Args:
+        rules: a `Rules`, or the path of a saved one.
+        fact: the name of a fact of pairs or triples.
+        in_features: the size of an input.
+        width: the size of an entity's or a relation's vector.
+        hops: how many edges away a triple may be.
+
+    Attributes:
+        graph: the `FactGraph`, whose `nodes` turns names into `entities`.
+        out_features: `in_features + 3 * width`.
+
+    Shape:
+        - features: `[..., in_features]`.
+        - entities: nodes `[..., n]`, padded with -100.
+        - Output: `[..., out_features]`, the features and then the summary.
+
+    Example:
+        >>> import kcompile, torch
+        >>> rules = kcompile.compile_text('''
+        ...     domain Entity = {Alien, Heat, Scott, Mann}
+        ...     domain Relation = {directed_by}
+        ...     fact triple(Entity, Relation, Entity) = {
+        ...         (Alien, directed_by, Scott), (Heat, directed_by, Mann)
+        ...     }
+        ... ''')
+        >>> context = kcompile.KnowledgeContext(rules, "triple", in_features=16, width=8)
+        >>> entities = context.graph.nodes([["Alien", "Mann"], []])
+        >>> context(torch.randn(2, 16), entities).shape
+        torch.Size([2, 40])
     """
 
     def __init__(

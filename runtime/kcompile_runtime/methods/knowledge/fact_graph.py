@@ -23,10 +23,37 @@ _MOST_NAMES_FOR_A_HINT = 50_000
 
 
 class FactGraph(Checkpointed):
-    """An edge for each `(head, tail)` or `(head, relation, tail)` of a fact, in the fact's order.
+    """A fact as a graph, with an edge for each `(head, tail)` or `(head, relation, tail)`.
 
     A node is an entity's position in its domain. If heads and tails have different domains, the
     tails' nodes follow the heads'.
+
+    Args:
+        rules: a `Rules`, or the path of a saved one.
+        name: the name of a fact of pairs or triples.
+
+    Attributes:
+        entities: the name of each node.
+        relations: the name of each edge type. A fact of pairs has one, its own.
+
+    Shape:
+        - edge_index: `[2, edges]`, the heads and the tails, in the fact's order.
+        - edge_type: `[edges]`, positions in `relations`.
+
+    Example:
+        >>> import kcompile
+        >>> rules = kcompile.compile_text('''
+        ...     domain Entity = {Alien, Heat, Scott, Mann}
+        ...     domain Relation = {directed_by}
+        ...     fact triple(Entity, Relation, Entity) = {
+        ...         (Alien, directed_by, Scott), (Heat, directed_by, Mann)
+        ...     }
+        ... ''')
+        >>> graph = kcompile.FactGraph(rules, "triple")
+        >>> graph.edge_index.tolist()
+        [[0, 1], [2, 3]]
+        >>> graph.nodes([["Heat", "Mann"], ["Alien"]]).tolist()
+        [[1, 3], [0, -100]]
     """
 
     edge_index: Tensor

@@ -12,10 +12,29 @@ from kcompile_runtime.inputs.tensors import check_scores
 
 
 class GatedFusion(nn.Module):
-    """(1 - g) h + g e at each step, where e = project(expert's state) and g = σ(gate([h; e])).
+    """Mixes a model's hidden states h with those of a frozen expert, through a learned gate.
 
-    The expert returns its states, alone or first as `nn.GRU` does. It is frozen in place: its
-    parameters stop requiring gradients, and it stays in eval mode.
+        output = (1 - g) h + g e, where e = project(expert's state) and g = σ(gate([h; e]))
+
+    Args:
+        expert: a module that returns its states, alone or first as `nn.GRU` does. It is frozen in
+            place: its parameters stop requiring gradients, and it stays in eval mode.
+        features: the size of a hidden state.
+        expert_features: the size of the expert's.
+
+    Shape:
+        - hidden: `[..., features]`.
+        - The other arguments go to the expert, which must return `[..., expert_features]`.
+        - Output: `[..., features]`.
+
+    Example:
+        >>> import kcompile, torch
+        >>> expert = torch.nn.GRU(3, 64, batch_first=True)
+        >>> model = torch.nn.GRU(3, 16, batch_first=True)
+        >>> fusion = kcompile.GatedFusion(expert, features=16, expert_features=64)
+        >>> series = torch.randn(8, 20, 3)
+        >>> fusion(model(series)[0], series).shape
+        torch.Size([8, 20, 16])
     """
 
     def __init__(self, expert: nn.Module, features: int, expert_features: int) -> None:

@@ -32,10 +32,46 @@ class _Links(NamedTuple):
 
 
 class GraftNet(Checkpointed):
-    """Scores the entities up to `hops` facts or sentences away from a question's topics.
+    """Answers a question with an entity near its topics, after GRAFT-Net (Sun et al. 2018).
 
-    Questions and `sentences` are tokens below `vocabulary`, padded on the right with 0.
-    `mentions` has the shape of `sentences`, and holds the node that each token names, or -100.
+        share(edge) = rank(sender) · softmax(question · relation), over the sender's edges
+        received(node) = Σ share(edge) · relu(W state(sender) + relation)
+
+    Each layer is one such hop. The topics, the entities that a question names, start with all the
+    rank. No entity has a vector of its own, so it answers about ones that training never mentions.
+
+    Args:
+        rules: a `Rules`, or the path of a saved one.
+        fact: the name of a fact of pairs or triples.
+        vocabulary: the number of tokens. Token 0 is padding, on the right.
+        hops: how many facts or sentences away an answer may be.
+        width: the size of a hidden state.
+        sentences: linked text, as tokens `[sentences, length]`.
+        mentions: in the same shape, the node that each token names, or -100.
+
+    Attributes:
+        graph: the `FactGraph`, whose `nodes` turns names into topics and answers.
+
+    Shape:
+        - questions: tokens `[questions, length]`.
+        - subgraphs: what `retrieve` makes of the topics, `[questions, n]`.
+        - Output: `[questions, size]`, a logit for each of `subgraphs.nodes`.
+
+    Example:
+        >>> import kcompile, torch
+        >>> rules = kcompile.compile_text('''
+        ...     domain Entity = {Alien, Heat, Scott, Mann}
+        ...     domain Relation = {directed_by}
+        ...     fact triple(Entity, Relation, Entity) = {
+        ...         (Alien, directed_by, Scott), (Heat, directed_by, Mann)
+        ...     }
+        ... ''')
+        >>> network = kcompile.GraftNet(rules, "triple", vocabulary=3, hops=1)
+        >>> questions = torch.tensor([[1, 2]])  # "who directed"
+        >>> subgraphs = network.retrieve(network.graph.nodes([["Alien"]]), size=3)
+        >>> network(questions, subgraphs).shape
+        torch.Size([1, 3])
+        >>> network.loss(questions, subgraphs, network.graph.nodes([["Scott"]])).backward()
     """
 
     sentences: Tensor

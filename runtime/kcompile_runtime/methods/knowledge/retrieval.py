@@ -23,10 +23,34 @@ _QUESTIONS_AT_ONCE = 128
 
 @dataclass(frozen=True, eq=False)
 class Subgraphs:
-    """A row for each question, padded with -100. Index it to take a batch of questions.
+    """Each question's subgraph, from `GraftNet.retrieve`. Index it to take a batch of questions.
 
-    `nodes` are the candidate answers, by falling PageRank after the topics, which `is_topic`
-    marks. `sentences` are the rows of the linked text that the walk passed through.
+        rank(node) = Σ 0.8^k P(a walk from the topics is at the node after k steps), for k <= hops
+
+    Args:
+        nodes: the candidate answers: the topics, and then the others by falling rank.
+        is_topic: which of `nodes` are topics.
+        sentences: the rows of the linked text that the walk passed through.
+
+    Shape:
+        - nodes, is_topic: `[questions, size]`. Nodes are padded with -100.
+        - sentences: `[questions, at most size]`, padded with -100.
+
+    Example:
+        >>> import kcompile
+        >>> rules = kcompile.compile_text('''
+        ...     domain Entity = {Alien, Heat, Scott, Mann}
+        ...     domain Relation = {directed_by}
+        ...     fact triple(Entity, Relation, Entity) = {
+        ...         (Alien, directed_by, Scott), (Heat, directed_by, Mann)
+        ...     }
+        ... ''')
+        >>> network = kcompile.GraftNet(rules, "triple", vocabulary=3, hops=1)
+        >>> subgraphs = network.retrieve(network.graph.nodes([["Alien"], ["Heat"]]), size=3)
+        >>> subgraphs.nodes.tolist()
+        [[0, 2, -100], [1, 3, -100]]
+        >>> subgraphs[:1].mark(network.graph.nodes([["Scott"]])).tolist()
+        [[False, True, False]]
     """
 
     nodes: Tensor
@@ -41,6 +65,7 @@ class Subgraphs:
         return Subgraphs(*(torch.atleast_2d(part[rows]) for part in parts))
 
     def to(self, device: torch.device | str) -> Subgraphs:
+        """The same subgraphs on this device."""
         return Subgraphs(self.nodes.to(device), self.is_topic.to(device), self.sentences.to(device))
 
     def mark(self, answers: Tensor) -> Tensor:

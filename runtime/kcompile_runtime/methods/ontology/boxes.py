@@ -89,11 +89,39 @@ class _Claim(NamedTuple):
 
 
 class BoxEmbedding(Checkpointed):
-    """A box for each concept, a point for each individual, and an affine relation for each role.
+    """Embeds an EL++ ontology with a box for each class, after BoxEL (Xiong et al. 2022).
 
-    A role relates x to every y with |scale * x + shift - y| <= slack, in each dimension. The
-    universe is the smallest box around all the others. Calling the module gives the summed loss of
-    the normal forms; where that is 0, the geometry is a model of them.
+        loss(C ⊑ D) = -log(vol(C ∩ D) / vol(C)), with softplus sides
+
+    An individual is a point. A role relates x to every y with |scale * x + shift - y| <= slack, in
+    each dimension. The universe is the smallest box around all the others. Calling the module gives
+    the summed loss of the normal forms; where that is 0, the geometry is a model of them.
+
+    Args:
+        rules: a compiled ontology, or the path of a saved one. It needs no circuit.
+        dimensions: those of the boxes.
+
+    Attributes:
+        classes, individuals, roles: the ontology's names.
+        concepts: the name of each box, those of class expressions and individuals included.
+
+    Shape:
+        - Input: none.
+        - Output: a scalar.
+
+    Example:
+        >>> import kcompile, torch
+        >>> from pathlib import Path
+        >>> _ = Path("pets.ttl").write_text('''
+        ...     @prefix rdfs: <http://www.w3.org/2000/01/rdf-schema#> .
+        ...     <dog> rdfs:subClassOf <animal> .
+        ... ''')
+        >>> _ = torch.manual_seed(0)
+        >>> boxes = kcompile.BoxEmbedding(kcompile.compile("pets.ttl"), dimensions=2)
+        >>> boxes.fit(steps=100)
+        0.0
+        >>> boxes.subsumption(["dog"], ["animal"]).item()  # All of the one box lies in the other.
+        0.0
     """
 
     empty: Tensor
@@ -198,6 +226,7 @@ class BoxEmbedding(Checkpointed):
         return counts
 
     def is_model(self) -> bool:
+        """Whether the geometry breaks no axiom."""
         return not any(self.violations().values())
 
     def _claims(self, boxes: Box, leak: float = 0.0) -> Iterator[tuple[str, _Claim]]:

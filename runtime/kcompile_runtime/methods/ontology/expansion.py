@@ -28,12 +28,31 @@ _Feature = tuple[str, Hashable]
 
 
 class ConceptExpansion(Transformer):
-    """Counts each document's terms, their concepts, and the concepts up to `depth` steps above.
+    """A scikit-learn transformer that counts terms and the concepts above them (Hotho et al. 2003).
 
-    A document is a list of terms, or a dict from term to count. `lexicon` gives each term's concept
-    or concepts; without it, a term is the concept of the same name. `hierarchy` is compiled rules
-    with a (child, parent) `fact`, such as an ontology's, or a dict from child to parents. Features
-    that fewer than `min_documents` training documents have are left out.
+        count(concept) = Σ count(term), over the terms at most `depth` steps below the concept
+
+    Args:
+        hierarchy: a dict from child to parents; or rules with a (child, parent) fact, such as an
+            ontology's, or their path.
+        lexicon: each term's concept or concepts. Without it, a term is the concept of that name.
+        depth: how many steps up to go. The default is all.
+        keep_terms: count the terms themselves too.
+        min_documents: drop the features that fewer training documents have.
+        fact: the name of the hierarchy's fact.
+
+    Shape:
+        - documents: for each, a list of terms or a dict from term to count.
+        - Output: a sparse `[documents, features]`, in the order of `get_feature_names_out()`.
+
+    Example:
+        >>> import kcompile
+        >>> hierarchy = {"dog": "animal", "cat": "animal"}
+        >>> expansion = kcompile.ConceptExpansion(hierarchy, keep_terms=False)
+        >>> expansion.fit_transform([["dog", "cat", "dog"]]).toarray()
+        array([[3., 1., 2.]])
+        >>> expansion.get_feature_names_out().tolist()
+        ['concept=animal', 'concept=cat', 'concept=dog']
     """
 
     def __init__(
@@ -54,10 +73,12 @@ class ConceptExpansion(Transformer):
         self.fact = fact
 
     def fit(self, documents: Iterable[Bag], y: object = None) -> Self:
+        """Choose the features from these documents. `y` is ignored."""
         self.fit_transform(documents)
         return self
 
     def fit_transform(self, documents: Iterable[Bag], y: object = None) -> csr_array:
+        """`fit` and `transform`, in one pass over the documents."""
         if self.depth is not None:
             check_count("depth", self.depth, 0)
         check_count("min_documents", self.min_documents, 0)
@@ -84,6 +105,7 @@ class ConceptExpansion(Transformer):
         return counts @ _incidence([self._expand(term) for term in terms], self.vocabulary_)
 
     def get_feature_names_out(self, input_features: object = None) -> NDArray[np.object_]:
+        """Each feature's name, such as "term=puppy" or "concept=dog"."""
         self._check_fitted()
         return np.array([f"{kind}={name}" for kind, name in self.vocabulary_], object)
 

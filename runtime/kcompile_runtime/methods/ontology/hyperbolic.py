@@ -21,13 +21,39 @@ _DEEPEST_START = 16
 
 
 class HyperbolicHead(Checkpointed):
-    """Stands in for `nn.Linear(in_features, columns)`. Add `penalty()` to the training loss.
+    """A last layer whose logits respect a hierarchy, after HMI (Xiong et al. 2022).
 
-    A label's point c gives the ball of radius r = (1 - ‖c‖²) / (2‖c‖) around o = c (1 + r / ‖c‖),
-    which cuts a half-space out of the Poincaré ball. An input becomes a point p there, and its
-    logit is r - ‖o - p‖ times one learned factor. Where the penalty is 0, no input gives a label a
-    higher logit than its parent, or positive logits to two labels that exclude each other.
-    Rules that it cannot read are refused, unless `partial` accepts leaving them out.
+        logit = sharpness · (r - ‖o - p‖), where r = (1 - ‖c‖²) / (2‖c‖) and o = c (1 + r / ‖c‖)
+
+    An input becomes a point p of the Poincaré ball. A label's point c gives the ball of radius r
+    around o, which cuts a half-space out of it. Add `penalty()` to the training loss: where that is
+    0, no input gives a label a higher logit than its parent, or positive logits to two labels that
+    exclude each other.
+
+    Args:
+        rules: a `Rules`, or the path of a saved one.
+        in_features: the size of an input, as in the `nn.Linear` that the head replaces.
+        dimensions: those of the Poincaré ball, at least 2.
+        partial: accept rules that say more than implications and exclusions between two columns,
+            such as `a or b`. The head then holds only the pairs that they entail.
+
+    Shape:
+        - features: `[..., in_features]`.
+        - Output: logits `[..., columns]`.
+
+    Example:
+        >>> import kcompile, torch
+        >>> rules = kcompile.compile_text('''
+        ...     output dog, cat, animal: bool
+        ...     rule: dog or cat -> animal
+        ...     rule: not (dog and cat)
+        ... ''')
+        >>> head = kcompile.HyperbolicHead(rules, in_features=16)
+        >>> logits = head(torch.randn(8, 16))
+        >>> logits.shape
+        torch.Size([8, 3])
+        >>> task = torch.nn.BCEWithLogitsLoss()(logits, torch.tensor([1.0, 0.0, 1.0]).expand(8, 3))
+        >>> (task + 0.3 * head.penalty()).backward()
     """
 
     implications: Tensor

@@ -32,13 +32,42 @@ class Pattern(NamedTuple):
 
 
 class GraphPatterns(Transformer):
-    """Mines connected patterns from networkx graphs, and counts them in each graph.
+    """A scikit-learn transformer that mines and counts patterns in graphs (Martin et al. 2020).
 
-    A pattern's label matches itself and all below it in the `hierarchy`, which is as in
-    `ConceptExpansion`. Nodes have their label in `attribute`, and edges may. A pattern is kept if
-    it occurs in `min_support` graphs (a float is a share), and in more of them than any narrower or
-    larger pattern of up to `max_edges` edges. Past `max_candidates` patterns tried, or
-    `max_matches` matches of one shape, the search stops with a `LimitError`.
+        support(pattern) = the number of training graphs in which it occurs
+
+    A pattern is connected, and each of its labels matches itself and all below it in the hierarchy.
+    It is kept if its support reaches `min_support`, and exceeds that of every pattern with a
+    narrower label or one more edge.
+
+    Args:
+        hierarchy: a dict from child to parents; or rules with a (child, parent) fact, such as an
+            ontology's, or their path. Without one, a label matches only itself.
+        min_support: a share of the graphs if a float, and a count if an int.
+        max_edges: the size of the largest pattern.
+        binary: give 0 or 1, in place of the number of matches.
+        attribute: where nodes, and optionally edges, have their label.
+        fact: the name of the hierarchy's fact.
+        max_candidates: the most patterns to try. Past it, the search raises `LimitError`.
+        max_matches: the same, for the matches of one shape.
+
+    Attributes:
+        patterns_: after `fit`, each pattern's `nodes`, `edges` and `support`.
+
+    Shape:
+        - graphs: networkx graphs, all directed or all undirected.
+        - Output: `[graphs, patterns]`.
+
+    Example:
+        >>> import kcompile, networkx
+        >>> graphs = [networkx.path_graph(2), networkx.path_graph(2)]
+        >>> networkx.set_node_attributes(graphs[0], {0: "dog", 1: "bowl"}, "label")
+        >>> networkx.set_node_attributes(graphs[1], {0: "cat", 1: "bowl"}, "label")
+        >>> miner = kcompile.GraphPatterns({"dog": "animal", "cat": "animal"}, min_support=2)
+        >>> miner.fit_transform(graphs).tolist()
+        [[1.0], [1.0]]
+        >>> miner.patterns_[0].nodes
+        ('animal', 'bowl')
     """
 
     def __init__(
@@ -63,10 +92,12 @@ class GraphPatterns(Transformer):
         self.max_matches = max_matches
 
     def fit(self, graphs: Iterable[nx.Graph], y: object = None) -> Self:
+        """Mine the patterns of these graphs. `y` is ignored."""
         self._mine(Graphs(graphs, self.attribute, self.max_matches))
         return self
 
     def fit_transform(self, graphs: Iterable[nx.Graph], y: object = None) -> NDArray[np.float32]:
+        """`fit` and `transform`, in one pass over the graphs."""
         arrays = Graphs(graphs, self.attribute, self.max_matches)
         self._mine(arrays)
         return self._count(arrays)
@@ -82,6 +113,7 @@ class GraphPatterns(Transformer):
         return self._count(arrays)
 
     def get_feature_names_out(self, input_features: object = None) -> NDArray[np.object_]:
+        """Each pattern's numbered nodes and then its edges, such as "0:animal 1:bowl 0-1"."""
         self._check_fitted()
         tip, names = ">" if self.directed_ else "", []
         for nodes, edges, _ in self.patterns_:
