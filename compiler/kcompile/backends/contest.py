@@ -14,7 +14,7 @@ from kcompile.backends.search.determined import classify
 from kcompile.backends.strategies import Strategies
 from kcompile.circuits.builder import FALSE, Built
 from kcompile.circuits.passes import shrink
-from kcompile.cnf.constraints import Clause
+from kcompile.cnf.constraints import Clause, of_kind
 from kcompile.support.budget import Budget
 from kcompile_runtime.ir.gate_graph import Circuit
 
@@ -66,7 +66,7 @@ def best_circuit(
 def _invites_search(component: Component, first: Finish, candidate: _Candidate) -> bool:
     """Search gains by avoiding dead ends, and by parting what a satisfied clause linked."""
     return first.work > _WORK_PER_EDGE_WITHOUT_DEAD_ENDS * candidate.edges or any(
-        isinstance(each, Clause) and len(each.literals) > 2 for each in component.constraints
+        len(clause.literals) > 2 for clause in of_kind(Clause, component.constraints)
     )
 
 

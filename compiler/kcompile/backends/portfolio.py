@@ -6,13 +6,14 @@ import math
 from functools import partial
 
 from kcompile.backends import splitter as splitting
-from kcompile.backends.prepare.component import Component, renamed, scope
+from kcompile.backends.prepare.component import Component
 from kcompile.backends.prepare.preprocess import as_component, preprocess, unsatisfiable
+from kcompile.backends.sdd.compile_sdd import compile_sdd
 from kcompile.backends.shapes import Shapes
 from kcompile.circuits.assembly import Copies, assemble
 from kcompile.circuits.builder import CircuitBuilder
 from kcompile.circuits.passes import simplify
-from kcompile.cnf.constraints import Clause, Cnf, Path
+from kcompile.cnf.constraints import Clause, Cnf
 from kcompile.support.budget import Budget, checked
 from kcompile.support.memory import room_to_build
 from kcompile_runtime.errors import InputError, check_choice
@@ -75,9 +76,15 @@ def compile_cnf(
         return tuple(assemble(kept, layer, budget) for layer in splitting.side_by_side(covers))
 
 
+def compile_ddnnf(cnf: Cnf, budget: Budget) -> Circuit:
+    """One circuit, made without PySDD."""
+    [circuit] = compile_cnf(cnf, "ddnnf", budget)
+    return circuit
+
+
 def _unconstrained(whole: Component, budget: Budget) -> list[Copies]:
     """The domains of the kept variables that no constraint mentions any more."""
-    constrained = {v for each in checked(whole.constraints, budget) for v in scope(each)}
+    constrained = {v for each in checked(whole.constraints, budget) for v in each.scope()}
     alike: dict[tuple[int, int], list[list[int]]] = {}
     for variable in checked(range(whole.kept), budget):
         if variable not in constrained:
@@ -95,7 +102,7 @@ def _unconstrained(whole: Component, budget: Budget) -> list[Copies]:
 def _suits_pysdd(component: Component) -> bool:
     """PySDD only conjoins. Each sum and path would come to it from the methods that just failed."""
     constraints = component.constraints
-    return len(constraints) > 1 and not any(isinstance(each, Path) for each in constraints)
+    return len(constraints) > 1 and not any(each.is_on_graph for each in constraints)
 
 
 def _as_cnf(component: Component, rule: int) -> Cnf:
@@ -106,14 +113,12 @@ def _as_cnf(component: Component, rule: int) -> Cnf:
         for variable, domain in enumerate(component.domains)
         if domain.bit_count() < sizes[variable]
     ]
-    constraints = (*domains, *(renamed(each, names, rule) for each in component.constraints))
+    constraints = (*domains, *(each.renamed(names, rule) for each in component.constraints))
     return Cnf(sizes, component.kept, len(sizes) - component.kept, constraints)
 
 
 def _by_pysdd(cnf: Cnf, budget: Budget) -> Circuit:
-    from kcompile.backends.sdd.compile_sdd import compile_sdd
-
-    circuit = simplify(compile_sdd(cnf, budget), budget)
+    circuit = simplify(compile_sdd(cnf, budget, compile_ddnnf), budget)
     if circuit.is_or[-1] and not circuit.edges:
         raise unsatisfiable()
     return circuit

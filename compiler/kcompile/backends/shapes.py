@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kcompile.backends.contest import best_circuit
-from kcompile.backends.prepare.component import Component, connected, extract, length, scope
+from kcompile.backends.prepare.component import Component, connected, extract
 from kcompile.circuits.assembly import Copies
 from kcompile.cnf.constraints import Constraint
 from kcompile.support.budget import Budget, checked
@@ -37,7 +37,7 @@ class Shapes:
 
     def of(self, constraints: Sequence[Constraint]) -> list[Shape]:
         """The shapes of the constraints' components, the smallest first."""
-        scopes = [scope(constraint) for constraint in checked(constraints, self._budget)]
+        scopes = [constraint.scope() for constraint in checked(constraints, self._budget)]
         shapes: dict[Component, Shape] = {}
         for group in checked(connected(scopes, self._budget), self._budget):
             members = [constraints[at] for at in group]
@@ -57,7 +57,7 @@ class Shapes:
         if component not in self._circuits and not self._fails(component, most_work):
             literals: Counter[int] = Counter()
             for at in checked(shape.constraints[0], budget):
-                literals[constraints[at].rule] += length(constraints[at])
+                literals[constraints[at].rule] += constraints[at].length()
             budget.costly = [rule for rule, _ in literals.most_common()]
             allowed = most_work + _LINEAR_WORK_PER_LITERAL * literals.total()
             circuit = best_circuit(component, allowed, int(share * _SPARE_WORK), share, budget)

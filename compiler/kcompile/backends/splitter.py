@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, zip_longest
 
 from kcompile.backends.elimination import variable_orders as orders
-from kcompile.backends.prepare.component import Component, connected, scope
+from kcompile.backends.prepare.component import Component, connected
 from kcompile.backends.search.determined import Definitions
 from kcompile.backends.shapes import Shapes
 from kcompile.circuits.assembly import Copies
@@ -63,7 +63,7 @@ class Splitter:
         An auxiliary that only names a formula ties nothing together: each atom that reads it gets
         its definition.
         """
-        scopes = {at: scope(self._whole.constraints[at]) for at in checked(indices, self._budget)}
+        scopes = {at: self._whole.constraints[at].scope() for at in checked(indices, self._budget)}
         definitions = self._definitions(scopes)
 
         def ties(variable: int) -> bool:
@@ -153,7 +153,9 @@ class Splitter:
         names: dict[int, int] = {}
         by_scope: dict[frozenset[int], list[Atom]] = {}
         for atom in checked(atoms, self._budget):
-            variables = chain(*map(scope, self._constraints(sorted(atom))))
+            variables = chain(
+                *[constraint.scope() for constraint in self._constraints(sorted(atom))]
+            )
             members = frozenset(names.setdefault(variable, len(names)) for variable in variables)
             by_scope.setdefault(members, []).append(atom)
         order = orders.min_fill(list(map(sorted, by_scope)), range(len(names)), self._budget)

@@ -9,11 +9,10 @@ from random import Random
 
 from kcompile.backends.elimination import variable_orders as orders
 from kcompile.backends.elimination.eliminate import eliminate
-from kcompile.backends.prepare.component import Component, length, scope
+from kcompile.backends.prepare.component import Component
 from kcompile.backends.race import Attempt, Entrant
 from kcompile.backends.search.top_down import Index, search, suits_search
-from kcompile.backends.sum_tree import as_linear, count
-from kcompile.cnf.constraints import Clause, Linear, Path
+from kcompile.backends.sum_tree import count
 from kcompile.support.budget import Budget, checked
 
 # The first entrant has time to finish anything that it can do in linear time.
@@ -32,7 +31,7 @@ class Strategies:
         self._component = component
         self._budget = budget
         self._count = len(component.sizes)
-        self._literals = sum(map(length, checked(component.constraints, budget)))
+        self._literals = sum([each.length() for each in checked(component.constraints, budget)])
         self._tried: set[tuple[int, ...]] = set()
 
     def entrants(self) -> list[Entrant]:
@@ -45,7 +44,7 @@ class Strategies:
         """An attempt that trades edges for a depth well below this one."""
         # A constraint's variables lie one below another in any order, each adding two levels.
         # Over large domains, the tables of a shallow order would be quadratic.
-        if any(4 * length(each) > depth for each in self._component.constraints):
+        if any(4 * each.length() > depth for each in self._component.constraints):
             return None
         order = partial(orders.min_fill, self._scopes, range(self._count), self._budget, True)
         return (yield from self._eliminate(order))
@@ -53,7 +52,7 @@ class Strategies:
     def _suitable(self) -> list[Entrant]:
         component, declared = self._component, range(self._count)
         constraints = component.constraints
-        if any(isinstance(constraint, Path) for constraint in constraints):
+        if any(constraint.is_on_graph for constraint in constraints):
             return [
                 self._along(self._as_written, 1.0),
                 self._along(lambda: self._frontier(greedy=True), 0.6),
@@ -63,10 +62,10 @@ class Strategies:
         if not constraints:
             return [self._along(lambda: declared, 1.0)]
         only = constraints[0]
-        covers_kept = sum(variable < component.kept for variable in scope(only)) == component.kept
+        covers_kept = sum(variable < component.kept for variable in only.scope()) == component.kept
         if len(constraints) == 1 and covers_kept and not component.existential:
-            linear = as_linear(only, component.sizes) if isinstance(only, Clause) else only
-            if isinstance(linear, Linear):
+            linear = only.as_linear(component.sizes)
+            if linear is not None:
                 chained = self._along(partial(orders.heaviest_first, linear, component), 1.0)
                 counted = Entrant(partial(count, component, linear, self._budget))
                 # A chain merges the sums that a projected term, such as a quotient, makes alike.

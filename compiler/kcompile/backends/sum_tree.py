@@ -8,11 +8,11 @@ from itertools import groupby
 from typing import NamedTuple
 
 from kcompile.backends.prepare.component import Component
-from kcompile.backends.prepare.sum_bounds import IS_FALSE, IS_TRUE, Weights, span_of, weights_of
 from kcompile.backends.race import WORK_PER_YIELD, Attempt
 from kcompile.circuits.builder import FEW_SETS
-from kcompile.cnf.constraints import Clause, Linear
-from kcompile.grounding.ground_sums import mask_table
+from kcompile.cnf.constraints import Linear
+from kcompile.cnf.constraints.protocols import IS_FALSE, IS_TRUE
+from kcompile.cnf.constraints.sum_bounds import Weights, span_of, weights_of
 from kcompile.support.bit_masks import bits
 from kcompile.support.budget import Budget, batch_checked, checked
 
@@ -54,11 +54,6 @@ class _Term(NamedTuple):
             high = self.weights.values[-1] - self.weights.values[0]
         ends = sorted((self.origin + self.sign * low, self.origin + self.sign * high))
         return self.weights.between(*ends) & self.domain
-
-
-def as_linear(clause: Clause, sizes: tuple[int, ...]) -> Linear:
-    terms = tuple((each, mask_table(mask, sizes[each])) for each, mask in clause.literals)
-    return Linear(terms, 1, len(terms), None, clause.rule)
 
 
 def count(component: Component, linear: Linear, budget: Budget) -> Attempt:

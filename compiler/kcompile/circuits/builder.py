@@ -9,13 +9,12 @@ from weakref import proxy
 
 import numpy as np
 
-from kcompile.support.bit_masks import Bounds, bits, compact, members
+from kcompile.support.bit_masks import MANY_VALUES, Bounds, bits, compact, members
 from kcompile.support.budget import Budget, batch_checked
 from kcompile_runtime.ir.gate_graph import Circuit
 
 FALSE = -2
 TRUE = -1
-MANY_VALUES = 24
 FEW_SETS = 4
 """So few sets of one variable's values have little to share."""
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kcompile.cnf.constraints import Clause, Cnf, Constraint, Linear, Path
+from kcompile.cnf.constraints import Clause, Cnf, Constraint, GlobalConstraint, Linear, Path
 from kcompile.cnf.pairs import Pairs, Quantity
 from kcompile.cnf.tabulate import Disjunction, Tables, plain_clauses, tabulated_clauses
 from kcompile.grounding.ground_formulas import (
@@ -143,7 +143,7 @@ class _Encoder:
         self.constraints.append(constraint)
         self.owners.append(owner)
 
-    def _whole(self, formula: Formula) -> Linear | Path | None:
+    def _whole(self, formula: Formula) -> GlobalConstraint | None:
         """A sum or a path as one constraint, unless it is neither or is just clauses."""
         if isinstance(formula, Within) and formula.inside:
             terms = self._terms(formula.terms)

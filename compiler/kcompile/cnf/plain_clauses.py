@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise
-from typing import Any
 
 import numpy as np
 
 from kcompile.cnf import gate_encodings as conditions
-from kcompile.cnf.constraints import Clause, Linear, Path
+from kcompile.cnf.constraints import Clause, GlobalConstraint
 from kcompile.cnf.encode import Encoding
 from kcompile.cnf.logic_gates import TRUE, Gates, folded
 from kcompile.support.bit_masks import bits
@@ -33,7 +32,7 @@ def to_clauses(
     writer = _Writer(cnf.sizes, encoding.one_hot, budget)
     plain: list[Clause] = []
     plain_owners: list[int] = []
-    alike: dict[Any, list[tuple[Linear | Path, int]]] = defaultdict(list)
+    alike: dict[Hashable, list[tuple[GlobalConstraint, int]]] = defaultdict(list)
     for constraint, owner in checked(zip(cnf.constraints, encoding.owners, strict=True), budget):
         if isinstance(constraint, Clause):
             plain.append(constraint)
@@ -72,13 +71,6 @@ def gates_of(circuit: Circuit) -> Iterator[tuple[bool, list[int]]]:
 def leaf_literal(leaf: int) -> int:
     """A leaf of a circuit over bools, in DIMACS numbering."""
     return leaf // 2 + 1 if leaf % 2 else -(leaf // 2 + 1)
-
-
-def _variables(constraint: Linear | Path) -> list[int]:
-    result = [] if constraint.result is None else [constraint.result]
-    if isinstance(constraint, Path):
-        return [*constraint.used, *constraint.marked, *result]
-    return [*(variable for variable, _ in constraint.terms), *result]
 
 
 class _Writer:
@@ -125,29 +117,22 @@ class _Writer:
             clauses = [values, *conditions.at_most_one(gates, values)]
             self._copy(gates, clauses, group[:, None], np.full(len(group), STRUCTURAL))
 
-    def shape(self, constraint: Linear | Path) -> Any:
-        one_hot = tuple([self._one_hot[variable] for variable in _variables(constraint)])
-        if isinstance(constraint, Path):
-            return one_hot, constraint.edges, len(constraint.marked)
-        tables = tuple([table for _, table in constraint.terms])
-        return one_hot, tables, constraint.low, constraint.high
+    def shape(self, constraint: GlobalConstraint) -> Hashable:
+        one_hot = tuple([self._one_hot[variable] for variable in constraint.scope()])
+        return type(constraint).__name__, one_hot, constraint.shape()
 
-    def add_alike(self, group: Sequence[tuple[Linear | Path, int]], most_spread: int) -> None:
-        variables = np.array([_variables(it) for it, _ in checked(group, self._budget)], np.int64)
+    def add_alike(self, group: Sequence[tuple[GlobalConstraint, int]], most_spread: int) -> None:
+        scopes = [constraint.scope() for constraint, _ in checked(group, self._budget)]
+        variables = np.array(scopes, np.int64)
         widths = self._widths[variables[0]].tolist()
-        gates, model = Gates(sum(widths), self._budget.check), group[0][0]
+        gates, template = Gates(sum(widths), self._budget.check), group[0][0]
         spans = pairwise(accumulate(widths, initial=TRUE + 1))
+        # A choice has a SAT variable for each value, and a bool one for both.
         values = [
             range(start, stop) if stop > start + 1 else (-start, start) for start, stop in spans
         ]
-        if isinstance(model, Path):
-            flags = [literals[1] for literals in values]
-            used, marked = flags[: len(model.used)], flags[len(model.used) :][: len(model.marked)]
-            clauses = conditions.simple_path(gates, model.edges, used, marked, most_spread)
-        else:
-            terms = [(values[at], table) for at, (_, table) in enumerate(model.terms)]
-            clauses = conditions.sum_within(gates, terms, model.low, model.high)
-        if model.result is not None:
+        clauses = template.clauses(gates, values, most_spread)
+        if template.result is not None:
             holds, result = gates.all([gates.any(clause) for clause in clauses]), values[-1][1]
             clauses = [[-result, holds], [result, -holds]]
         self._copy(gates, clauses, variables, np.array([owner for _, owner in group], np.int64))

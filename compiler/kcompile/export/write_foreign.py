@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
+from kcompile.backends.portfolio import compile_ddnnf
 from kcompile.backends.sdd.sdd_job import sdd_of_circuit, sdd_of_cnf
 from kcompile.circuit_formats.nnf_format import c2d_text, d4_text
 from kcompile.cnf.conflict import require_satisfiable, unsatisfiable_error
@@ -97,7 +98,7 @@ def _sdd(compiled: Compiled, budget: Budget) -> tuple[str, str]:
     if _is_circuit(program):
         return sdd_of_circuit(compiled.circuits[0], budget)
     encoding = encode(program, budget)
-    files = sdd_of_cnf(encoding.cnf, encoding.one_hot, budget, trim=True)
+    files = sdd_of_cnf(encoding.cnf, encoding.one_hot, budget, compile_ddnnf, trim=True)
     if files.sdd.splitlines()[-1].startswith("F"):
         raise unsatisfiable_error(program, to_clauses(encoding, budget), budget)
     return files

@@ -11,6 +11,9 @@ Literal = tuple[int, int]
 Bounds = tuple[int, ...]
 """The start and the stop of each run of set bits in a mask."""
 
+MANY_VALUES = 24
+"""Past so many values, a set is better handled in runs than a value at a time."""
+
 _MOST_BITS_ONE_BY_ONE = 64
 _MOST_BOUNDS = 6
 

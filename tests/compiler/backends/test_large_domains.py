@@ -12,9 +12,9 @@ from kcompile.backends.elimination import eliminate as elimination
 from kcompile.backends.elimination import states as layout
 from kcompile.backends.elimination import transitions as step
 from kcompile.backends.elimination.eliminate import eliminate
-from kcompile.backends.prepare import sum_bounds as sums
 from kcompile.circuits import builder
 from kcompile.circuits.builder import CircuitBuilder
+from kcompile.cnf.constraints.sum_bounds import Weights
 from kcompile.support.bit_masks import bits
 from kcompile.support.budget import Budget
 from kcompile_runtime.errors import UnsatisfiableError
@@ -120,7 +120,7 @@ def test_weights_too_many_to_store(kind):
         "shuffled": rng.sample(range(size), size),
         "repeating": [value % 2000 for value in range(size)],
     }[kind]
-    weights = sums.Weights(tuple(table))
+    weights = Weights(tuple(table))
     for low, high in [(-5, 7), (700, 700), (900, 800), (1500, 10**30)]:
         within = [value for value in range(size) if low <= table[value] <= high]
         assert bits(weights.between(low, high)) == within

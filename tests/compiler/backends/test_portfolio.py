@@ -11,7 +11,6 @@ from hypothesis import given, settings
 
 from kcompile.backends import portfolio, shapes
 from kcompile.backends.portfolio import compile_cnf
-from kcompile.backends.sdd import compile_sdd as sdd
 from kcompile.cnf.constraints import Clause, Cnf, Path
 from kcompile.pipeline import compile_program
 from kcompile.semantics.read_program import parse_program
@@ -45,9 +44,9 @@ def test_random_cnfs_equal_enumeration(rng):
 
 def test_pysdd_takes_over_when_the_work_is_spent(monkeypatch):
     calls = []
-    compile_sdd = sdd.compile_sdd
+    compile_sdd = portfolio.compile_sdd
     monkeypatch.setattr(portfolio, "WORK_BEFORE_PYSDD", -math.inf)
-    monkeypatch.setattr(sdd, "compile_sdd", lambda *it: calls.append(1) or compile_sdd(*it))
+    monkeypatch.setattr(portfolio, "compile_sdd", lambda *it: calls.append(1) or compile_sdd(*it))
     for seed in range(8):
         check(truth.random_cnf(random.Random(seed), paths=False), "auto")
     assert calls

@@ -1,17 +1,20 @@
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import psutil
 import pytest
 
-from kcompile.backends.sdd.compile_sdd import compile_sdd
+from kcompile.backends import portfolio
 from kcompile.backends.sdd.sdd_process import run_worker
 from kcompile.cnf.constraints import Clause, Cnf
 from kcompile.support.budget import Budget
 from kcompile_runtime.errors import LimitError
 from tests.compiler.cnf.helpers import encoded
+
+compile_sdd = partial(portfolio.compile_sdd, compile_alone=portfolio.compile_ddnnf)
 
 ENDLESS = "output x[24]: 1..24\nrule: forall i in 0..23, j in 0..i - 1: x[i] != x[j]"
 

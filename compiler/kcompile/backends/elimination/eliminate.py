@@ -19,10 +19,10 @@ from typing import Any
 from kcompile.backends.elimination.elimination_tree import JUNCTION, elimination_tree
 from kcompile.backends.elimination.states import Layout
 from kcompile.backends.elimination.transitions import Step
-from kcompile.backends.prepare.component import Component, connected, scope
+from kcompile.backends.prepare.component import Component, connected
 from kcompile.backends.race import WORK_PER_YIELD, Attempt
-from kcompile.circuits.builder import FALSE, FEW_SETS, MANY_VALUES, TRUE, CircuitBuilder, ValueSums
-from kcompile.support.bit_masks import Bounds, bits, compact, members
+from kcompile.circuits.builder import FALSE, FEW_SETS, TRUE, CircuitBuilder, ValueSums
+from kcompile.support.bit_masks import MANY_VALUES, Bounds, bits, compact, members
 from kcompile.support.budget import Budget, checked
 
 _STATES_WORTH_LOOKAHEAD = 24
@@ -61,7 +61,7 @@ class _Shared(list[tuple[Bounds | int, _Family]]):
 
 def eliminate(component: Component, order: Sequence[int], budget: Budget) -> Attempt:
     """`order` lists the variables from the root down; they are eliminated last to first."""
-    scopes = [scope(constraint) for constraint in checked(component.constraints, budget)]
+    scopes = [constraint.scope() for constraint in checked(component.constraints, budget)]
     tree = elimination_tree(order, scopes + _existential_scopes(component, scopes, budget), budget)
     layout = Layout(component, tree, budget)
     count = len(tree.variables)

@@ -13,12 +13,11 @@ from __future__ import annotations
 from itertools import accumulate
 from typing import Any
 
-from kcompile.backends.elimination.automata import Reader, reader_of
 from kcompile.backends.elimination.elimination_tree import JUNCTION, Tree
-from kcompile.backends.prepare.component import Component, scope
-from kcompile.backends.prepare.sum_bounds import IS_EITHER, IS_FALSE, IS_TRUE
-from kcompile.circuits.builder import MANY_VALUES
-from kcompile.cnf.constraints import Clause
+from kcompile.backends.prepare.component import Component
+from kcompile.cnf.constraints import Clause, of_kind
+from kcompile.cnf.constraints.protocols import IS_EITHER, IS_FALSE, IS_TRUE, Automaton
+from kcompile.support.bit_masks import MANY_VALUES
 from kcompile.support.budget import Budget, checked
 
 Target = tuple[int, int, int]
@@ -29,25 +28,25 @@ _LOOKAHEAD_BITS = 8192
 
 
 class Machine:
-    """A reader joined with its constraint's result. Each step numbers its states from 1."""
+    """A automaton joined with its constraint's result. Each step numbers its states from 1."""
 
-    def __init__(self, reader: Reader, result: int | None, layout: Layout) -> None:
+    def __init__(self, automaton: Automaton, result: int | None, layout: Layout) -> None:
         wanted = True if result is None else None
         if result is not None and layout.component.domains[result] != IS_EITHER:
             wanted, result = layout.component.domains[result] == IS_TRUE, None
-        self.reader = reader
+        self.automaton = automaton
         self._check = layout.budget.check
         self.result = result
-        self.variables = reader.variables
+        self.variables = automaton.variables
         self.result_step = -1
         if result is not None:
-            self.variables = sorted([*reader.variables, result], key=layout.position.__getitem__)
+            self.variables = sorted([*automaton.variables, result], key=layout.position.__getitem__)
             self.result_step = self.variables.index(result)
-        self.width = min(32, reader.most_states.bit_length() + (result is not None))
+        self.width = min(32, automaton.most_states.bit_length() + (result is not None))
         self.shifts: list[int] = []
         self._numbers: dict[int, dict[tuple[bool | None, Any], int]] = {}
         self._states: dict[int, list[tuple[bool | None, Any]]] = {}
-        self._target(0, wanted, reader.start)
+        self._target(0, wanted, automaton.start)
 
     def moves(self, step: int, number: int, domain: int) -> tuple[int, list[tuple[int, Target]]]:
         """The values that remain possible, and what some of them ask of later variables."""
@@ -57,7 +56,7 @@ class Machine:
                 (IS_FALSE, self._target(step + 1, False, state)),
                 (IS_TRUE, self._target(step + 1, True, state)),
             ]
-        holding, onward = self.reader.read(step - (0 <= self.result_step < step), state)
+        holding, onward = self.automaton.read(step - (0 <= self.result_step < step), state)
         undecided = 0
         moves = []
         for mask, following in onward:
@@ -97,11 +96,11 @@ class Layout:
         for node, variable in enumerate(tree.variables):
             if variable != JUNCTION:
                 self.position[variable] = node
-        clauses = [each for each in component.constraints if isinstance(each, Clause)]
+        clauses = of_kind(Clause, component.constraints)
         self.value_widths = [size + 1 if size <= MANY_VALUES else 0 for size in component.sizes]
         if not all(self.value_widths):
             for clause in checked(clauses, budget):
-                for variable in scope(clause):
+                for variable in clause.scope():
                     self.value_widths[variable] = component.sizes[variable] + 1
         self.widths = self.value_widths.copy()
         self.openings: dict[int, list[tuple[int, Target]]] = {}
@@ -113,8 +112,8 @@ class Layout:
             self._add_clause(clause)
         for constraint in checked(component.constraints, budget):
             if not isinstance(constraint, Clause):
-                reader = reader_of(constraint, component.domains, self.position)
-                self._add_machine(Machine(reader, constraint.result, self))
+                automaton = constraint.automaton(component.domains, self.position)
+                self._add_machine(Machine(automaton, constraint.result, self))
         widths = [0 if each == JUNCTION else self.widths[each] for each in tree.variables]
         self.offsets = [0, *accumulate(widths)]
 

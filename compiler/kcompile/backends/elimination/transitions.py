@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from kcompile.backends.elimination.states import Layout, Target
-from kcompile.circuits.builder import MANY_VALUES
-from kcompile.support.bit_masks import bits, blocks
+from kcompile.support.bit_masks import MANY_VALUES, bits, blocks
 from kcompile.support.budget import checked
 
 Moves = list[tuple[int, int]]

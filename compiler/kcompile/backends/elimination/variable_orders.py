@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
 from itertools import chain
 
-from kcompile.backends.elimination.automata import links_of
 from kcompile.backends.elimination.elimination_tree import JUNCTION, elimination_tree
-from kcompile.backends.prepare.component import Component, occurrences, scope
-from kcompile.cnf.constraints import Linear, Path
+from kcompile.backends.prepare.component import Component, occurrences
+from kcompile.cnf.constraints import Linear
 from kcompile.support.budget import Budget, batch_checked
 
 Scopes = Sequence[Sequence[int]]
@@ -22,16 +21,9 @@ def local_scopes(component: Component, budget: Budget) -> list[list[int]]:
     """The sets of variables that should lie close together. A path has one for each node."""
     scopes: list[list[int]] = []
     # Paths lead, since they are the most sensitive to the order.
-    constraints = sorted(component.constraints, key=lambda each: not isinstance(each, Path))
+    constraints = sorted(component.constraints, key=lambda each: not each.is_on_graph)
     for constraint in batch_checked(constraints, budget):
-        if isinstance(constraint, Path):
-            stars: list[list[int]] = [[] for _ in constraint.marked]
-            for variable, ends in links_of(constraint, component.domains):
-                for node in set(ends):
-                    stars[node].append(variable)
-            scopes += filter(None, stars)
-        else:
-            scopes.append(scope(constraint))
+        scopes += constraint.neighbourhoods(component.domains)
     return list({frozenset(members): members for members in batch_checked(scopes, budget)}.values())
 
 
@@ -151,7 +143,7 @@ def frontier(count: int, scopes: Scopes, budget: Budget, *, greedy: bool) -> lis
 def with_pendants_last(order: Sequence[int], component: Component, budget: Budget) -> list[int]:
     """Move each variable with a single neighbour below it, where it widens no table."""
     count = len(component.sizes)
-    scopes = [scope(constraint) for constraint in batch_checked(component.constraints, budget)]
+    scopes = [constraint.scope() for constraint in batch_checked(component.constraints, budget)]
     neighbours = neighbours_of(count, scopes, budget)
     in_wide = {variable for each in scopes if len(each) > 2 for variable in each}
     return sorted(order, key=lambda each: len(neighbours[each]) == 1 and each not in in_wide)

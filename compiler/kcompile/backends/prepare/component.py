@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kcompile.backends.prepare.sum_bounds import weights_of
-from kcompile.circuits.builder import MANY_VALUES, CircuitBuilder
-from kcompile.cnf.constraints import Clause, Constraint, Linear, Path
+from kcompile.circuits.builder import CircuitBuilder
+from kcompile.cnf.constraints import Constraint
 from kcompile.support.budget import Budget, batch_checked, checked
 
 
@@ -28,37 +27,6 @@ class Component(NamedTuple):
         """A builder in which every literal of a projected variable is true."""
         projected = [1] * (len(self.sizes) - self.kept)
         return CircuitBuilder([*self.sizes[: self.kept], *projected], budget)
-
-
-def scope(constraint: Constraint) -> list[int]:
-    """The variables that a constraint mentions."""
-    if isinstance(constraint, Clause):
-        return [variable for variable, _ in constraint.literals]
-    result = [] if constraint.result is None else [constraint.result]
-    if isinstance(constraint, Linear):
-        return [variable for variable, _ in constraint.terms] + result
-    return [*constraint.used, *constraint.marked, *result]
-
-
-def length(constraint: Constraint) -> int:
-    """Its literals. In a sum, a term that can add many different amounts counts as that many."""
-    if not isinstance(constraint, Linear):
-        return len(scope(constraint))
-    long = [len(weights_of(it).values) for _, it in constraint.terms if len(it) > MANY_VALUES]
-    return len(scope(constraint)) + sum([count for count in long if count > MANY_VALUES])
-
-
-def renamed(constraint: Constraint, names: Mapping[int, int], rule: int = 0) -> Constraint:
-    """The constraint over other variables."""
-    if isinstance(constraint, Clause):
-        return Clause(tuple(sorted([(names[v], mask) for v, mask in constraint.literals])), rule)
-    result = None if constraint.result is None else names[constraint.result]
-    if isinstance(constraint, Linear):
-        terms = tuple(sorted([(names[v], table) for v, table in constraint.terms]))
-        return Linear(terms, constraint.low, constraint.high, result, rule)
-    used = tuple(names[variable] for variable in constraint.used)
-    marked = tuple(names[variable] for variable in constraint.marked)
-    return Path(constraint.edges, used, marked, result, rule)
 
 
 def find(leaders: list[int], member: int) -> int:
@@ -97,13 +65,13 @@ def extract(
     whole: Component, constraints: Sequence[Constraint], budget: Budget
 ) -> tuple[Component, list[int]]:
     """Some constraints as a component of their own, and the whole's name for each variable."""
-    variables = sorted({v for each in batch_checked(constraints, budget) for v in scope(each)})
+    variables = sorted({v for each in batch_checked(constraints, budget) for v in each.scope()})
     names = {variable: name for name, variable in enumerate(variables)}
     component = Component(
         tuple([whole.sizes[variable] for variable in variables]),
         tuple([whole.domains[variable] for variable in variables]),
         sum([variable < whole.kept for variable in variables]),
         frozenset([names[variable] for variable in variables if variable in whole.existential]),
-        tuple(dict.fromkeys(renamed(each, names) for each in checked(constraints, budget))),
+        tuple(dict.fromkeys(each.renamed(names) for each in checked(constraints, budget))),
     )
     return component, variables

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import combinations
 from typing import NamedTuple
 
-from kcompile.backends.prepare.component import Component, scope
+from kcompile.backends.prepare.component import Component
 from kcompile.backends.prepare.preprocess import preprocess
-from kcompile.backends.prepare.sum_bounds import IS_EITHER, IS_FALSE, IS_TRUE
 from kcompile.backends.race import WORK_PER_YIELD, Attempt
 from kcompile.circuits.builder import TRUE, CircuitBuilder
-from kcompile.cnf.constraints import Clause, Constraint, Linear, Path
+from kcompile.cnf.constraints import Clause, of_kind
+from kcompile.cnf.constraints.protocols import IS_EITHER, IS_FALSE, IS_TRUE, Term
+from kcompile.support.bit_masks import Literal
 from kcompile.support.budget import Budget, checked
 
 _LARGEST_GROUP = 256
@@ -67,8 +67,11 @@ def merge_one_hot(component: Component, budget: Budget) -> Merged | None:
     places = {v: (name, at) for name, group in enumerate(members) for at, v in enumerate(group)}
     sizes = [component.sizes[g[0]] if len(g) == 1 else len(g) + 1 for g in members]
     domains = [component.domains[g[0]] if len(g) == 1 else (1 << len(g)) - 1 for g in members]
-    translator = _Translator(members, places, domains)
-    constraints = map(translator.constraint, checked(component.constraints, budget))
+    substitution = _BoolsToChoices(members, places, domains)
+    constraints = [
+        constraint.substituted(substitution)
+        for constraint in checked(component.constraints, budget)
+    ]
     merged = Component(
         tuple(sizes),
         tuple(domains),
@@ -82,27 +85,15 @@ def merge_one_hot(component: Component, budget: Budget) -> Merged | None:
 def _groups(component: Component, budget: Budget) -> Iterator[list[int]]:
     """Sets of kept bools with exactly one true, by a sum or by a clause and all pairs."""
     barred = set()
-    excluded = set()
     for constraint in checked(component.constraints, budget):
-        if isinstance(constraint, Path):
-            barred.update(scope(constraint))
-        elif isinstance(constraint, Linear):
-            if constraint.result is not None:
-                barred.add(constraint.result)
-        elif [mask for _, mask in constraint.literals] == [IS_FALSE, IS_FALSE]:
-            excluded.add(tuple(scope(constraint)))
+        barred.update(constraint.required_bools())
+    exclusive = {
+        tuple(clause.scope())
+        for clause in checked(of_kind(Clause, component.constraints), budget)
+        if [mask for _, mask in clause.literals] == [IS_FALSE, IS_FALSE]
+    }
     for constraint in checked(component.constraints, budget):
-        if isinstance(constraint, Clause):
-            is_one_hot = all(mask == IS_TRUE for _, mask in constraint.literals) and all(
-                pair in excluded for pair in combinations(scope(constraint), 2)
-            )
-        else:
-            is_one_hot = (
-                isinstance(constraint, Linear)
-                and (constraint.low, constraint.high, constraint.result) == (1, 1, None)
-                and all(table == (0, 1) for _, table in constraint.terms)
-            )
-        group = scope(constraint) if is_one_hot else []
+        group = constraint.scope() if constraint.says_exactly_one(exclusive) else []
         if 2 < len(group) <= _LARGEST_GROUP and all(
             each < component.kept
             and each not in barred
@@ -112,36 +103,31 @@ def _groups(component: Component, budget: Budget) -> Iterator[list[int]]:
             yield group
 
 
-class _Translator(NamedTuple):
+class _BoolsToChoices(NamedTuple):
+    """The `Substitution` under which a group's k-th bool says that its choice has value k."""
+
     members: list[list[int]]
     places: dict[int, tuple[int, int]]
     """Each original variable's new name, and its place among that variable's members."""
     domains: list[int]
 
-    def constraint(self, old: Constraint) -> Constraint:
-        if isinstance(old, Clause):
-            masks: dict[int, int] = {}
-            for variable, mask in old.literals:
-                name, place = self.places[variable]
-                if len(self.members[name]) > 1:
-                    mask = 1 << place if mask == IS_TRUE else self.domains[name] ^ 1 << place
-                masks[name] = masks.get(name, 0) | mask
-            return Clause(tuple(masks.items()), old.rule)
-        result = None if old.result is None else self.places[old.result][0]
-        if isinstance(old, Path):
-            used = tuple(self.places[variable][0] for variable in old.used)
-            marked = tuple(self.places[variable][0] for variable in old.marked)
-            return Path(old.edges, used, marked, result, old.rule)
-        tables: dict[int, tuple[int, ...]] = {}
-        for variable, table in old.terms:
-            name, place = self.places[variable]
-            size = len(self.members[name])
-            if size > 1:
-                table = (table[0],) * place + (table[1],) + (table[0],) * (size - place)
-            tables[name] = tuple(
-                map(sum, zip(table, tables.get(name, [0] * len(table)), strict=True))
-            )
-        return Linear(tuple(tables.items()), old.low, old.high, result, old.rule)
+    def variable(self, variable: int) -> int:
+        return self.places[variable][0]
+
+    def literal(self, variable: int, mask: int) -> Literal:
+        name, place = self.places[variable]
+        if len(self.members[name]) == 1:
+            return name, mask
+        chosen = 1 << place
+        return name, chosen if mask == IS_TRUE else self.domains[name] & ~chosen
+
+    def term(self, variable: int, table: tuple[int, ...]) -> Term:
+        name, place = self.places[variable]
+        size = len(self.members[name])
+        if size == 1:
+            return name, table
+        if_false, if_true = table
+        return name, (if_false,) * place + (if_true,) + (if_false,) * (size - place)
 
 
 def one_hot_gates(builder: CircuitBuilder, group: Sequence[int]) -> list[int]:

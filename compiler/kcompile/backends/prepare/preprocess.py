@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Hashable
 from functools import lru_cache
 
-from kcompile.backends.prepare.component import Component, renamed, scope
-from kcompile.backends.prepare.sum_bounds import IS_EITHER, IS_TRUE, Sum, span_of, weights_of
-from kcompile.cnf.constraints import Clause, Cnf, Constraint, Linear
+from kcompile.backends.prepare.component import Component
+from kcompile.cnf.constraints import Clause, Cnf, Constraint, Linear, of_kind
+from kcompile.cnf.constraints.linear_sum import BoundsPropagator
+from kcompile.cnf.constraints.protocols import IS_TRUE
 from kcompile.support.budget import Budget, checked
 from kcompile_runtime.errors import UnsatisfiableError
 
@@ -28,7 +29,9 @@ def preprocess(component: Component, budget: Budget) -> Component:
     """Afterwards every clause has two or more literals, and each of them can go either way."""
     component = component._replace(constraints=_with_sums_joined(component.constraints, budget))
     domains = _Propagator(component, budget).run()
-    remains = [_what_remains(each, domains) for each in checked(component.constraints, budget)]
+    remains = [
+        constraint.simplified(domains) for constraint in checked(component.constraints, budget)
+    ]
     sizes = component.sizes + (2,) * (len(domains) - len(component.sizes))
     constraints = tuple(filter(None, remains))
     return component._replace(sizes=sizes, domains=tuple(domains), constraints=constraints)
@@ -65,8 +68,8 @@ class _Propagator:
     def __init__(self, component: Component, budget: Budget) -> None:
         self.budget = budget
         self.domains = list(component.domains)
-        self.clauses = [each for each in component.constraints if isinstance(each, Clause)]
-        self.linears = [each for each in component.constraints if isinstance(each, Linear)]
+        self.clauses = of_kind(Clause, component.constraints)
+        self.linears = of_kind(Linear, component.constraints)
         self.possible_literals = [0] * len(self.clauses)
         self.in_clauses: dict[int, list[tuple[int, int]]] = {}
         self.in_linears: dict[int, list[int]] = {}
@@ -82,7 +85,7 @@ class _Propagator:
                 self.in_clauses.setdefault(variable, []).append((index, mask))
                 self.possible_literals[index] += self.domains[variable] & mask != 0
         for index, linear in checked(enumerate(self.linears), self.budget):
-            for variable in scope(linear):
+            for variable in linear.scope():
                 self.in_linears.setdefault(variable, []).append(index)
         for clause, possible in zip(self.clauses, self.possible_literals, strict=True):
             if possible < 2:
@@ -126,7 +129,7 @@ class _Propagator:
     def _visit_linear(self, index: int) -> None:
         self.is_stale[index] = False
         linear = self.linears[index]
-        domains, result, _ = Sum(linear).narrow(
+        domains, result, _ = BoundsPropagator(linear).narrow(
             [self.domains[variable] for variable, _ in linear.terms],
             IS_TRUE if linear.result is None else self.domains[linear.result],
         )
@@ -136,48 +139,3 @@ class _Propagator:
             self._restrict(linear.result, result)
         for (variable, _), domain in zip(linear.terms, domains, strict=True):
             self._restrict(variable, domain)
-
-
-def _what_remains(constraint: Constraint, domains: list[int]) -> Constraint | None:
-    """What the constraint still asks, if anything. This may add variables to `domains`."""
-    if isinstance(constraint, Clause):
-        literals = []
-        for variable, mask in constraint.literals:
-            possible = domains[variable] & mask
-            if possible == domains[variable]:
-                return None
-            if possible:
-                literals.append((variable, possible))
-        return Clause(tuple(literals), constraint.rule)
-    if constraint.result is not None and domains[constraint.result] == IS_TRUE:
-        constraint = constraint._replace(result=None)
-    if isinstance(constraint, Linear):
-        return _remaining_sum(constraint, domains)
-    names = {variable: _unless_fixed(variable, domains) for variable in scope(constraint)}
-    return renamed(constraint, names, constraint.rule)
-
-
-def _remaining_sum(linear: Linear, domains: list[int]) -> Linear | None:
-    terms = []
-    settled = least = most = 0
-    for variable, table in linear.terms:
-        lightest, heaviest = span_of(weights_of(table), domains[variable])
-        if lightest == heaviest:
-            settled += lightest
-        else:
-            terms.append((variable, table))
-            least += lightest
-            most += heaviest
-    low, high = max(linear.low - settled, least), min(linear.high - settled, most)
-    if low > high or (low, high) == (least, most):
-        return None
-    result = None if linear.result is None else _unless_fixed(linear.result, domains)
-    return Linear(tuple(terms), low, high, result, linear.rule)
-
-
-def _unless_fixed(variable: int, domains: list[int]) -> int:
-    """The bool, or a new auxiliary with its one value, which joins no two components."""
-    if domains[variable] == IS_EITHER:
-        return variable
-    domains.append(domains[variable])
-    return len(domains) - 1

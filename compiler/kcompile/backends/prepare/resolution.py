@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from itertools import chain
 
-from kcompile.backends.prepare.component import Component, occurrences, scope
+from kcompile.backends.prepare.component import Component, occurrences
 from kcompile.backends.prepare.preprocess import preprocess
-from kcompile.cnf.constraints import Clause
+from kcompile.cnf.constraints import Clause, of_kind
 from kcompile.support.budget import Budget, checked
 
 # A long clause is not copied again and again for the sake of one literal at a time.
@@ -19,22 +19,24 @@ def resolve(component: Component, budget: Budget) -> Component:
         return component
     constraints = list(component.constraints)
     gone: set[int] = set()
-    holding = occurrences(map(scope, checked(constraints, budget)), len(component.sizes))
+    holding = occurrences(
+        (each.scope() for each in checked(constraints, budget)), len(component.sizes)
+    )
     for variable in checked(sorted(component.existential, reverse=True), budget):
         places = [at for at in holding[variable] if at not in gone]
-        clauses = [each for at in places if isinstance(each := constraints[at], Clause)]
+        clauses = of_kind(Clause, [constraints[at] for at in places])
         if len(clauses) < len(places):
             continue
         resolvents = _resolvents(clauses, variable, component.domains)
         if resolvents is not None:
             gone.update(places)
             for clause in resolvents:
-                for other in scope(clause):
+                for other in clause.scope():
                     holding[other].append(len(constraints))
                 constraints.append(clause)
     left = tuple(each for at, each in enumerate(constraints) if at not in gone)
     rest = preprocess(component._replace(constraints=left), budget)
-    mentioned = chain.from_iterable(map(scope, rest.constraints))
+    mentioned = chain.from_iterable(constraint.scope() for constraint in rest.constraints)
     return rest._replace(existential=rest.existential.intersection(mentioned))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import reduce
 from operator import or_
 
-from kcompile.backends.sdd.sdd_job import sdd_of_cnf
+from kcompile.backends.sdd.sdd_job import SubCompiler, sdd_of_cnf
 from kcompile.circuit_formats.lines import Lines
 from kcompile.circuit_formats.sdd_format import read_sdd
 from kcompile.circuits.builder import FALSE, TRUE, CircuitBuilder
@@ -17,14 +17,14 @@ from kcompile.support.memory import room_to_build
 from kcompile_runtime.ir.gate_graph import Circuit
 
 
-def compile_sdd(cnf: Cnf, budget: Budget) -> Circuit:
+def compile_sdd(cnf: Cnf, budget: Budget, compile_alone: SubCompiler) -> Circuit:
     """A circuit over the kept variables. It is false if the CNF is unsatisfiable."""
     builder = CircuitBuilder(cnf.sizes[: cnf.kept])
     if not cnf.sizes:
         # PySDD exits when it has no variable. Only empty clauses can be here.
         return builder.circuit(FALSE if cnf.constraints else TRUE)
     with room_to_build():
-        files = sdd_of_cnf(cnf, [size != 2 for size in cnf.sizes], budget)
+        files = sdd_of_cnf(cnf, [size != 2 for size in cnf.sizes], budget, compile_alone)
         columns = sum(1 if size == 2 else size for size in builder.sizes)
         boolean = read_sdd(Lines(files.sdd, "PySDD's result", budget), columns)
         return builder.circuit(_regroup(boolean, builder, budget))

@@ -11,33 +11,42 @@ clause; and the bool that is equivalent to it, if it need not hold.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
 from kcompile.backends.elimination.elimination_tree import JUNCTION, Tree, elimination_tree
 from kcompile.backends.elimination.variable_orders import min_fill
-from kcompile.backends.portfolio import compile_cnf
-from kcompile.backends.prepare.component import renamed, scope
 from kcompile.backends.sdd.sdd_process import SddFiles, run_worker
 from kcompile.circuits.builder import FALSE, CircuitBuilder
-from kcompile.cnf.constraints import Clause, Cnf, Constraint, Path
+from kcompile.cnf.constraints import Clause, Cnf, Constraint
 from kcompile.cnf.plain_clauses import gates_of
 from kcompile.support.budget import Budget
 from kcompile_runtime.errors import UnsatisfiableError
 from kcompile_runtime.ir.gate_graph import Circuit
+
+SubCompiler = Callable[[Cnf, Budget], Circuit]
+"""Compiles a CNF of one global constraint, which PySDD cannot read."""
 
 # A wider constraint does not shape the vtree, which it would make a chain.
 _WIDEST_SHAPING = 12
 _STAGE = "compiling with PySDD"
 
 
-def sdd_of_cnf(cnf: Cnf, one_hot: Sequence[bool], budget: Budget, trim: bool = False) -> SddFiles:
+def sdd_of_cnf(
+    cnf: Cnf,
+    one_hot: Sequence[bool],
+    budget: Budget,
+    compile_alone: SubCompiler,
+    trim: bool = False,
+) -> SddFiles:
     """An SDD over the kept variables, each one-hot or a bool. `trim` cuts the vtree to those."""
     budget.stage = _STAGE
     circuits: dict[Any, Circuit] = {}
-    scopes = [list(scope(constraint)) for constraint in cnf.constraints]
-    stars = [star for it in cnf.constraints if isinstance(it, Path) for star in _stars(it)]
+    scopes = [constraint.scope() for constraint in cnf.constraints]
+    domains = [(1 << size) - 1 for size in cnf.sizes]
+    on_graphs = [constraint for constraint in cnf.constraints if constraint.is_on_graph]
+    stars = [star for constraint in on_graphs for star in constraint.neighbourhoods(domains)]
     narrow = [members for members in scopes + stars if len(members) <= _WIDEST_SHAPING]
     tree = elimination_tree(min_fill(narrow, range(len(cnf.sizes), 0, -1), budget), narrow)
     nodes = {variable: node for node, variable in enumerate(tree.variables)}
@@ -56,7 +65,7 @@ def sdd_of_cnf(cnf: Cnf, one_hot: Sequence[bool], budget: Budget, trim: bool = F
                 node = parents[node]
             for variable in members:
                 tops[variable] = min(tops[variable], node)
-        factors[node].append(_factor(constraint, cnf, circuits, budget))
+        factors[node].append(_factor(constraint, cnf, circuits, budget, compile_alone))
     projected: list[list[int]] = [[] for _ in tree.variables]
     for variable in reversed(range(cnf.kept, len(cnf.sizes))):
         projected[tops[variable]].append(variable)
@@ -101,27 +110,24 @@ def _spanning_tree(circuit: Circuit) -> Tree:
     return tree
 
 
-def _stars(path: Path) -> list[list[int]]:
-    """For each node, the variables of its mark and its edges."""
-    stars = [{mark: None} for mark in path.marked]
-    for ends, variable in zip(path.edges, path.used, strict=True):
-        for node in ends:
-            stars[node][variable] = None
-    return list(map(list, stars))
-
-
-def _factor(constraint: Constraint, cnf: Cnf, circuits: dict[Any, Circuit], budget: Budget) -> Any:
+def _factor(
+    constraint: Constraint,
+    cnf: Cnf,
+    circuits: dict[Any, Circuit],
+    budget: Budget,
+    compile_alone: SubCompiler,
+) -> Any:
     """A sum or a path comes as its counting tree or frontier circuit, one for each shape."""
     if isinstance(constraint, Clause):
         return constraint.literals, None, None
     plain = constraint._replace(result=None)
-    variables = scope(plain)
+    variables = plain.scope()
     sizes = tuple([cnf.sizes[variable] for variable in variables])
-    shape = sizes, renamed(plain, {variable: at for at, variable in enumerate(variables)})
+    shape = sizes, plain.renamed({variable: at for at, variable in enumerate(variables)})
     if shape not in circuits:
         alone = Cnf(sizes, len(sizes), 0, (shape[1]._replace(rule=constraint.rule),))
         try:
-            [circuits[shape]] = compile_cnf(alone, "ddnnf", budget)
+            circuits[shape] = compile_alone(alone, budget)
         except UnsatisfiableError:
             circuits[shape] = CircuitBuilder(sizes).circuit(FALSE)
     return _circuit_factor(circuits[shape], variables, constraint.result)

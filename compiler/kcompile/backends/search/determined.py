@@ -6,21 +6,17 @@ here are local and may miss one, which only costs time.
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Sequence
-from itertools import pairwise, product
 
-from kcompile.backends.prepare.component import Component, extract, occurrences, renamed, scope
+from kcompile.backends.prepare.component import Component, extract, occurrences
 from kcompile.backends.race import run_alone
 from kcompile.backends.search.top_down import Index, search, suits_search
 from kcompile.circuits.builder import FALSE
-from kcompile.cnf.constraints import Clause, Constraint, Linear
-from kcompile.support.bit_masks import bits
+from kcompile.cnf.constraints import Clause, Constraint, Linear, of_kind
 from kcompile.support.budget import Budget, checked
 
 _MOST_JOINT_TERMS = 12
-_MOST_JOINT_VALUES = 4096
 _WORK_PER_TEST = 20_000
 _MOST_CLAUSES_PER_TEST = 4_000
 _MOST_TESTS_PER_VARIABLE = 4
@@ -35,8 +31,9 @@ class Definitions:
         self._tested: dict[tuple[Component, int], bool] = {}
 
     def determine(self, constraints: Sequence[Constraint], variable: int) -> bool:
-        clauses = [each for each in constraints if isinstance(each, Clause)]
-        if any(self.determines_all(each, [variable]) for each in constraints):
+        clauses = of_kind(Clause, constraints)
+        domains = self._component.domains
+        if any(constraint.determines([variable], domains) for constraint in constraints):
             return True
         if not 0 < len(clauses) <= _MOST_CLAUSES_PER_TEST:
             return False
@@ -48,26 +45,12 @@ class Definitions:
             self._tested[key] = self._forbids_two_values(*key)
         return self._tested[key]
 
-    def determines_all(self, constraint: Constraint, unknown: Sequence[int]) -> bool:
-        """Whether one sum or path fixes all these variables."""
-        if isinstance(constraint, Clause):
-            return False
-        if not isinstance(constraint, Linear) or constraint.result is not None:
-            return list(unknown) == [constraint.result]
-        domains = self._component.domains
-        if math.prod(domains[each].bit_count() for each in unknown) > _MOST_JOINT_VALUES:
-            return False
-        tables = dict(constraint.terms)
-        weights = [[tables[each][value] for value in bits(domains[each])] for each in unknown]
-        sums = sorted(map(sum, product(*weights)))
-        return all(b - a > constraint.high - constraint.low for a, b in pairwise(sums))
-
     def _forbids_two_values(self, local: Component, variable: int) -> bool:
         """Whether the clauses fail for every pair of a value and a lower one for its twin."""
         twin, size = len(local.sizes), local.sizes[variable]
         names = {each: each for each in range(twin)} | {variable: twin}
         terms = ((variable, tuple(range(size))), (twin, tuple(range(0, -size, -1))))
-        copies = [renamed(clause, names) for clause in local.constraints]
+        copies = [clause.renamed(names) for clause in local.constraints]
         doubled = Component(
             (*local.sizes, size),
             (*local.domains, local.domains[variable]),
@@ -86,7 +69,7 @@ def classify(component: Component, budget: Budget) -> Component:
         return component
     constraints, domains = component.constraints, component.domains
     unknown = {v for v in range(component.kept, len(domains)) if domains[v].bit_count() > 1}
-    unknown_in = [unknown.intersection(scope(each)) for each in checked(constraints, budget)]
+    unknown_in = [unknown.intersection(each.scope()) for each in checked(constraints, budget)]
     containing = occurrences(unknown_in, len(domains))
     definitions = Definitions(component, budget)
     tests = dict.fromkeys(unknown, 0)
@@ -103,7 +86,10 @@ def classify(component: Component, budget: Budget) -> Component:
         if not definitions.determine(own, variable):
             few = [at for at in containing[variable] if len(unknown_in[at]) <= _MOST_JOINT_TERMS]
             joint = ((constraints[at], sorted(unknown_in[at])) for at in few)
-            found = next((each[1] for each in joint if definitions.determines_all(*each)), [])
+            fixed = (
+                members for constraint, members in joint if constraint.determines(members, domains)
+            )
+            found = next(fixed, [])
             tests[variable] += bool(own)
         unknown.difference_update(found)
         for at in sorted({at for each in found for at in containing[each]}):

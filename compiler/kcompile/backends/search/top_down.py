@@ -10,24 +10,20 @@ from collections.abc import Generator, Hashable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from kcompile.backends.prepare.component import Component, scope
-from kcompile.backends.prepare.sum_bounds import (
-    IS_EITHER,
-    IS_TRUE,
-    Sum,
-    Weights,
-    span_of,
-    weights_of,
-)
+from kcompile.backends.prepare.component import Component
 from kcompile.backends.race import WORK_PER_YIELD, Attempt
 from kcompile.circuits.builder import FALSE, TRUE
-from kcompile.cnf.constraints import Clause, Linear
+from kcompile.cnf.constraints import Clause, Linear, of_kind
+from kcompile.cnf.constraints.linear_sum import BoundsPropagator
+from kcompile.cnf.constraints.protocols import IS_EITHER, IS_TRUE
+from kcompile.cnf.constraints.sum_bounds import Weights, span_of, weights_of
 from kcompile.support.bit_masks import bits
 from kcompile.support.budget import Budget
 
 _BITS_PER_WORK = 3000
 _MOST_BITS = 40_000
 _MOST_PAIRS = 2_000_000
+_PROPAGATED_KINDS = {Clause, Linear}
 _NEVER = float("-inf")
 
 Part = tuple[Hashable, list[int], int, int]
@@ -42,7 +38,11 @@ def suits_search(component: Component) -> bool:
     sizes, constraints = component.sizes, component.constraints
     if sum(sizes) + len(constraints) > _MOST_BITS:
         return False
-    return sum([sizes[variable] for each in constraints for variable in scope(each)]) <= _MOST_PAIRS
+    if not set(map(type, constraints)) <= _PROPAGATED_KINDS:
+        return False
+    return (
+        sum([sizes[variable] for each in constraints for variable in each.scope()]) <= _MOST_PAIRS
+    )
 
 
 class _View(NamedTuple):
@@ -72,11 +72,11 @@ class Index(dict[int, _View]):
         self.owners = [
             variable for variable, size in enumerate(component.sizes) for _ in range(size)
         ]
-        self.linears = [each for each in component.constraints if isinstance(each, Linear)]
-        clauses = [each for each in component.constraints if isinstance(each, Clause)]
-        self.sums = [Sum(linear) for linear in self.linears]
+        self.linears = of_kind(Linear, component.constraints)
+        clauses = of_kind(Clause, component.constraints)
+        self.sums = [BoundsPropagator(linear) for linear in self.linears]
         self.all_sums = (1 << len(self.linears)) - 1
-        self.masks = [sum(self.runs[v] for v in scope(linear)) for linear in self.linears]
+        self.masks = [sum(self.runs[v] for v in linear.scope()) for linear in self.linears]
         """By constraint, sums first: a sum's variables' values, or those that satisfy a clause."""
         self.in_clauses: list[list[tuple[int, int, int]]] = [[] for _ in component.sizes]
         self.in_sums: list[list[tuple[int, tuple[int, ...], Weights]]] = [

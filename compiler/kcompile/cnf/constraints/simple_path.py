@@ -1,72 +1,110 @@
-"""Sums and paths as automata that read their variables one at a time, in any order."""
+"""The path constraint: some edges of a graph form one simple path."""
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
-from typing import Any, Protocol
+from collections.abc import Hashable, Mapping, Sequence, Set
+from typing import Any, NamedTuple
 
-from kcompile.backends.prepare.sum_bounds import IS_FALSE, IS_TRUE, span_of, weights_of
-from kcompile.cnf.constraints import Linear, Path
+from kcompile.cnf.constraints.protocols import (
+    IS_FALSE,
+    IS_TRUE,
+    Automaton,
+    Substitution,
+    open_result,
+    unless_fixed,
+)
+from kcompile.cnf.gate_encodings import Conditions, simple_path
+from kcompile.cnf.logic_gates import Gates
 
 _OUTSIDE = -1
 _FULL = -2
 _COMPLETE = "complete"
 
 
-class Reader(Protocol):
-    """Decides a constraint, its `result` aside, by the time it has read all its `variables`."""
+class Path(NamedTuple):
+    """The used edges form one simple path, of at least one edge, whose ends are the marked nodes.
 
-    variables: list[int]
-    start: Any
-    most_states: int
+    `used` and `marked` are distinct bool variables, one for each of the undirected `edges` and one
+    for each node. `result` is as in `Linear`.
+    """
 
-    def read(self, step: int, state: Any) -> tuple[int, Iterable[tuple[int, Any]]]:
-        """The mask of values that make it hold, and each mask that leads on, with its next state.
+    edges: tuple[tuple[int, int], ...]
+    used: tuple[int, ...]
+    marked: tuple[int, ...]
+    result: int | None
+    rule: int
 
-        Any other value breaks it.
-        """
+    @property
+    def is_on_graph(self) -> bool:
+        return True
+
+    def scope(self) -> list[int]:
+        result = [] if self.result is None else [self.result]
+        return [*self.used, *self.marked, *result]
+
+    def length(self) -> int:
+        return len(self.scope())
+
+    def renamed(self, names: Mapping[int, int], rule: int = 0) -> Path:
+        used = tuple([names[variable] for variable in self.used])
+        marked = tuple([names[variable] for variable in self.marked])
+        result = None if self.result is None else names[self.result]
+        return Path(self.edges, used, marked, result, rule)
+
+    def substituted(self, substitution: Substitution) -> Path:
+        names = {variable: substitution.variable(variable) for variable in self.scope()}
+        return self.renamed(names, self.rule)
+
+    def required_bools(self) -> list[int]:
+        return self.scope()
+
+    def says_exactly_one(self, exclusive: Set[tuple[int, ...]]) -> bool:
+        return False
+
+    def simplified(self, domains: list[int]) -> Path:
+        path = self._replace(result=open_result(self.result, domains))
+        names = {variable: unless_fixed(variable, domains) for variable in path.scope()}
+        return path.renamed(names, self.rule)
+
+    def determines(self, unknown: Sequence[int], domains: Sequence[int]) -> bool:
+        return list(unknown) == [self.result]
+
+    def neighbourhoods(self, domains: Sequence[int]) -> list[list[int]]:
+        """For each node, the variables of its mark and its edges that can be true."""
+        stars: list[list[int]] = [[] for _ in self.marked]
+        for variable, ends in _links(self, domains):
+            for node in set(ends):
+                stars[node].append(variable)
+        return [star for star in stars if star]
+
+    def as_linear(self, sizes: Sequence[int]) -> None:
+        return None
+
+    def shape(self) -> Hashable:
+        return self.edges, len(self.marked)
+
+    def clauses(
+        self, gates: Gates, values: Sequence[Sequence[int]], most_spread: int
+    ) -> Conditions:
+        is_true = [literals[1] for literals in values]
+        first_mark = len(self.used)
+        used, marked = is_true[:first_mark], is_true[first_mark : first_mark + len(self.marked)]
+        return simple_path(gates, self.edges, used, marked, most_spread)
+
+    def automaton(self, domains: Sequence[int], position: Sequence[int]) -> Automaton:
+        return PathAutomaton(self, domains, position)
 
 
-class SumReader:
-    """The state is the sum so far."""
-
-    def __init__(self, linear: Linear, domains: Sequence[int], position: Sequence[int]) -> None:
-        terms = sorted(linear.terms, key=lambda term: position[term[0]])
-        self.variables = [variable for variable, _ in terms]
-        self.start = 0
-        self._low, self._high = linear.low, linear.high
-        self._weights = [weights_of(table) for _, table in terms]
-        spans = list(map(span_of, self._weights, map(domains.__getitem__, self.variables)))[::-1]
-        self._least_from = [0, *accumulate(least for least, _ in spans)][::-1]
-        self._most_from = [0, *accumulate(most for _, most in spans)][::-1]
-        self.most_states = max(linear.high - self._least_from[0], 0) + 1
-
-    def read(self, step: int, state: int) -> tuple[int, Iterable[tuple[int, int]]]:
-        weights = self._weights[step]
-        values, mask = weights.values, weights.mask
-        low, high = self._low - state, self._high - state
-        least, most = self._least_from[step + 1], self._most_from[step + 1]
-        first, last = bisect_left(values, low - most), bisect_right(values, high - least)
-        holding = weights.between(low - least, high - most)
-        undecided: Sequence[int] = range(first, last)
-        if holding:
-            below, above = bisect_left(values, low - least), bisect_right(values, high - most)
-            undecided = [*range(first, below), *range(above, last)]
-        return holding, ((mask(index), state + values[index]) for index in undecided)
-
-
-def links_of(path: Path, domains: Sequence[int]) -> list[tuple[int, tuple[int, ...]]]:
+def _links(path: Path, domains: Sequence[int]) -> list[tuple[int, tuple[int, ...]]]:
     """Each variable that can be true, with the nodes it touches: an edge's two, or a mark's one."""
     edges = zip(path.used, path.edges, strict=True)
     marks = [(variable, (node,)) for node, variable in enumerate(path.marked)]
     links = [(variable, ends) for variable, ends in (*marks, *edges) if domains[variable] & IS_TRUE]
-    # A reader needs something to read.
+    # An automaton needs something to read.
     return links or [*marks[:1]]
 
 
-class PathReader:
+class PathAutomaton:
     """The frontier method. A mark counts as an edge from its node to the outside.
 
     The frontier is the nodes with some of their variables read and some unread. The state gives
@@ -77,7 +115,7 @@ class PathReader:
     most_states = 2**32
 
     def __init__(self, path: Path, domains: Sequence[int], position: Sequence[int]) -> None:
-        links = sorted(links_of(path, domains), key=lambda link: position[link[0]])
+        links = sorted(_links(path, domains), key=lambda link: position[link[0]])
         self.variables = [variable for variable, _ in links]
         self.start: tuple[int, ...] = ()
         self._ends = [ends for _, ends in links]
@@ -137,9 +175,3 @@ def _join(mates: dict[int, int], one: int, other: int = _OUTSIDE) -> dict[int, i
     if other_far != _OUTSIDE:
         mates[other_far] = far
     return mates
-
-
-def reader_of(constraint: Linear | Path, domains: Sequence[int], position: Sequence[int]) -> Reader:
-    if isinstance(constraint, Linear):
-        return SumReader(constraint, domains, position)
-    return PathReader(constraint, domains, position)
