@@ -33,7 +33,23 @@ class Span(NamedTuple):
 
 
 class KCompileError(Exception):
-    """The base of every error that kcompile raises for bad input."""
+    r"""The base of every error that kcompile raises for bad input.
+
+    Args:
+        cause: what is wrong.
+        span: the `file`, `line` and `column` where it is, if it has a place.
+        hint: what to do about it, if that is known.
+
+    Each is also an attribute.
+
+    Example:
+        >>> import kcompile
+        >>> try:
+        ...     kcompile.compile_text("output cat: bool\nrule: cta")
+        ... except kcompile.KCompileError as error:
+        ...     print(error.span.line, error.hint)
+        2 did you mean 'cat'?
+    """
 
     def __init__(self, cause: str, span: Span | None = None, hint: str | None = None) -> None:
         super().__init__(cause, span, hint)
@@ -51,27 +67,81 @@ class KCompileError(Exception):
 
 
 class SourceError(KCompileError):
-    """A rule file, or a file that it reads, is unreadable or wrong."""
+    r"""A rule file, or a file that it reads, is unreadable or wrong.
+
+    Example:
+        >>> import kcompile
+        >>> try:
+        ...     kcompile.compile_text("output a: bool\nrule: a and b")
+        ... except kcompile.SourceError as error:
+        ...     print(error.span)
+        <text>:2:13
+    """
 
 
 class UnsatisfiableError(KCompileError):
-    """No assignment obeys the hard rules."""
+    r"""No assignment obeys the hard rules. The message lists a minimal conflict.
+
+    Example:
+        >>> import kcompile
+        >>> try:
+        ...     kcompile.compile_text("output a: bool\nrule yes: a\nrule no: not a")
+        ... except kcompile.UnsatisfiableError as error:
+        ...     print("yes" in str(error))
+        True
+    """
 
 
 class LimitError(KCompileError):
-    """The job is past a budget or a documented limit."""
+    """The job is past a budget or a documented limit.
+
+    Example:
+        >>> import kcompile
+        >>> try:
+        ...     kcompile.compile_text("output a[100000, 100000]: bool")
+        ... except kcompile.LimitError as error:
+        ...     print(type(error).__name__)
+        LimitError
+    """
 
 
 class ArtifactError(KCompileError):
-    """A compiled file cannot be read or written."""
+    """A compiled file cannot be read or written.
+
+    Example:
+        >>> import kcompile
+        >>> try:
+        ...     kcompile.load("missing.pt")
+        ... except kcompile.ArtifactError as error:
+        ...     print("missing.pt" in str(error))
+        True
+    """
 
 
 class InputError(KCompileError, ValueError):
-    """A tensor or an option is not what the rules expect."""
+    """A tensor or an option is not what the rules expect. It is also a `ValueError`.
+
+    Example:
+        >>> import kcompile
+        >>> try:
+        ...     kcompile.SemanticLoss(kcompile.compile_text("output a: bool"), reduction="avg")
+        ... except kcompile.InputError as error:
+        ...     print(error.cause)
+        reduction must be one of 'mean', 'sum', 'none', not 'avg'
+    """
 
 
 class UnsupportedError(KCompileError):
-    """The chosen method has no meaning for these rules."""
+    r"""The chosen method has no meaning for these rules. The hint names one that has.
+
+    Example:
+        >>> import kcompile
+        >>> try:
+        ...     kcompile.SemanticLoss(kcompile.compile_text("output u: real\nrule: u >= 0"))
+        ... except kcompile.UnsupportedError as error:
+        ...     print(error.hint)
+        declare a bool or a choice; for rules over reals, use NumericLoss
+    """
 
 
 def printable(text: str) -> str:

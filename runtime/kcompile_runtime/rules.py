@@ -12,10 +12,7 @@ from torch import Tensor, nn
 from kcompile_runtime.circuit.interface import Task
 from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.engines.selection import make_engine
-from kcompile_runtime.errors import (
-    InputError,
-    UnsupportedError,
-)
+from kcompile_runtime.errors import InputError, UnsupportedError
 from kcompile_runtime.inputs.scores import Scores
 from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.ir import description
@@ -38,11 +35,36 @@ Form = TypeVar("Form", Tensor, dict[str, Tensor])
 
 
 class Rules(Checkpointed):
-    """Compiled rules. Get them from `load`, `compile` or `compile_text`.
+    r"""Compiled rules, and the questions that they answer about a network's outputs.
 
-    `x` is one tensor `[..., columns]` or a dict with a tensor for each output. It holds logits,
-    unless `inputs` is "probs" or "log_probs". `given` is a dict of the observed variables.
-    A query that cannot honour some rules raises `UnsupportedError`, unless `partial` is true.
+    Get them from `load`, `compile` or `compile_text`. A network's outputs `x` define a distribution
+    p in which the variables are independent. The rules give each assignment y a weight w(y): 0 if
+    it breaks a hard rule, times exp(-W) for each broken instance of a soft rule of weight W.
+    "Given the rules" means the distribution
+
+        q(y) = p(y) w(y) / Z,    where Z = Σ_y p(y) w(y).
+
+    The queries share these arguments.
+
+    Args:
+        x: the outputs' scores, as one tensor `[..., columns]` or as a dict with a tensor for
+            each output. An answer has the same form.
+        given: the observed variables' values, by name. They broadcast over the batch.
+        inputs: what `x` holds: "logits", "probs" or "log_probs".
+        partial: leave out the rules that a query cannot honour. Otherwise they raise
+            `UnsupportedError`.
+
+    Attributes:
+        exact: whether one circuit holds the rules. It is false for split rules.
+        edges: the circuit's size, to which a query's time is proportional.
+
+    Example:
+        >>> import kcompile, torch
+        >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+        >>> rules.columns
+        ['a', 'b']
+        >>> rules.predict(torch.tensor([2.0, -1.0]))
+        tensor([1., 1.])
     """
 
     is_shared = True
@@ -73,7 +95,7 @@ class Rules(Checkpointed):
 
     @property
     def kernel(self) -> str:
-        """ "auto" (numba on the CPU, torch elsewhere), "numba", "torch" or "triton"."""
+        """Which code evaluates the circuit: "auto", "numba", "torch" or "triton". It can be set."""
         return self._engine.kernel
 
     @kernel.setter
@@ -94,7 +116,16 @@ class Rules(Checkpointed):
         return self._written_weights if learned is None else learned
 
     def learn_weights(self) -> Self:
-        """Make the soft rules' weights a parameter, which starts from the written values."""
+        r"""Make the soft rules' weights a parameter, which starts from the written values.
+
+        Call it before making the optimizer. `state_dict` and `save` keep what is learned.
+
+        Example:
+            >>> import kcompile
+            >>> rules = kcompile.compile_text("output a: bool\nrule likely weight 2: a")
+            >>> [parameter.tolist() for parameter in rules.learn_weights().parameters()]
+            [[2.0]]
+        """
         if not len(self.weights):
             raise UnsupportedError("no rule has a weight", hint="write 'rule NAME weight 1: …'")
         if self.learned_weights is None:
@@ -116,9 +147,20 @@ class Rules(Checkpointed):
         return numbering
 
     def save(self, path: FilePath, *, force: bool = False) -> None:
-        """Write the rules for `load`, with their current weights.
+        r"""Write the rules for `load`, with their current weights.
 
-        It replaces only another circuit file, unless `force` is set.
+        Args:
+            path: where to write. A failure leaves an existing file whole.
+            force: replace a file even if it is not a circuit file.
+
+        Example:
+            >>> import kcompile
+            >>> import tempfile
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     rules.save(f"{folder}/rules.pt")
+            ...     kcompile.load(f"{folder}/rules.pt").columns
+            ['a', 'b']
         """
         if (suffix := as_path(path).suffix.lower()) in (*FOREIGN_SUFFIXES, *TEXT_SUFFIXES):
             hint = "end the name in .pt; the kcompile command writes .cnf, .nnf and .sdd"
@@ -135,34 +177,97 @@ class Rules(Checkpointed):
         write_artifact(replace(self.compiled, program=replace(self.program, rules=rules)), path)
 
     def model_count(self, *, partial: bool = False) -> int:
-        """How many assignments to the discrete outputs and givens obey the hard rules."""
+        r"""How many assignments to the discrete outputs and givens obey the hard rules.
+
+        Args:
+            partial: count each comparison of real givens as one more bool, and leave out the
+                other rules over reals.
+
+        Example:
+            >>> import kcompile
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> rules.model_count()
+            3
+        """
         return count_models(self._engine, partial)
 
     def log_prob(
         self, x: Tensors, given: Given = None, *, inputs: str = "logits", partial: bool = False
     ) -> Tensor:
-        """log P(the rules hold) for each row; with soft rules, the log of the expected weight."""
+        r"""log Z = log Σ_y p(y) w(y): without soft rules, log P(the rules hold). Differentiable.
+
+        `x`, `given`, `inputs` and `partial` are as in `Rules`.
+
+        Shape:
+            - x: `[..., columns]`, or a dict with a tensor for each output.
+            - Output: `[...]`.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> rules.log_prob(torch.zeros(2)).exp()
+            tensor(0.7500)
+        """
         scores = self._read("log_prob", Task.RELATIVE_LOG_PROB, x, given, inputs, partial)
         return probabilities.log_prob(self._engine, scores)
 
     def marginals(
         self, x: Form, given: Given = None, *, inputs: str = "logits", partial: bool = False
     ) -> Form:
-        """Each column's probability given the rules, in the form of `x`. Differentiable."""
+        r"""Each column's probability given the rules: Σ_y q(y) y. Differentiable.
+
+        `x`, `given`, `inputs` and `partial` are as in `Rules`.
+
+        Shape:
+            - x: `[..., columns]`, or a dict with a tensor for each output.
+            - Output: the same as `x`.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> rules.marginals(torch.zeros(2))
+            tensor([0.3333, 0.6667])
+        """
         scores = self._read("marginals", Task.MARGINALS, x, given, inputs, partial)
         return cast(Form, probabilities.marginals(self._engine, scores, x))
 
     def entropy(
         self, x: Tensors, given: Given = None, *, inputs: str = "logits", partial: bool = False
     ) -> Tensor:
-        """The entropy, in nats, of each row's distribution given the rules. Differentiable."""
+        r"""The entropy given the rules, -Σ_y q(y) log q(y), in nats. Differentiable.
+
+        `x`, `given`, `inputs` and `partial` are as in `Rules`.
+
+        Shape:
+            - x: `[..., columns]`, or a dict with a tensor for each output.
+            - Output: `[...]`.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> rules.entropy(torch.zeros(2)).exp()  # Three answers are equally likely.
+            tensor(3.)
+        """
         scores = self._read("entropy", Task.ENTROPY, x, given, inputs, partial)
         return probabilities.entropy(self._engine, scores)
 
     def expected_violations(
         self, x: Tensors, given: Given = None, *, inputs: str = "logits", partial: bool = False
     ) -> Tensor:
-        """`[..., soft rules]`: how many of each rule's instances are expected to be broken."""
+        r"""How many instances of each soft rule are broken, on average under q. Differentiable.
+
+        `x`, `given`, `inputs` and `partial` are as in `Rules`.
+
+        Shape:
+            - x: `[..., columns]`, or a dict with a tensor for each output.
+            - Output: `[..., soft rules]`, in the order of `weights`.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output a: bool\nrule likely weight 2: a")
+            >>> rules.expected_violations(torch.zeros(1))
+            tensor([0.1192])
+        """
         scores = self._read("expected_violations", Task.MARGINALS, x, given, inputs, partial)
         return probabilities.expected_violations(self._engine, scores, len(self.weights))
 
@@ -175,9 +280,23 @@ class Rules(Checkpointed):
         timeout: float = 60.0,
         partial: bool = False,
     ) -> Form:
-        """The most probable valid assignment, in the form of `x`.
+        r"""The most probable assignment given the rules: argmax_y q(y).
 
-        Split rules need a solver, which gets `timeout` seconds for each row.
+        `x`, `given`, `inputs` and `partial` are as in `Rules`.
+        A row that has no valid assignment raises `InputError`.
+
+        Args:
+            timeout: the seconds for each row, where the rules were split and a solver answers.
+
+        Shape:
+            - x: `[..., columns]`, or a dict with a tensor for each output.
+            - Output: 0 or 1 in each column, or a dict with each output's values.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> rules.predict({"a": torch.tensor(1.0), "b": torch.tensor(-2.0)})
+            {'a': tensor(0), 'b': tensor(0)}
         """
         scores = self._read("predict", Task.PREDICT, x, given, inputs, partial)
         return cast(Form, decoding.predict(self._engine, scores, x, timeout))
@@ -192,39 +311,110 @@ class Rules(Checkpointed):
         inputs: str = "logits",
         partial: bool = False,
     ) -> Form:
-        """`n` independent, exact samples given the rules: `[n, ...]`, in the form of `x`."""
+        r"""Independent, exact samples given the rules: y ~ q.
+
+        `x`, `given`, `inputs` and `partial` are as in `Rules`.
+
+        Args:
+            n: how many to draw for each row.
+            generator: the source of randomness. By default it is torch's own.
+
+        Shape:
+            - x: `[..., columns]`, or a dict with a tensor for each output.
+            - Output: as that of `predict`, with a leading axis of length `n`.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> samples = rules.sample(torch.zeros(4, 2), 100)
+            >>> samples.shape, rules.satisfied(samples).all()
+            (torch.Size([100, 4, 2]), tensor(True))
+        """
         scores = self._read("sample", Task.SAMPLE, x, given, inputs, partial)
         return cast(Form, decoding.sample(self._engine, scores, x, n, generator))
 
     def satisfied(self, y: Tensors, given: Given = None) -> Tensor:
-        """Whether each assignment obeys the hard rules."""
+        r"""Whether each assignment obeys the hard rules, those over reals included.
+
+        Args:
+            y: assignments, as `predict` gives them.
+            given: the observed variables' values, by name.
+
+        Shape:
+            - y: `[..., columns]`, or a dict with each output's values.
+            - Output: `[...]`, of bools.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> rules.satisfied(torch.tensor([[1, 1], [1, 0]]))
+            tensor([ True, False])
+        """
         from kcompile_runtime.queries.verdicts import satisfied
 
         return satisfied(self._engine, y, given)
 
     def report(self, x: Tensors, given: Given = None, *, inputs: str = "logits") -> Report:
-        """How often the network's own decisions break each rule."""
+        r"""How often the network's own decisions break each rule.
+
+        A decision is an output's likeliest value, taken alone. An integer `x` holds assignments.
+        `given` and `inputs` are as in `Rules`.
+
+        Shape:
+            - x: `[..., columns]`, or a dict with a tensor for each output.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> rules.report(torch.tensor([[3.0, -1.0], [3.0, 1.0]]))["implied"].rate
+            0.5
+        """
         from kcompile_runtime.queries.verdicts import report
 
         return report(self._engine, x, given, inputs)
 
     def project(self, x: Form, given: Given = None, *, partial: bool = False) -> Form:
-        """The nearest real outputs that meet the linear equations. Differentiable."""
+        r"""The nearest real outputs that meet the hard linear equations A y = b. Differentiable.
+
+        It is argmin ‖y - x‖ over those y. Discrete outputs pass through. `given` and `partial`
+        are as in `Rules`.
+
+        Shape:
+            - x: `[..., columns]`, or a dict with a tensor for each output.
+            - Output: the same as `x`.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output u, v: real\nrule: u + v == 1")
+            >>> rules.project(torch.tensor([1.0, 0.5]))
+            tensor([0.7500, 0.2500])
+        """
         from kcompile_runtime.queries.nearest_point import nearest_point
 
         return cast(Form, nearest_point(self._engine, x, given, partial))
 
     def graph(self, fact: str) -> Any:
-        """A fact as a torch-geometric graph."""
+        r"""A fact as a torch-geometric `Data`, numbered as in `FactGraph`.
+
+        Args:
+            fact: the name of a fact of `(head, tail)` or `(head, relation, tail)`.
+
+        Shape:
+            - `edge_index`: `[2, tuples]`. `edge_type`: `[tuples]`.
+
+        Example:
+            >>> import kcompile
+            >>> text = "domain Town = {a, b, c}\nfact road(Town, Town) = {(a, b), (b, c)}"
+            >>> kcompile.compile_text(text).graph("road").edge_index.tolist()
+            [[0, 1], [1, 2]]
+        """
         return geometric_graph(self.program, fact)
 
     def _read(
         self, query: str, task: Task, x: Tensors, given: Given, inputs: str, partial: bool
     ) -> Scores:
-        engine = self._engine
-        engine.require(query, task, partial)
-        columns = engine.columns
-        return columns.read(x, given, inputs, self.weights if columns.indicator_count else None)
+        self._engine.require(query, task, partial)
+        return read_scores(self, x, given, inputs)
 
     def __repr__(self) -> str:
         return description.as_text(self.compiled, self.weights.tolist())
@@ -234,7 +424,20 @@ class Rules(Checkpointed):
 
 
 def load(path: FilePath, kernel: str = "auto") -> Rules:
-    """Read and verify a compiled file."""
+    r"""Read and verify a compiled file. No code in the file can run.
+
+    Args:
+        path: a `.pt` file from the `kcompile` command or from `Rules.save`.
+        kernel: which code evaluates the circuit: "auto", "numba", "torch" or "triton".
+
+    Example:
+        >>> import kcompile
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     kcompile.compile_text("output a, b: bool\nrule: a or b").save(f"{folder}/or.pt")
+        ...     kcompile.load(f"{folder}/or.pt").model_count()
+        3
+    """
     return Rules(read_artifact(path), kernel)
 
 
@@ -249,3 +452,9 @@ def as_rules(rules: Rules | FilePath) -> Rules:
 def engine_of(rules: Rules) -> Engine:
     """What answers for the rules. It is for the losses and methods, and is not public."""
     return rules._engine
+
+
+def read_scores(rules: Rules, x: Tensors, given: Given, inputs: str) -> Scores:
+    """One call's arguments and the soft rules' present weights, as the engine takes them."""
+    columns = rules._engine.columns
+    return columns.read(x, given, inputs, rules.weights if columns.indicator_count else None)

@@ -154,11 +154,11 @@ def _vmap(
 ) -> Any:
     """A mapped axis is just more rows."""
     mapped = [
-        it.expand(info.batch_size, *it.shape) if axis is None else it.movedim(axis, 0)
-        for it, axis in zip((scores, direction), axes, strict=False)
-        if it is not None
+        tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+        for tensor, axis in zip((scores, direction), axes, strict=False)
+        if tensor is not None
     ]
-    rows = [it.flatten(0, 1) for it in mapped]
+    rows = [tensor.flatten(0, 1) for tensor in mapped]
     values, columns = way(rows[0], None if direction is None else rows[1], *settings)
     shape = mapped[0].shape
     if columns.dim() == 1:

@@ -109,7 +109,7 @@ def make_plan(circuit: Circuit, runs: tuple[Run, ...], arity: int | None = None)
     first = FIRST_LEAF + circuit.leaves
     readers = np.bincount(circuit.children, minlength=circuit.leaves + len(circuit.is_or))
     gates = (circuit.is_or, circuit.starts, circuit.children)
-    is_or, starts, children = (np.array(it, np.int64) for it in gates)
+    is_or, starts, children = (np.array(array, np.int64) for array in gates)
     owners, left, right, root = _fuse(is_or, starts, children, readers, first)
     forward, renamed = _schedule(owners, left, right, first, max(root + 1, first), arity)
     predicted = np.repeat(

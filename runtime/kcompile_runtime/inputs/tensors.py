@@ -27,7 +27,9 @@ def can_inspect(tensor: Tensor) -> bool:
 
 
 def result_dtype(*tensors: Tensor) -> torch.dtype:
-    return torch.float64 if any(it.dtype is torch.float64 for it in tensors) else torch.float32
+    return (
+        torch.float64 if any(tensor.dtype is torch.float64 for tensor in tensors) else torch.float32
+    )
 
 
 def reduced(losses: Tensor, reduction: str) -> Tensor:
@@ -123,9 +125,10 @@ class Layout:
         _check_dense(x)
         if not x.dim() or x.shape[-1] != self.width:
             parts = zip(self.outputs, self.widths, strict=True)
+            columns = listing(f"{output.name} ({width})" for output, width in parts)
             raise InputError(
                 f"expected a tensor of shape [..., {self.width}], not {list(x.shape)}",
-                hint=f"the columns are {listing(f'{it.name} ({width})' for it, width in parts)}",
+                hint=f"the columns are {columns}",
             )
 
     def predictions(self, x: Tensors) -> Batch:
@@ -158,14 +161,16 @@ class Layout:
     def flatten(self, batch: Batch) -> Tensor:
         """The outputs' scores as `[..., columns]`."""
         parts = zip(self.outputs, self.widths, strict=True)
-        flat = [batch.tensors[it.name].reshape(*batch.shape, width) for it, width in parts]
+        flat = [batch.tensors[output.name].reshape(*batch.shape, width) for output, width in parts]
         return flat[0] if len(flat) == 1 else torch.cat(flat, -1)
 
     def scores_like(self, flat: Tensor, x: Tensors) -> Tensors:
         """A value for each column, in the form that `x` has."""
         if isinstance(x, Tensor):
             return flat
-        return {it.name: part for it, part in zip(self.outputs, self._split(flat), strict=True)}
+        return {
+            output.name: part for output, part in zip(self.outputs, self._split(flat), strict=True)
+        }
 
     def assignments_like(self, one_hot: Tensor, x: Tensors) -> Tensors:
         """A flat assignment, in the form that `x` has."""
@@ -188,12 +193,14 @@ class Layout:
         if not isinstance(x, Mapping):
             raise InputError(f"expected a tensor or a dict of tensors, not {type(x).__name__}")
         _check_names("output", x, self.outputs, self.outputs)
-        return [as_tensor(it.name, x[it.name], it.domain) for it in self.outputs]
+        return [as_tensor(output.name, x[output.name], output.domain) for output in self.outputs]
 
     def _split(self, flat: Tensor) -> list[Tensor]:
         return [
-            part.reshape((*flat.shape[:-1], *it.shape, *([it.width] if it.domain else [])))
-            for it, part in zip(self.outputs, flat.split(self.widths, -1), strict=True)
+            part.reshape(
+                (*flat.shape[:-1], *output.shape, *([output.width] if output.domain else []))
+            )
+            for output, part in zip(self.outputs, flat.split(self.widths, -1), strict=True)
         ]
 
 

@@ -40,9 +40,12 @@ def _headline(compiled: Compiled) -> str:
 
 def _rows(compiled: Compiled, weights: Sequence[float]) -> list[tuple[str, str]]:
     program, remaining = compiled.program, iter(weights)
-    variables = [(f"{it.role} {it.name}", _type(it)) for it in program.variables.values()]
-    facts = [(f"fact {it.name}", many(it.size, "tuple")) for it in own_facts(program)]
-    rules = [(_heading(it, remaining), it.text) for it in program.rules]
+    variables = [
+        (f"{variable.role} {variable.name}", _type(variable))
+        for variable in program.variables.values()
+    ]
+    facts = [(f"fact {fact.name}", many(fact.size, "tuple")) for fact in own_facts(program)]
+    rules = [(_heading(rule, remaining), rule.text) for rule in program.rules]
     rows = []
     for section, noun in ((variables, "variables"), (facts, "facts"), (rules, "rules")):
         rows += [(one_line(label), one_line(text)) for label, text in section[:_MOST_ROWS]]
@@ -57,7 +60,7 @@ def _heading(rule: Rule, weights: Iterator[float]) -> str:
 
 
 def _type(variable: Variable) -> str:
-    axes = ", ".join(it.name if it.size is None else str(it.size) for it in variable.axes)
+    axes = ", ".join(axis.name if axis.size is None else str(axis.size) for axis in variable.axes)
     values = variable.domain.name if variable.domain else str(variable.kind)
     return f"[{axes}] of {values}" if axes else values
 

@@ -63,4 +63,6 @@ class Program:
 
     @cached_property
     def _reals(self) -> frozenset[str]:
-        return frozenset(name for name, it in self.variables.items() if it.kind is Kind.REAL)
+        return frozenset(
+            name for name, variable in self.variables.items() if variable.kind is Kind.REAL
+        )

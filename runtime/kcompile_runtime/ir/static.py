@@ -123,7 +123,9 @@ def recoding(term: Term, program: Program) -> Ints:
     """The table that a RECODE applies to a code."""
     source, target = (program.domains[name] for name in term.value)
     known: Mapping[Any, int] = target.position_by_value
-    return np.array([known.get(it, -1 - at) for at, it in enumerate(source.values or ())], np.int64)
+    return np.array(
+        [known.get(value, -1 - at) for at, value in enumerate(source.values or ())], np.int64
+    )
 
 
 def not_empty(count: Term, span: Span) -> Term:

@@ -58,11 +58,11 @@ def verify(compiled: Compiled) -> None:
     ensure(np.isin(compiled.indicator_rules, soft).all(), "an indicator has no soft rule")
     if compiled.circuits or compiled.clauses:
         variables = compiled.variables
-        ensure(all(it.sized for it in variables), "a compiled variable has no size")
-        leaves = sum(it.elements * it.choices for it in variables)
+        ensure(all(variable.sized for variable in variables), "a compiled variable has no size")
+        leaves = sum(variable.elements * variable.choices for variable in variables)
         ensure(leaves < MAX_CIRCUIT_SIZE, "the variables are too many")
         for circuit in compiled.circuits:
-            count = sum(it.elements for it in variables) + len(compiled.indicator_rules)
+            count = sum(variable.elements for variable in variables) + len(compiled.indicator_rules)
             ensure(circuit.sizes.shape == (count,), "a circuit has other variables than the rules")
             ensure(np.array_equal(circuit.sizes, compiled.sizes), "a variable has a wrong size")
             verify_circuit(circuit)
@@ -111,7 +111,7 @@ def _verify_symbols(program: Program) -> None:
             ensure(len(set(values)) == len(values), "a domain repeats a value")
     for fact in program.facts.values():
         ensure(fact.domains and fact.rows.shape[1:] == (len(fact.domains),), "a fact's arity")
-        sizes = [2**62 if it.size is None else it.size for it in fact.domains]
+        sizes = [2**62 if domain.size is None else domain.size for domain in fact.domains]
         ensure(((fact.rows >= 0) & (fact.rows < sizes)).all(), "a fact leaves its domains")
     for variable in program.variables.values():
         choice = variable.kind is Kind.CHOICE

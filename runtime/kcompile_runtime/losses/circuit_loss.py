@@ -58,10 +58,6 @@ class CircuitLoss(RuleLoss):
             return None
         return last[1] if last[0] == self._signature(x) else None
 
-    def _read(self, x: Tensors, given: Given) -> Scores:
-        rules = self.rules
-        return engine_of(rules).columns.read(x, given, self.inputs, rules.weights)
-
     def _losses(
         self, task: Task, x: Tensors, scores: Scores, target: Tensor | None = None
     ) -> Tensor:

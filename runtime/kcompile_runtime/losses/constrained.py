@@ -14,21 +14,48 @@ from kcompile_runtime.inputs.scores import Scores
 from kcompile_runtime.inputs.tensors import Given, Tensors, can_inspect, require
 from kcompile_runtime.losses.circuit_loss import CircuitLoss
 from kcompile_runtime.queries.blame import name_row, refusing_rules, with_givens
-from kcompile_runtime.rules import engine_of
+from kcompile_runtime.rules import engine_of, read_scores
 from kcompile_runtime.torch_compat.eager import has_memory
 
 
 class ConstrainedNLLLoss(CircuitLoss):
-    """-log P(target | the rules hold) = log P(rules) - log P(target and rules).
+    r"""-log P(target | the rules hold). It replaces cross-entropy; decode with `Rules.predict`.
+
+        loss(x, target) = log P(the rules hold) - log P(the target, and the rules hold)
 
     Entries of -100 in the target are unknown, and are summed over. In a flat target, a choice
-    with -100 in only some columns is one of those values. The mean is over the rows whose target
-    says anything.
+    with -100 in only some columns is one of those values. A target that breaks a hard rule
+    raises `InputError`.
+
+    Args:
+        rules: a `Rules`, or the path of a saved one.
+        reduction: "mean", "sum" or "none", over the rows. The mean is over those whose target
+            says anything.
+        inputs: what `x` holds: "logits", "probs" or "log_probs".
+        zero_infinity: make the loss 0 for a row that leaves no valid assignment, or whose
+            target breaks a hard rule.
+        partial: accept that rules over reals, which the circuit does not hold, are left out.
+
+    Shape:
+        - x: `[..., columns]`, or a dict with a tensor for each output.
+        - target: `[..., columns]` of 0, 1 and -100, or a dict with each output's values.
+        - given: a dict of the observed variables' values, which broadcast over the batch.
+        - Output: a scalar, or `[...]` if `reduction` is "none".
+
+    Example:
+        >>> import kcompile, torch
+        >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+        >>> loss = kcompile.ConstrainedNLLLoss(rules)
+        >>> loss(torch.zeros(2), torch.tensor([1, 1]))  # One of three valid answers.
+        tensor(1.0986)
+        >>> loss(torch.zeros(2), torch.tensor([-100, 1]))  # Two of the three.
+        tensor(0.4055)
     """
 
     _task = Task.LIKELIHOOD
 
     def forward(self, x: Tensors, target: Tensors, given: Given = None) -> Tensor:
+        """The loss of the predictions `x` on `target`, with the observed variables as `given`."""
         step = self._repeated_step(x, given)
         if step and _is_like(target, flat := cast(Tensor, x)):
             # A copy, since a later `backward` may read it after the user has reused their tensor.
@@ -37,7 +64,7 @@ class ConstrainedNLLLoss(CircuitLoss):
                 return _asserted(losses)
             if _are_finite(losses):
                 return losses
-        scores = self._read(x, given)
+        scores = read_scores(self.rules, x, given, self.inputs)
         labels = engine_of(self.rules).columns.target(target, scores)
         # Where values cannot be read, the kernel itself must tell that a target is at fault.
         is_strict = not (can_inspect(labels) or self.zero_infinity)

@@ -32,9 +32,23 @@ class RuleCount:
 
 
 class Report:
-    """How often each rule is broken. Iterate over it, or look a rule up by its name.
+    r"""How often each rule is broken. Get one from `Rules.report`.
 
-    `broken` is `[..., rules]`, and `valid` is `[...]`: whether a row obeys all the hard rules.
+    Print it, iterate over it, or look a rule up by its name. Each rule has a `name`, `file`,
+    `line`, `text` and `weight`, the number of rows that it is `broken` in, and their `rate`.
+
+    Attributes:
+        broken: `[..., rules]`: whether each row breaks each rule.
+        rows: how many rows were judged.
+
+    Example:
+        >>> import kcompile, torch
+        >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+        >>> report = rules.report(torch.tensor([[1, 0], [1, 1], [0, 0], [0, 1]]))
+        >>> [(rule.name, rule.broken) for rule in report]
+        [('implied', 1)]
+        >>> report.valid
+        tensor([False,  True,  True,  True])
     """
 
     def __init__(self, rules: Sequence[Rule], broken: Tensor, groups: list[list[int]]) -> None:
@@ -45,6 +59,7 @@ class Report:
 
     @cached_property
     def valid(self) -> Tensor:
+        """`[...]`: whether each row obeys all the hard rules."""
         hard = [rule.weight is None for rule in self._rules]
         return ~(self.broken & self.broken.new_tensor(hard)).any(-1)
 
@@ -105,6 +120,7 @@ class Report:
         return f"{opening}<p>{self.headline()}</p><table>{body}</table>{after}</div>"
 
     def headline(self) -> str:
+        """A sentence that says how many rows obey every hard rule."""
         valid = int(self.valid.sum())
         return (
             f"{valid:,} of {self.rows:,} rows obey every hard rule ({_percent(valid, self.rows)})"

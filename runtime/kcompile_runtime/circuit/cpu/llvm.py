@@ -144,7 +144,9 @@ class VectorCode(Code):
         return single.shuffle(single, [0] * self.lanes)
 
     def where(self, condition: Value, then: Any, otherwise: Any) -> Value:
-        model = next((it for it in (then, otherwise) if isinstance(it, Value)), self._some_real)
+        model = next(
+            (branch for branch in (then, otherwise) if isinstance(branch, Value)), self._some_real
+        )
         choices = model.like(then).raw, model.like(otherwise).raw
         return condition.wrap(self.builder.select(condition.raw, *choices))
 
