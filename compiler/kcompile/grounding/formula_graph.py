@@ -10,7 +10,7 @@ from kcompile.support.budget import Budget
 from kcompile.support.memory import room_to_build
 from kcompile_runtime.ir.clauses import STRUCTURAL
 from kcompile_runtime.ir.compiled import Compiled
-from kcompile_runtime.ir.symbols import Kind, Role
+from kcompile_runtime.ir.variable_table import first_of_each
 from kcompile_runtime.methods.embeddings.rule_graphs import (
     NodeType,
     assemble,
@@ -62,12 +62,9 @@ class _FormulaGraph:
         self._leaves = leaves
         self._added: dict[Formula, int] = {}
         self._sizes = np.array(grounder.formulas.sizes)
-        self._is_choice = np.zeros(len(self._sizes), bool)
-        for variable in (declared for role in Role for declared in grounder.program.discrete(role)):
-            first = grounder.first[variable.name]
-            self._is_choice[first : first + variable.elements] = variable.kind is Kind.CHOICE
+        self._is_choice = grounder.is_choice
         widths = np.where(self._is_choice, self._sizes, 1)
-        self._first_leaves: list[int] = (np.cumsum(widths) - widths).tolist()
+        self._first_leaves: list[int] = first_of_each(widths).tolist()
 
     def gate(self, node_type: NodeType, children: list[int]) -> int:
         key = node_type, tuple(sorted(set(children)))

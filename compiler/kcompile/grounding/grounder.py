@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cache
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,24 @@ from kcompile.grounding.frames import Frames, GroundFrame
 from kcompile.grounding.ground_formulas import Formula, Formulas, IsPath
 from kcompile.grounding.ground_sums import Sum
 from kcompile.support.budget import Budget, checked
+from kcompile.support.memory import room_to_build
 from kcompile_runtime.errors import LimitError, SourceError, UnsupportedError
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.static import evaluate, recoding
 from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.ir.terms import Op, Term
+from kcompile_runtime.ir.variable_table import VariableTable
 
 _ARITHMETIC = frozenset(
     {Op.NUMBER, Op.BOUND, Op.RECODE, Op.ADD, Op.NEGATE, Op.MULTIPLY, Op.SUM}
     | {Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO, Op.POWER, Op.EXPANDED}
 )
+
+
+def ground(program: Program, budget: Budget) -> Grounder:
+    """The program's ground formulas. Each rule's are built when `instances` asks for them."""
+    with room_to_build():
+        return Grounder(program, budget)
 
 
 class Grounder:
@@ -41,20 +49,14 @@ class Grounder:
             if program.rules[index].weight is not None
             for _ in range(self.frames.outermost(program.rules[index])[1].size)
         ]
-        self.first: dict[str, int] = {}
+        outputs, givens = program.discrete(Role.OUTPUT), program.discrete(Role.GIVEN)
+        kept = VariableTable(outputs, givens, len(self.indicator_rules))
+        hidden = VariableTable(program.discrete(Role.HIDDEN))
+        self.kept, self.hidden = len(kept.sizes), len(hidden.sizes)
+        self.first = _first_elements(kept, 0) | _first_elements(hidden, self.kept)
         """The number of each variable's first element."""
-        self.is_choice: list[bool] = []
-        sizes: list[int] = []
-        for role in Role:
-            if role is Role.HIDDEN:
-                sizes += [2] * len(self.indicator_rules)
-                self.is_choice += [False] * len(self.indicator_rules)
-                self.kept = len(sizes)
-            for variable in program.discrete(role):
-                self.first[variable.name] = len(sizes)
-                sizes += [variable.choices] * variable.elements
-                self.is_choice += [variable.kind is Kind.CHOICE] * variable.elements
-        self.hidden = len(sizes) - self.kept
+        self.is_choice: list[bool] = kept.one_hot.tolist() + hidden.one_hot.tolist()
+        sizes = kept.sizes.tolist() + hidden.sizes.tolist()
         self.formulas = Formulas(sizes, self.frames.spend)
         self.mentioned: set[int] = set()
         self._codes: dict[str, tuple[int, ...]] = {}
@@ -241,6 +243,11 @@ class Grounder:
             elements = [element] * frame.size
         self.mentioned.update(elements)
         return elements
+
+
+def _first_elements(table: VariableTable, start: int) -> dict[str, int]:
+    firsts = accumulate((variable.elements for variable in table.declared), initial=start)
+    return {variable.name: first for variable, first in zip(table.declared, firsts, strict=False)}
 
 
 def _check_size(program: Program, budget: Budget) -> None:
