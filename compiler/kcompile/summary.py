@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from kcompile_runtime.errors import Span, listing, many, printable
 from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.description import axes_text, mode_text, size_text, type_text, weight_text
 from kcompile_runtime.ir.ontology_facts import left_out, own_facts
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Kind, Role, Variable
@@ -53,7 +54,7 @@ def summary_lines(compiled: Compiled, summary: Summary, with_circuit: bool = Tru
         ("outputs", outputs),
         ("givens", listing(map(_declared, program.with_role(Role.GIVEN)))),
         ("hidden", listing(map(_declared, program.with_role(Role.HIDDEN)))),
-        ("facts", listing(f"{fact.name} ({many(fact.size, 'tuple')})" for fact in facts)),
+        ("facts", listing(f"{fact.name} ({size_text(fact)})" for fact in facts)),
         ("rules", _rule_counts(compiled)),
         ("circuit", _circuit(compiled) if with_circuit else ""),
         ("models", "" if count is None else _count(count)),
@@ -93,7 +94,7 @@ def _variable_json(variable: Variable) -> dict[str, Any]:
         "name": variable.name,
         "role": str(variable.role),
         "shape": [axis.size for axis in variable.axes],
-        "type": variable.domain.name if variable.domain else str(variable.kind),
+        "type": type_text(variable),
         "values": list(variable.domain.values or ()) if variable.domain else None,
     }
 
@@ -121,11 +122,8 @@ def _column_names(program: Program) -> Iterator[str]:
 
 
 def _declared(variable: Variable) -> str:
-    sizes = ", ".join(str(axis.name if axis.size is None else axis.size) for axis in variable.axes)
-    name = f"{variable.name}[{sizes}]" if sizes else variable.name
-    if variable.kind is Kind.BOOL:
-        return name
-    return f"{name}: {variable.domain.name if variable.domain else variable.kind}"
+    name = variable.name + axes_text(variable)
+    return name if variable.kind is Kind.BOOL else f"{name}: {type_text(variable)}"
 
 
 def _rule_counts(compiled: Compiled) -> str:
@@ -141,10 +139,9 @@ def _rule_counts(compiled: Compiled) -> str:
 def _circuit(compiled: Compiled) -> str:
     edges = many(compiled.edges, "edge")
     if compiled.exact:
-        return f"exact, {edges}"
+        return f"{mode_text(compiled)}, {edges}"
     if compiled.circuits:
-        parts = len(compiled.circuits)
-        return f"not exact: split into {parts} circuits, whose losses are summed; {edges}"
+        return f"not exact: {mode_text(compiled)}, whose losses are summed; {edges}"
     program = compiled.program
     reason = why_no_circuit(program) or "it was not asked for"
     logical = not all(map(program.is_numeric, program.rules))
@@ -159,7 +156,7 @@ def _count(count: int) -> str:
 
 
 def _rule_line(rule: Rule) -> str:
-    weight = "" if rule.weight is None else f" weight {rule.weight:g}"
+    weight = weight_text(rule.weight)
     text = "" if rule.text in ("", rule.name) else f": {rule.text}"
     return f"{Span(rule.span.file, rule.span.line)}  {rule.name}{weight}{text}"
 

@@ -27,7 +27,7 @@ with instrumented():
 
 import kcompile
 from kcompile_runtime.circuit.interface import Task
-from kcompile_runtime.circuit.operators import Call, run
+from kcompile_runtime.circuit.operators import KernelCall, run
 from kcompile_runtime.rules import engine_of
 from kcompile_runtime.storage.circuit_file import FORMAT_VERSION
 from kcompile_runtime.storage.container import read_container, write_container
@@ -79,7 +79,7 @@ def use_circuit(path):
     repr(rules)
     for evaluator in engine_of(rules).evaluators:
         for task in (Task.LOG_PROB, Task.PREDICT):
-            run(Call(evaluator, "numba", "logits"), task, torch.zeros(3, evaluator.columns))
+            run(KernelCall(evaluator, "numba", "logits"), task, torch.zeros(3, evaluator.columns))
     if not rules.layout.sized or rules.layout.width > 1000:
         return
     x = torch.zeros(3, rules.layout.width, requires_grad=True)

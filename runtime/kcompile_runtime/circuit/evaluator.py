@@ -26,10 +26,10 @@ from kcompile_runtime.ir.gate_graph import Circuit
 
 KERNELS = ("auto", "numba", "torch", "triton")
 
-_by_key: WeakValueDictionary[str, Evaluator] = WeakValueDictionary()
+_by_key: WeakValueDictionary[str, CircuitEvaluator] = WeakValueDictionary()
 
 
-class Evaluator:
+class CircuitEvaluator:
     """Equal circuits share one. Its `key` stands for variable in a custom operator's arguments."""
 
     def __init__(self, key: str, circuit: Circuit, runs: tuple[Run, ...]) -> None:
@@ -45,13 +45,13 @@ class Evaluator:
         return make_plan(self.circuit, self.runs)
 
     @cached_property
-    def unconstrained(self) -> Evaluator:
+    def unconstrained(self) -> CircuitEvaluator:
         """The same variables under no rule."""
         true = np.zeros(1, bool), np.zeros(2, np.int64), np.zeros(0, np.int64)
         return evaluator_of(Circuit(self.circuit.sizes, *true), self.runs)
 
     @cached_property
-    def smoothed(self) -> Evaluator:
+    def smoothed(self) -> CircuitEvaluator:
         is_output = [run.source in (Source.BOOL, Source.CHOICE) for run in self.runs]
         wanted = np.repeat(np.array(is_output, bool), [run.variables for run in self.runs])
         return evaluator_of(smooth(self.circuit, wanted), self.runs)
@@ -100,15 +100,15 @@ class Evaluator:
         return CheckedOnce(device, other("triton"), ThroughCpu(cpu), without_triton)
 
 
-def evaluator_of(circuit: Circuit, runs: tuple[Run, ...]) -> Evaluator:
+def evaluator_of(circuit: Circuit, runs: tuple[Run, ...]) -> CircuitEvaluator:
     digest = hashlib.sha256(repr((runs, len(circuit.is_or))).encode())
     for array in (circuit.is_or, circuit.starts, circuit.children):
         digest.update(array.tobytes())
     key = digest.hexdigest()
-    return _by_key.setdefault(key, Evaluator(key, circuit, runs))
+    return _by_key.setdefault(key, CircuitEvaluator(key, circuit, runs))
 
 
-def evaluator_by_key(key: str) -> Evaluator:
+def evaluator_by_key(key: str) -> CircuitEvaluator:
     if key not in _by_key:
         raise UnsupportedError("a compiled graph uses rules that are not loaded in this process")
     return _by_key[key]

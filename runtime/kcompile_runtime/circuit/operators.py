@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kcompile_runtime.circuit.evaluator import Evaluator, evaluator_by_key
+from kcompile_runtime.circuit.evaluator import CircuitEvaluator, evaluator_by_key
 from kcompile_runtime.circuit.interface import AS_COMPUTED, Job, Outcome, Runner, Task
 from kcompile_runtime.errors import UnsupportedError
 from kcompile_runtime.torch_compat.eager import has_memory, is_recorded, is_transformed
@@ -25,16 +25,16 @@ _WITH_GRADIENT = (*_LOG_PROBS, Task.LIKELIHOOD, Task.STRICT_LIKELIHOOD, Task.ENT
 """The tasks whose columns are the gradient of their values."""
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """Which circuit runs on which kernel, and what the scores are."""
 
-    evaluator: Evaluator
+    evaluator: CircuitEvaluator
     kernel: str
     inputs: str
 
 
 def prepare(
-    call: Call,
+    call: KernelCall,
     task: Task,
     scores: Tensor,
     wants_columns: bool = True,
@@ -47,7 +47,7 @@ def prepare(
 
 
 def run(
-    call: Call,
+    call: KernelCall,
     task: Task,
     scores: Tensor,
     direction: Tensor | None = None,
@@ -103,7 +103,7 @@ def _evaluate(
         direction = plain(direction.to(scores).expand_as(scores))
     elif Task(task).directed:
         raise UnsupportedError(f"the task '{task}' needs a direction")
-    runner = prepare(Call(evaluator, kernel, inputs), Task(task), scores, wants_columns, seed)
+    runner = prepare(KernelCall(evaluator, kernel, inputs), Task(task), scores, wants_columns, seed)
     return runner(plain(scores), direction)
 
 
@@ -116,7 +116,7 @@ def _shapes(scores: Tensor, _direction: Tensor | None, *settings: Any) -> Pair:
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Pair) -> None:
     scores, direction, key, kernel, form, task, wants_columns, _seed = inputs
     # The graph keeps the circuit alive, since the rules may be dropped before `backward`.
-    ctx.call, ctx.task = Call(evaluator_by_key(key), kernel, form), Task(task)
+    ctx.call, ctx.task = KernelCall(evaluator_by_key(key), kernel, form), Task(task)
     ctx.set_materialize_grads(False)
     if task not in _WITH_GRADIENT:
         ctx.mark_non_differentiable(output[0])

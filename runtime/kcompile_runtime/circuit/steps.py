@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kcompile_runtime.circuit.interface import AS_COMPUTED, Outcome, Runner, Task
-from kcompile_runtime.circuit.operators import Call, plain, prepare, run
+from kcompile_runtime.circuit.operators import KernelCall, plain, prepare, run
 from kcompile_runtime.torch_compat.eager import (
     has_memory,
     is_eager,
@@ -27,7 +27,7 @@ class Step(NamedTuple):
     """A task that is prepared for any scores of one shape, type and device."""
 
     runner: Runner
-    call: Call
+    call: KernelCall
     task: Task
     outcome: Outcome
     learns: bool
@@ -42,7 +42,7 @@ class Step(NamedTuple):
 
 
 def row_values(
-    call: Call,
+    call: KernelCall,
     task: Task,
     scores: Tensor,
     target: Tensor | None = None,
@@ -56,7 +56,7 @@ def row_values(
     return step.take(plain(scores), None if target is None else plain(target))
 
 
-def make_step(call: Call, task: Task, scores: Tensor, outcome: Outcome) -> Step:
+def make_step(call: KernelCall, task: Task, scores: Tensor, outcome: Outcome) -> Step:
     learns = scores.requires_grad and torch.is_grad_enabled()
     return Step(prepare(call, task, scores, learns, outcome=outcome), call, task, outcome, learns)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kcompile_runtime.circuit.evaluator import KERNELS, evaluator_of, runs_of
 from kcompile_runtime.circuit.interface import AS_COMPUTED, Outcome, Task
-from kcompile_runtime.circuit.operators import Call
+from kcompile_runtime.circuit.operators import KernelCall
 from kcompile_runtime.circuit.steps import Step
 from kcompile_runtime.errors import UnsupportedError, check_choice
 from kcompile_runtime.inputs.scores import Columns, ConditionReader, Scores
@@ -100,8 +100,8 @@ class Engine(Preparable):
         log_weights = self.row_values(Task.LOG_PROB, scores._replace(matrix=matrix))
         return scores.in_shape(log_weights > -inf)
 
-    def _call(self, inputs: str, circuit: int = 0) -> Call:
-        return Call(self.evaluators[circuit], self.kernel, inputs)
+    def _call(self, inputs: str, circuit: int = 0) -> KernelCall:
+        return KernelCall(self.evaluators[circuit], self.kernel, inputs)
 
 
 def _condition_reader(compiled: Compiled) -> ConditionReader | None:

@@ -1,4 +1,4 @@
-"""How compiled rules look in a terminal and in a notebook."""
+"""Describing compiled rules: the phrases that every summary shares, and a `Rules`' own."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from kcompile_runtime.errors import many, printable
-from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.compiled import Compiled, Mode
 from kcompile_runtime.ir.ontology_facts import own_facts
 from kcompile_runtime.ir.program import Rule
-from kcompile_runtime.ir.symbols import Variable
+from kcompile_runtime.ir.symbols import Fact, Variable
 
 _MOST_ROWS = 12
 _WIDEST_CELL = 80
@@ -32,10 +32,8 @@ def as_html(compiled: Compiled, weights: Sequence[float]) -> str:
 
 
 def _headline(compiled: Compiled) -> str:
-    if not compiled.circuits:
-        return "no circuit"
-    form = "exact" if compiled.exact else f"split into {len(compiled.circuits)} circuits"
-    return f"{form}, {many(compiled.edges, 'edge')}"
+    mode = mode_text(compiled)
+    return f"{mode}, {many(compiled.edges, 'edge')}" if compiled.circuits else mode
 
 
 def _rows(compiled: Compiled, weights: Sequence[float]) -> list[tuple[str, str]]:
@@ -44,7 +42,7 @@ def _rows(compiled: Compiled, weights: Sequence[float]) -> list[tuple[str, str]]
         (f"{variable.role} {variable.name}", _type(variable))
         for variable in program.variables.values()
     ]
-    facts = [(f"fact {fact.name}", many(fact.size, "tuple")) for fact in own_facts(program)]
+    facts = [(f"fact {fact.name}", size_text(fact)) for fact in own_facts(program)]
     rules = [(_heading(rule, remaining), rule.text) for rule in program.rules]
     rows = []
     for section, noun in ((variables, "variables"), (facts, "facts"), (rules, "rules")):
@@ -56,13 +54,39 @@ def _rows(compiled: Compiled, weights: Sequence[float]) -> list[tuple[str, str]]
 
 def _heading(rule: Rule, weights: Iterator[float]) -> str:
     name = "" if rule.name == rule.text else f" {rule.name}"
-    return f"rule{name}" + ("" if rule.weight is None else f" weight {next(weights):g}")
+    return f"rule{name}{weight_text(None if rule.weight is None else next(weights))}"
 
 
 def _type(variable: Variable) -> str:
-    axes = ", ".join(axis.name if axis.size is None else str(axis.size) for axis in variable.axes)
-    values = variable.domain.name if variable.domain else str(variable.kind)
-    return f"[{axes}] of {values}" if axes else values
+    values = type_text(variable)
+    return f"{axes_text(variable)} of {values}" if variable.axes else values
+
+
+def mode_text(compiled: Compiled) -> str:
+    """Such as "exact" or "split into 3 circuits"."""
+    if compiled.mode is Mode.SPLIT:
+        return f"split into {len(compiled.circuits)} circuits"
+    return str(compiled.mode)
+
+
+def axes_text(variable: Variable) -> str:
+    """Such as "[9, Row]", where an unsized domain has its name; "" for a scalar."""
+    sizes = (axis.name if axis.size is None else str(axis.size) for axis in variable.axes)
+    return f"[{', '.join(sizes)}]" if variable.axes else ""
+
+
+def type_text(variable: Variable) -> str:
+    """The name of a choice's domain, or else "bool" or "real"."""
+    return variable.domain.name if variable.domain else str(variable.kind)
+
+
+def size_text(fact: Fact) -> str:
+    return many(fact.size, "tuple")
+
+
+def weight_text(weight: float | None) -> str:
+    """What follows a rule's name: nothing for a hard rule."""
+    return "" if weight is None else f" weight {weight:g}"
 
 
 def one_line(text: str, width: int = _WIDEST_CELL) -> str:

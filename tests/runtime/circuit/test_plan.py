@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from kcompile_runtime.circuit.evaluator import evaluator_of
 from kcompile_runtime.circuit.interface import Task
-from kcompile_runtime.circuit.operators import Call, run
+from kcompile_runtime.circuit.operators import KernelCall, run
 from kcompile_runtime.circuit.plan import Run, Source
 from kcompile_runtime.ir.gate_graph import Circuit
 
@@ -62,7 +62,7 @@ def random_circuit(seed):
 def test_any_circuit_equals_enumeration(kernel, seed):
     circuit, holds = random_circuit(seed)
     assert circuit.model_count() == holds.sum()
-    call = Call(evaluator_of(circuit, RUNS), kernel, "logits")
+    call = KernelCall(evaluator_of(circuit, RUNS), kernel, "logits")
     x = torch.tensor(np.random.default_rng(seed).standard_normal((6, VARIABLES * SIZE)))
     models = torch.tensor(ONE_HOT[holds]).double()
     joint = x.view(6, VARIABLES, SIZE).log_softmax(-1).flatten(1) @ models.T

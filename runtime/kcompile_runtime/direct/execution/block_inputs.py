@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kcompile_runtime.direct.execution.spaces import LOGARITHMIC, PLAIN, Space
-from kcompile_runtime.direct.lowering.blocks import Block, Form
+from kcompile_runtime.direct.lowering.blocks import Form, InputBlock
 from kcompile_runtime.direct.lowering.reals import DOUBLE_ROUNDING
 from kcompile_runtime.direct.lowering.stages import Do
 from kcompile_runtime.inputs.score_forms import (
@@ -44,7 +44,7 @@ class Call(NamedTuple):
 
 
 def read_block(
-    block: Block, call: Call, dtype: torch.dtype, space: Space, any_shape: bool = False
+    block: InputBlock, call: Call, dtype: torch.dtype, space: Space, any_shape: bool = False
 ) -> Tensor:
     """The block's slots, `[rows, slots]`. Plain zeros and ones stay bools, to save memory.
 
@@ -71,7 +71,7 @@ def read_block(
     return (_others(chances, space) if complement else chances).flatten(1)
 
 
-def _raw(block: Block, call: Call, scores: bool, any_shape: bool) -> Tensor:
+def _raw(block: InputBlock, call: Call, scores: bool, any_shape: bool) -> Tensor:
     if scores and call.flat is not None:
         whole = block.columns == ((0, call.flat.shape[1]),)
         parts = [call.flat if whole else call.flat[:, start:stop] for start, stop in block.columns]

@@ -14,7 +14,7 @@ from kcompile_runtime.direct.execution import cpu_loops
 from kcompile_runtime.direct.execution.spaces import negligible
 from kcompile_runtime.direct.execution.stage_arrays import Tables
 from kcompile_runtime.direct.lowering import sparse
-from kcompile_runtime.direct.lowering.stages import Plan
+from kcompile_runtime.direct.lowering.stages import StagePlan
 from kcompile_runtime.torch_compat.eager import is_eager, known_scalar, without_functorch
 
 _LINE = 16
@@ -26,7 +26,7 @@ class FusedPlan:
     """`starts` has each input block's first slot. `on_truths` is the lowering's."""
 
     def __init__(
-        self, plan: Plan, starts: Sequence[int], dtype: torch.dtype, on_truths: bool
+        self, plan: StagePlan, starts: Sequence[int], dtype: torch.dtype, on_truths: bool
     ) -> None:
         self.plan, self.starts = plan, starts
         self._numbers = np.float64 if dtype is torch.float64 else np.float32, negligible(dtype)
@@ -48,7 +48,7 @@ class FusedPlan:
         A block has any shape that holds `[rows, slots]` in order. `again` computes the same with
         torch, from blocks of exactly that shape.
         """
-        return _apply(Job(self, rows, weights, scale, again, torch.is_grad_enabled()), *blocks)
+        return _apply(FusedJob(self, rows, weights, scale, again, torch.is_grad_enabled()), *blocks)
 
     def tables(self, blocks: Sequence[Array]) -> Tables:
         """Without the instances that the rows' common givens decide. Those seldom change."""
@@ -83,7 +83,7 @@ def _rows_are_shared(block: Array) -> bool:
     return len(block) == 1 or block.strides[0] == 0
 
 
-class Job(NamedTuple):
+class FusedJob(NamedTuple):
     """The arguments of `FusedPlan.run`, and whether autograd is on."""
 
     plan: FusedPlan
@@ -97,7 +97,7 @@ class Job(NamedTuple):
 class _Tiles:
     """One call's memory, which holds a tile of rows at a time."""
 
-    def __init__(self, job: Job, blocks: Sequence[Tensor]) -> None:
+    def __init__(self, job: FusedJob, blocks: Sequence[Tensor]) -> None:
         self.rows = rows = job.rows
         self.blocks = [block.numpy(force=True).reshape(rows, -1) for block in blocks]
         self.tables = tables = job.plan.tables(self.blocks)
@@ -160,7 +160,7 @@ class _Fused(torch.autograd.Function):
     """With one result for each row, the gradient is found while the tile is in cache."""
 
     @staticmethod
-    def forward(ctx: Any, job: Job, *blocks: Tensor) -> Tensor:
+    def forward(ctx: Any, job: FusedJob, *blocks: Tensor) -> Tensor:
         tiles, wanted, scale = _Tiles(job, blocks), ctx.needs_input_grad[1:], job.scale
         width, dtype, gradients = tiles.width, tiles.tables.dtype, None
         out = np.zeros((tiles.count, tiles.results, width), dtype)
@@ -203,7 +203,7 @@ class _Fused(torch.autograd.Function):
 _apply: Callable[..., Tensor] = without_functorch(_Fused)
 
 
-def _by_tiles(job: Job, tiles: _Tiles, wanted: Sequence[bool], upstream: Tensor) -> list[Any]:
+def _by_tiles(job: FusedJob, tiles: _Tiles, wanted: Sequence[bool], upstream: Tensor) -> list[Any]:
     up = np.zeros((tiles.count * tiles.width, tiles.results), tiles.tables.dtype)
     up[: job.rows] = upstream.numpy(force=True).reshape(-1, tiles.results)
     if job.scale is not None:
@@ -216,7 +216,7 @@ def _by_tiles(job: Job, tiles: _Tiles, wanted: Sequence[bool], upstream: Tensor)
 
 
 def _by_torch(
-    job: Job, blocks: Sequence[Tensor], wanted: Sequence[bool], upstream: Tensor
+    job: FusedJob, blocks: Sequence[Tensor], wanted: Sequence[bool], upstream: Tensor
 ) -> list[Tensor | None]:
     """For second derivatives, and for gradients that come in batches."""
     again = torch.is_grad_enabled()

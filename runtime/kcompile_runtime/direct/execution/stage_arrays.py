@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kcompile_runtime.direct.execution import cpu_loops
-from kcompile_runtime.direct.lowering.stages import Do, Plan, Shape, Slots, Stage
+from kcompile_runtime.direct.lowering.stages import Do, Shape, Slots, Stage, StagePlan
 
 _LONG_AXIS = 64
 _CACHED_NUMBERS = 2**16
@@ -19,7 +19,9 @@ _NARROWEST_TILE = 64
 class Tables:
     """`starts` has each input block's first slot, or None if the plan does not read the block."""
 
-    def __init__(self, plan: Plan, starts: Sequence[int | None], dtype: Any, floor: float) -> None:
+    def __init__(
+        self, plan: StagePlan, starts: Sequence[int | None], dtype: Any, floor: float
+    ) -> None:
         self.dtype, self.slots, self.starts, self.roots = dtype, plan.slots, starts, plan.roots
         self.registers = 1 + max(
             (len(stage.leaves) + len(stage.code) for stage in plan.stages), default=0

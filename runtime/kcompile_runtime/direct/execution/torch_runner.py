@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kcompile_runtime.direct.execution.spaces import Space, extreme, zero_of
-from kcompile_runtime.direct.lowering.stages import Do, Plan, Shape, Stage
+from kcompile_runtime.direct.lowering.stages import Do, Shape, Stage, StagePlan
 
 
 class _Step(NamedTuple):
@@ -27,7 +27,7 @@ class _Step(NamedTuple):
     targets: Tensor
 
 
-class _Layer(NamedTuple):
+class _TorchStage(NamedTuple):
     """Stages that do not depend on each other, which read and write the table together."""
 
     sources: Tensor
@@ -40,7 +40,7 @@ class LayeredPlan:
     """A plan's indices on one device. `starts` has the first slot of each block of inputs."""
 
     def __init__(
-        self, plan: Plan, starts: Sequence[int], device: torch.device, dtype: torch.dtype
+        self, plan: StagePlan, starts: Sequence[int], device: torch.device, dtype: torch.dtype
     ) -> None:
         self.slots = plan.slots
         self.starts = list(starts)
@@ -67,7 +67,7 @@ class LayeredPlan:
         return table.index_select(0, self.roots).T
 
 
-def _layer(stages: list[Stage], device: torch.device) -> _Layer:
+def _layer(stages: list[Stage], device: torch.device) -> _TorchStage:
     sources = [leaf.index().ravel() for stage in stages for leaf in stage.leaves]
     steps = []
     for stage in stages:
@@ -95,7 +95,7 @@ def _layer(stages: list[Stage], device: torch.device) -> _Layer:
         else stage.outputs
         for stage in stages
     ]
-    return _Layer(
+    return _TorchStage(
         torch.as_tensor(np.concatenate(sources), device=device),
         [len(source) for source in sources],
         steps,

@@ -24,7 +24,7 @@ class Form(Enum):
     ROUNDING = auto()  # how far a real may be from the number that was meant
 
 
-class Block(NamedTuple):
+class InputBlock(NamedTuple):
     """Variables of one kind and width that are read together, into the slots from `start`.
 
     `columns` has the runs that they occupy in a flat prediction.
@@ -52,7 +52,7 @@ class Blocks:
         self._columns: dict[object, list[tuple[int, int]]] = {}
         self._elements: dict[object, int] = {}
         self._places: dict[str, tuple[object, int]] = {}
-        self._blocks: dict[tuple[object, Form], Block] = {}
+        self._blocks: dict[tuple[object, Form], InputBlock] = {}
         column = 0
         for variable in self._variables.values():
             elements = math.prod(self._shapes[variable.name])
@@ -74,7 +74,7 @@ class Blocks:
         if (key, form) not in self._blocks:
             start = self._builder.allocate(self._elements[key] * stride)
             group, columns = tuple(self._groups[key]), tuple(self._columns[key])
-            self._blocks[key, form] = Block(group, form, start, columns)
+            self._blocks[key, form] = InputBlock(group, form, start, columns)
         offset, parts = self._blocks[key, form].start + before * stride, []
         for index, length in zip(term.args[::-1], self._shapes[variable.name][::-1], strict=True):
             parts.append(evaluate(index, scope) * stride)
@@ -84,7 +84,7 @@ class Blocks:
         learned = is_continuous and form is not Form.ROUNDING
         return Slots(offset, parts, learned=learned)
 
-    def used(self) -> list[Block]:
+    def used(self) -> list[InputBlock]:
         return list(self._blocks.values())
 
 

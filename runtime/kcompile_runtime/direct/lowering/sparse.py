@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from kcompile_runtime.direct.lowering.stages import Do, Plan, Slots, Stage
+from kcompile_runtime.direct.lowering.stages import Do, Slots, Stage, StagePlan
 from kcompile_runtime.ir.symbols import Ints
 
 Flags = NDArray[np.bool_]
@@ -32,7 +32,7 @@ class Guard(NamedTuple):
     value: int
 
 
-def guards(plan: Plan) -> dict[Stage, list[Guard]]:
+def guards(plan: StagePlan) -> dict[Stage, list[Guard]]:
     """For each large stage, the given leaves and values that make an instance count for nothing."""
     found = {
         stage: [
@@ -47,7 +47,7 @@ def guards(plan: Plan) -> dict[Stage, list[Guard]]:
     return {stage: leaves for stage, leaves in found.items() if leaves}
 
 
-def thinned(plan: Plan, relations: Mapping[int, Flags]) -> Plan:
+def thinned(plan: StagePlan, relations: Mapping[int, Flags]) -> StagePlan:
     """The plan for these values of the blocks that start at these slots."""
     stages, guarded = [], guards(plan)
     for stage in plan.stages:
@@ -60,7 +60,7 @@ def thinned(plan: Plan, relations: Mapping[int, Flags]) -> Plan:
     return replace(plan, stages=stages)
 
 
-def reads(plan: Plan, start: int, count: int) -> bool:
+def reads(plan: StagePlan, start: int, count: int) -> bool:
     """Whether the plan may read any of these slots."""
     leaves = [Slots(0, [plan.roots]), *(leaf for stage in plan.stages for leaf in stage.leaves)]
     return any(low < start + count and high >= start for low, high in map(_bounds, leaves))

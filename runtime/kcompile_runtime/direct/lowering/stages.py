@@ -112,7 +112,7 @@ class Stage:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class StagePlan:
     """The stages in an order in which they can run. `roots` has a slot for each rule."""
 
     slots: int
@@ -220,7 +220,7 @@ class Builder:
         sums = self.scatter(Do.ADD, value, shape, target, (buckets, *shape[1:]))
         return self.reduce(Do.ADD, sums, (buckets, *axes[1:]), depth)
 
-    def finish(self, roots: Sequence[Value]) -> Plan:
+    def finish(self, roots: Sequence[Value]) -> StagePlan:
         """The plan, with small stages of the same form merged. A root may be a vector."""
         stored = map(self.store, roots)
         each = (root.index().tolist() if root.parts else [root.offset] for root in stored)
@@ -232,7 +232,7 @@ class Builder:
             alike.setdefault(form, []).append(stage)
         stages = sorted(map(_merge, alike.values()), key=lambda stage: stage.level)
         constant_slots = np.array(list(self._constants.values()), np.int64)
-        return Plan(self._slots, constant_slots, list(self._constants), stages, slots)
+        return StagePlan(self._slots, constant_slots, list(self._constants), stages, slots)
 
 
 def _linearize(root: Value) -> tuple[tuple[Slots, ...], tuple[tuple[Do, int, int], ...]]:
