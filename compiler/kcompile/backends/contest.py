@@ -41,8 +41,8 @@ def best_circuit(
     if merged := merge_one_hot(component, budget):
         unmerged = entrants[0]._replace(delay=entrants[-1].delay, pace=0.2)
         entrants = [
-            each._replace(start=partial(merged.restoring, each.start))
-            for each in Strategies(merged.component, budget).entrants()
+            entrant._replace(start=partial(merged.restoring, entrant.start))
+            for entrant in Strategies(merged.component, budget).entrants()
         ]
         entrants.append(unmerged)
     race = Race(entrants, budget)

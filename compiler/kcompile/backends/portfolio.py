@@ -9,7 +9,7 @@ from kcompile.backends import splitter as splitting
 from kcompile.backends.prepare.component import Component
 from kcompile.backends.prepare.preprocess import as_component, preprocess, unsatisfiable
 from kcompile.backends.sdd.compile_sdd import compile_sdd
-from kcompile.backends.shapes import Shapes
+from kcompile.backends.shapes import ComponentCache
 from kcompile.circuits.assembly import Copies, assemble
 from kcompile.circuits.builder import CircuitBuilder
 from kcompile.circuits.passes import simplify
@@ -41,7 +41,7 @@ def compile_cnf(
         if backend == "sdd":
             return (_by_pysdd(cnf, budget),)
         whole = preprocess(as_component(cnf), budget)
-        shapes = Shapes(whole, budget)
+        shapes = ComponentCache(whole, budget)
         found = shapes.of(whole.constraints)
         literals = sum(shape.literals for shape in found)
         easy = _unconstrained(whole, budget)
@@ -84,7 +84,11 @@ def compile_ddnnf(cnf: Cnf, budget: Budget) -> Circuit:
 
 def _unconstrained(whole: Component, budget: Budget) -> list[Copies]:
     """The domains of the kept variables that no constraint mentions any more."""
-    constrained = {v for each in checked(whole.constraints, budget) for v in each.scope()}
+    constrained = {
+        variable
+        for constraint in checked(whole.constraints, budget)
+        for variable in constraint.scope()
+    }
     alike: dict[tuple[int, int], list[list[int]]] = {}
     for variable in checked(range(whole.kept), budget):
         if variable not in constrained:
@@ -102,7 +106,7 @@ def _unconstrained(whole: Component, budget: Budget) -> list[Copies]:
 def _suits_pysdd(component: Component) -> bool:
     """PySDD only conjoins. Each sum and path would come to it from the methods that just failed."""
     constraints = component.constraints
-    return len(constraints) > 1 and not any(each.is_on_graph for each in constraints)
+    return len(constraints) > 1 and not any(constraint.is_on_graph for constraint in constraints)
 
 
 def _as_cnf(component: Component, rule: int) -> Cnf:
@@ -113,7 +117,10 @@ def _as_cnf(component: Component, rule: int) -> Cnf:
         for variable, domain in enumerate(component.domains)
         if domain.bit_count() < sizes[variable]
     ]
-    constraints = (*domains, *(each.renamed(names, rule) for each in component.constraints))
+    constraints = (
+        *domains,
+        *(constraint.renamed(names, rule) for constraint in component.constraints),
+    )
     return Cnf(sizes, component.kept, len(sizes) - component.kept, constraints)
 
 

@@ -53,7 +53,11 @@ class Race:
     def first_finished(self, most_work: float, share: float = 0.0) -> Finish | None:
         """None past `most_work` in all. The race stands for this `share` of the stage."""
         budget, begun = self._budget, self._budget.fraction
-        queue = sorted((float(it.delay), at) for at, it in self._entrants.items() if it.pace)
+        queue = sorted(
+            (float(entrant.delay), place)
+            for place, entrant in self._entrants.items()
+            if entrant.pace
+        )
         while queue and self.work <= most_work:
             _, place = heappop(queue)
             entrant = self._entrants[place]
@@ -90,7 +94,9 @@ class Race:
             if built := self._advance(place):
                 finished.append(built)
                 winners_work = self._spent[place]
-        others = sorted(self._entrants.items(), key=lambda it: it[1].patience * quickest_first)
+        others = list(self._entrants.items())
+        if quickest_first:
+            others.sort(key=lambda numbered: numbered[1].patience)
         for place, entrant in others:
             turn = entrant.patience * winners_work
             if entrant.delay > spare_work:

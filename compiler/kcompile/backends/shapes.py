@@ -18,7 +18,7 @@ _LINEAR_WORK_PER_LITERAL = 100
 
 
 @dataclass
-class Shape:
+class ComponentShape:
     """Equal components: for each, its kept variables and the indices of its constraints."""
 
     component: Component
@@ -28,28 +28,34 @@ class Shape:
     """In all of them together."""
 
 
-class Shapes:
+class ComponentCache:
+    """The circuit of each shape of component, or the work that did not suffice for it."""
+
     def __init__(self, whole: Component, budget: Budget) -> None:
         self._whole = whole
         self._budget = budget
         self._circuits: dict[Component, Circuit] = {}
         self._failures: dict[Component, float] = {}
 
-    def of(self, constraints: Sequence[Constraint]) -> list[Shape]:
+    def of(self, constraints: Sequence[Constraint]) -> list[ComponentShape]:
         """The shapes of the constraints' components, the smallest first."""
         scopes = [constraint.scope() for constraint in checked(constraints, self._budget)]
-        shapes: dict[Component, Shape] = {}
+        shapes: dict[Component, ComponentShape] = {}
         for group in checked(connected(scopes, self._budget), self._budget):
             members = [constraints[at] for at in group]
             component, variables = extract(self._whole, members, self._budget)
-            shape = shapes.get(component) or shapes.setdefault(component, Shape(component))
+            shape = shapes.get(component) or shapes.setdefault(component, ComponentShape(component))
             shape.variables.append(variables[: component.kept])
             shape.constraints.append(group)
             shape.literals += sum([len(scopes[at]) for at in group])
         return sorted(shapes.values(), key=lambda shape: len(shape.component.sizes))
 
     def compile(
-        self, shape: Shape, constraints: Sequence[Constraint], most_work: float, share: float
+        self,
+        shape: ComponentShape,
+        constraints: Sequence[Constraint],
+        most_work: float,
+        share: float,
     ) -> Copies | None:
         """None if it takes `most_work` beyond the linear. It is this `share` of all the rules."""
         budget, component = self._budget, shape.component

@@ -1,4 +1,9 @@
-"""Covers a component that is too hard for one circuit with a few, whose conjunction it is."""
+"""Covers a component that is too hard for one circuit with a few, whose conjunction it is.
+
+Were `a or b` and `not b or c` too hard together, each would get a circuit, and both would read `b`.
+Were `b` hidden, they would stay together as one atom, since each circuit could otherwise choose
+its own value for it.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +15,7 @@ from itertools import chain, zip_longest
 from kcompile.backends.elimination import variable_orders as orders
 from kcompile.backends.prepare.component import Component, connected
 from kcompile.backends.search.determined import Definitions
-from kcompile.backends.shapes import Shapes
+from kcompile.backends.shapes import ComponentCache
 from kcompile.circuits.assembly import Copies
 from kcompile.cnf.constraints import Constraint
 from kcompile.support.budget import Budget, checked
@@ -41,13 +46,18 @@ def can_divide(whole: Component, indicators: int, indices: Sequence[int]) -> boo
     # The compilation's own budget is spent by now.
     budget = Budget(_SECONDS_FOR_A_HINT, _BYTES_FOR_A_HINT)
     try:
-        return len(Splitter(whole, indicators, Shapes(whole, budget), budget).atoms(indices)) > 1
+        return (
+            len(Splitter(whole, indicators, ComponentCache(whole, budget), budget).atoms(indices))
+            > 1
+        )
     except LimitError:
         return len(indices) > 1
 
 
 class Splitter:
-    def __init__(self, whole: Component, indicators: int, shapes: Shapes, budget: Budget) -> None:
+    def __init__(
+        self, whole: Component, indicators: int, shapes: ComponentCache, budget: Budget
+    ) -> None:
         self._whole = whole
         self._first_indicator = whole.kept - indicators
         self._shapes = shapes
@@ -82,7 +92,7 @@ class Splitter:
         uses = [at for at in indices if at not in defining]
         groups = connected([list(filter(ties, scopes[at])) for at in uses], self._budget)
         atoms = [
-            with_definitions(uses[at] for at in each) for each in checked(groups, self._budget)
+            with_definitions(uses[at] for at in group) for group in checked(groups, self._budget)
         ]
         unread = defining.difference(*atoms)
         return atoms + [with_definitions([at]) for at in checked(sorted(unread), self._budget)]
@@ -162,17 +172,17 @@ class Splitter:
         places = orders.places(order)
         sizes = [self._whole.domains[variable].bit_count() for variable in names]
         bits = [min(math.log2(size), _MOST_BITS_PER_VARIABLE) for size in sizes]
-        parts: list[_Part] = []
+        parts: list[_CircuitPart] = []
         for members, alike in checked(by_scope.items(), self._budget):
             part = next((part for part in parts if part.admit(members)), None)
             if part is None:
-                parts.append(part := _Part(places, bits, widest))
+                parts.append(part := _CircuitPart(places, bits, widest))
                 part.admit(members)
             part.atoms += alike
         return [part.atoms for part in parts]
 
 
-class _Part:
+class _CircuitPart:
     """The atoms of one circuit, and the tables that eliminating their variables would make."""
 
     def __init__(self, places: list[int], bits: list[float], widest: int) -> None:

@@ -11,7 +11,7 @@ from kcompile.backends.elimination import variable_orders as orders
 from kcompile.backends.elimination.eliminate import eliminate
 from kcompile.backends.prepare.component import Component
 from kcompile.backends.race import Attempt, Entrant
-from kcompile.backends.search.top_down import Index, search, suits_search
+from kcompile.backends.search.top_down import SearchIndex, search, suits_search
 from kcompile.backends.sum_tree import count
 from kcompile.support.budget import Budget, checked
 
@@ -31,7 +31,9 @@ class Strategies:
         self._component = component
         self._budget = budget
         self._count = len(component.sizes)
-        self._literals = sum([each.length() for each in checked(component.constraints, budget)])
+        self._literals = sum(
+            [constraint.length() for constraint in checked(component.constraints, budget)]
+        )
         self._tried: set[tuple[int, ...]] = set()
 
     def entrants(self) -> list[Entrant]:
@@ -44,7 +46,7 @@ class Strategies:
         """An attempt that trades edges for a depth well below this one."""
         # A constraint's variables lie one below another in any order, each adding two levels.
         # Over large domains, the tables of a shallow order would be quadratic.
-        if any(4 * each.length() > depth for each in self._component.constraints):
+        if any(4 * constraint.length() > depth for constraint in self._component.constraints):
             return None
         order = partial(orders.min_fill, self._scopes, range(self._count), self._budget, True)
         return (yield from self._eliminate(order))
@@ -85,7 +87,9 @@ class Strategies:
             entrants.insert(2, Entrant(self._search, 1.0, _SEARCH_PATIENCE))
             entrants.append(Entrant(self._guided_search, 0.15, _SEARCH_PATIENCE / 4))
             if self._count <= _MOST_RESTART_VARIABLES and len(constraints) > 2 * self._count:
-                entrants += [Entrant(partial(self._restart, it), 0.0) for it in range(_RESTARTS)]
+                entrants += [
+                    Entrant(partial(self._restart, seed), 0.0) for seed in range(_RESTARTS)
+                ]
         return entrants
 
     def _along(self, make_order: Callable[[], Sequence[int]], pace: float) -> Entrant:
@@ -120,8 +124,8 @@ class Strategies:
         return orders.min_fill(self._scopes, range(self._count), self._budget)
 
     @cached_property
-    def _index(self) -> Index:
-        return Index(self._component, self._budget)
+    def _index(self) -> SearchIndex:
+        return SearchIndex(self._component, self._budget)
 
     def _as_written(self) -> list[int]:
         order = list(dict.fromkeys(chain(*self._scopes, range(self._count))))

@@ -1,4 +1,15 @@
-"""Compiles one linear constraint as a balanced tree of partial sums."""
+"""Compiles one linear constraint as a balanced tree of partial sums.
+
+Take `a + b + c == 2` over bools, halved into `a` and `b + c`. Going up, the halves can reach the
+sums 0 to 1 and 0 to 2. Going down, a total of 2 wants the pairs (0, 2) and (1, 1), and each wanted
+sum wants pairs of its own halves. Going up again, each wanted sum gets a gate:
+
+    two = b and c
+    one = (not b and c) or (b and not c)
+    root = (not a and two) or (a and one)
+
+Under an inequality, neighbouring sums that fare alike share a gate, as one range.
+"""
 
 from __future__ import annotations
 
@@ -112,7 +123,10 @@ def count(component: Component, linear: Linear, budget: Budget) -> Attempt:
             else:
                 left, right = segment.halves
                 gate = builder.disjoin(
-                    [builder.product(left.gates[a], right.gates[b]) for a, b in products]
+                    [
+                        builder.product(left.gates[firsts], right.gates[seconds])
+                        for firsts, seconds in products
+                    ]
                 )
             segment.gates[start, stop] = gate
             work += 2 + len(products)
@@ -136,7 +150,10 @@ def _from_zero(
     All sums from the cap up fare alike, and count as the cap. The sum is measured from its least
     or from its most, whichever makes the cap lower.
     """
-    spans = [span_of(weights_of(table), domains[v]) for v, table in checked(linear.terms, budget)]
+    spans = [
+        span_of(weights_of(table), domains[variable])
+        for variable, table in checked(linear.terms, budget)
+    ]
     least, most = map(sum, zip(*spans, strict=True))
     upward = (linear.low - least, linear.high - least)
     downward = (most - linear.high, most - linear.low)
@@ -150,7 +167,7 @@ def _from_zero(
     terms = []
     sign = 1 if is_upward else -1
     for (variable, table), span in checked(zip(linear.terms, spans, strict=True), budget):
-        domain, origin = domains[variable], span[not is_upward]
+        domain, origin = domains[variable], min(span) if is_upward else max(span)
         amounts = {min(cap, sign * (table[value] - origin)) for value in bits(domain)}
         terms.append(_Term(weights_of(table), domain, origin, sign, sorted(amounts)))
     return terms, *bounds, cap
@@ -177,7 +194,7 @@ def _products(
     products = []
     start = 0
     lefts = batch_checked(left.sums, budget) if len(left.sums) > WORK_PER_YIELD else left.sums
-    for seconds, firsts in groupby(right.range_of(low - each, high - each) for each in lefts):
+    for seconds, firsts in groupby(right.range_of(low - first, high - first) for first in lefts):
         stop = start + len(list(firsts))
         if seconds[0] < seconds[1]:
             products.append(((start, stop), seconds))

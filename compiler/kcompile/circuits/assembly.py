@@ -23,7 +23,7 @@ class Copies(NamedTuple):
 
 def assemble(sizes: Sequence[int], parts: Sequence[Copies], budget: Budget) -> Circuit:
     """The conjunction of all the copies, no two of which share a variable."""
-    entries = sum(len(names) * (it.edges + 2 * len(it.is_or)) for it, names in parts)
+    entries = sum(len(names) * (circuit.edges + 2 * len(circuit.is_or)) for circuit, names in parts)
     budget.foresee(_BYTES_PER_ENTRY * entries)
     all_sizes = np.array(sizes, np.int64)
     first_leaves = np.cumsum(all_sizes) - all_sizes
@@ -39,9 +39,8 @@ def assemble(sizes: Sequence[int], parts: Sequence[Copies], budget: Budget) -> C
         values = np.arange(len(owners)) - circuit.first_leaves[owners]
         nodes = np.zeros((len(names), circuit.leaves + gates), np.int64)
         nodes[:, : len(owners)] = first_leaves[names[:, owners]] + values
-        nodes[:, circuit.leaves :] = next_node + np.arange(len(names) * gates).reshape(
-            len(names), gates
-        )
+        new_gates = next_node + np.arange(len(names) * gates)
+        nodes[:, circuit.leaves :] = new_gates.reshape(len(names), gates)
         next_node += len(names) * gates
         roots.append(nodes[:, -1 if gates else circuit.children[0]])
         if gates:

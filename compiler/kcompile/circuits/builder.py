@@ -9,12 +9,22 @@ from weakref import proxy
 
 import numpy as np
 
-from kcompile.support.bit_masks import MANY_VALUES, Bounds, bits, compact, members
+from kcompile.support.bit_masks import (
+    MANY_VALUES,
+    Bounds,
+    bits,
+    compact,
+    highest_bit,
+    lowest_bit,
+    members,
+)
 from kcompile.support.budget import Budget, batch_checked
 from kcompile_runtime.ir.gate_graph import Circuit
 
 FALSE = -2
 TRUE = -1
+"""The constants sort before every other node, `FALSE` first."""
+
 FEW_SETS = 4
 """So few sets of one variable's values have little to share."""
 
@@ -36,6 +46,7 @@ class ValueSums:
         self._builder = builder
         self._size = size
         self._padded = 1 << (size - 1).bit_length()
+        """The size, rounded up to a power of two."""
         self._term = term
         self._by_bounds: dict[Bounds, int] = {(): FALSE}
         self._by_part: dict[tuple[int, int], int] = {}
@@ -56,8 +67,8 @@ class ValueSums:
             return self._builder.disjoin([self._term(start + value) for value in bits(mask)])
         node = self._by_part.get((start, mask))
         if node is None:
-            half = 1 << (mask.bit_length() - 1).bit_length() - 1
-            lower = self.over(compact(mask & (1 << half) - 1), start)
+            half = highest_bit(mask.bit_length() - 1)
+            lower = self.over(compact(mask & ((1 << half) - 1)), start)
             upper = self.over(compact(mask >> half), start + half)
             node = self._by_part[start, mask] = self._builder.disjoin((lower, upper))
         return node
@@ -74,17 +85,19 @@ class ValueSums:
             return FALSE
         if bounds[0] + 1 == bounds[-1]:
             return self._term(bounds[0])
-        alignments = [bound & -bound or self._padded for bound in bounds]
+        alignments = [lowest_bit(bound) or self._padded for bound in bounds]
         length = min(alignments)
         at = alignments.index(length)
         if bounds[0] + length == bounds[-1]:
             length //= 2
-        moved = bounds[at] - length if at % 2 else bounds[at] + length
-        block = (moved, bounds[at]) if at % 2 else (bounds[at], moved)
-        if moved == bounds[at ^ 1]:
-            rest = bounds[: at & ~1] + bounds[(at | 1) + 1 :]
+        run, is_stop = divmod(at, 2)
+        start, stop = bounds[2 * run : 2 * run + 2]
+        if is_stop:
+            block, shortened = (stop - length, stop), (start, stop - length)
         else:
-            rest = (*bounds[:at], moved, *bounds[at + 1 :])
+            block, shortened = (start, start + length), (start + length, stop)
+        remainder = shortened if length != stop - start else ()
+        rest = (*bounds[: 2 * run], *remainder, *bounds[2 * run + 2 :])
         return self._builder.disjoin((self._runs(block), self._runs(rest)))
 
 
@@ -208,10 +221,13 @@ class CircuitBuilder:
         """What lies below the root."""
         leaves = self.leaves
         gates = self.reachable(root)
-        is_or = [self.is_or[gate - leaves] for gate in batch_checked(gates, self._budget)] or [
-            root == FALSE
-        ]
-        rows = [self.children[gate - leaves] for gate in gates] or [(root,) if root >= 0 else ()]
+        if gates:
+            is_or = [self.is_or[gate - leaves] for gate in batch_checked(gates, self._budget)]
+            rows = [self.children[gate - leaves] for gate in gates]
+        else:
+            # A circuit ends in a gate: an empty `or` is false, and an empty `and` true.
+            is_or = [root == FALSE]
+            rows = [() if root in (FALSE, TRUE) else (root,)]
         starts = np.array([0, *accumulate(map(len, rows))], np.int64)
         children = np.fromiter(
             chain.from_iterable(batch_checked(rows, self._budget)), np.int64, starts[-1]

@@ -47,18 +47,20 @@ def _sum(result: CircuitBuilder, terms: list[list[int]], nesting: int) -> int:
     left = dict(enumerate(terms))
     summands = []
     while heap:
-        count, node = heappop(heap)
-        group = [index for index in holders[-node] if index in left]
+        # Both are negated, as the heap gives its least entry first.
+        minus_count, minus_node = heappop(heap)
+        group = [index for index in holders[-minus_node] if index in left]
         if len(group) < 2:
             continue
-        if len(group) < -count:
-            heappush(heap, (-len(group), node))
+        if len(group) < -minus_count:
+            heappush(heap, (-len(group), minus_node))
             continue
         common = set(left[group[0]]).intersection(*[left[index] for index in group])
-        rests = [[each for each in left[index] if each not in common] for index in group]
+        rests = [[factor for factor in left[index] if factor not in common] for index in group]
         # The new product and sum cost edges too, unless they replace the old sum.
         saved = (len(group) - 1) * len(common) + sum(len(rest) == 1 for rest in rests)
-        if saved >= 2 - (len(group) == len(terms)):
+        added = 1 if len(group) == len(terms) else 2
+        if saved >= added:
             summands.append(result.conjoin([*common, _sum(result, rests, nesting - 1)]))
             for index in group:
                 del left[index]

@@ -36,7 +36,7 @@ def reverse(builder: CircuitBuilder, root: int, budget: Budget) -> Built:
             above, below = builder.disjoin(ways.pop(gate)), children[gate - leaves]
             if not is_or[gate - leaves]:
                 main = max(below, key=heights.__getitem__)
-                above = builder.conjoin([above if each == main else each for each in below])
+                above = builder.conjoin([above if factor == main else factor for factor in below])
                 below = (main,)
             for child in below:
                 ways.setdefault(child, []).append(above)
@@ -74,8 +74,11 @@ def _best_cut(builder: CircuitBuilder, gates: list[int], heights: list[int], bud
         for child in below:
             ways = ways_in[child]
             ways_in[child] = ways + 1
-            # The second way brings the sum of the ways, and with it an edge for the first.
-            saved -= _EDGES_ON_THE_CUT if not ways else 2 if ways == 1 else 1
+            if ways == 0:
+                saved -= _EDGES_ON_THE_CUT
+            else:
+                # The second way brings the sum of the ways, and with it an edge for the first.
+                saved -= 2 if ways == 1 else 1
         if saved > best:
             best, cut = saved, count
     return cut if best > _LEAST_SAVING * edges else 0

@@ -19,7 +19,9 @@ def share(builder: CircuitBuilder, root: int, budget: Budget) -> Built:
     gates = dict(flat)
     reread = {node for node, count in parents.items() if count > 1}
     for kind in (False, True):
-        operands = {it: set(flat[it]) for it in batch_checked(flat, budget) if is_or[it] == kind}
+        operands = {
+            gate: set(flat[gate]) for gate in batch_checked(flat, budget) if is_or[gate] == kind
+        }
         _Sharer(operands, reread, max(gates, default=0) + 1, kind, budget).run()
         for gate, members in batch_checked(operands.items(), budget):
             gates[gate] = list(members)
@@ -86,13 +88,14 @@ class _Sharer:
             partners = [(-count, other) for other, count in together.items() if count > 1]
             # Serving every partner that is nearly as good as the next node's saves recounting.
             enough = -self.heap[0][0] * 3 // 4 if self.heap else 0
-            for count, other in sorted(partners):
+            for minus_count, other in sorted(partners):
                 both = readers & self.readers[other]
                 if len(both) >= max(2, enough):
                     self.budget.check()
                     self._extract(both)
                 elif len(both) > 1:
-                    heappush(self.heap, (count if -count < enough else 1 - enough, node))
+                    bound = min(-minus_count, enough - 1)
+                    heappush(self.heap, (-bound, node))
                     break
 
     def _extract(self, gates: set[int]) -> None:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kcompile.cnf.constraints import Clause, Cnf, Constraint, GlobalConstraint, Linear, Path
-from kcompile.cnf.pairs import Pairs, Quantity
+from kcompile.cnf.constraints.protocols import IS_FALSE, IS_TRUE
+from kcompile.cnf.pairs import PairTables, Quantity
 from kcompile.cnf.tabulate import Disjunction, Tables, plain_clauses, tabulated_clauses
 from kcompile.grounding.ground_formulas import (
     Carry,
@@ -95,7 +96,7 @@ class _Encoder:
         self._names: dict[Node, Literal] = {}
         self._expansions: dict[Node, _Expansion] = {}
         self._inlined: set[Node] = set()
-        self._pairs = Pairs(formulas)
+        self._pairs = PairTables(formulas)
         self._tabulated: dict[Terms, tuple[int, tuple[int, ...]]] = {}
 
     def require(self, instances: Sequence[Formula]) -> None:
@@ -128,12 +129,14 @@ class _Encoder:
         """Make a bool true exactly when the formula holds. A new one follows all that it reads."""
         whole = self._whole(formula)
         sides = () if whole else (formula, self.formulas.negate(formula))
-        expansions = [self._expand(it) if isinstance(it, Node) else self._part(it) for it in sides]
+        expansions = [
+            self._expand(side) if isinstance(side, Node) else self._part(side) for side in sides
+        ]
         if variable is None:
             variable = self.formulas.new_variable(2)
         if whole:
             self._add(whole._replace(result=variable), STRUCTURAL)
-        for (clauses, _), mask in zip(expansions, (0b01, 0b10), strict=False):
+        for (clauses, _), mask in zip(expansions, (IS_FALSE, IS_TRUE), strict=False):
             self.formulas.spend(len(clauses))
             for literals in clauses:
                 self._add(Clause((*literals, (variable, mask)), self.rule), STRUCTURAL)
@@ -160,7 +163,7 @@ class _Encoder:
         """A bool that equals the formula, and that no other part of the path has taken."""
         if isinstance(formula, tuple):
             variable, mask = formula
-            if mask == 0b10 and self.formulas.sizes[variable] == 2 and variable not in taken:
+            if mask == IS_TRUE and self.formulas.sizes[variable] == 2 and variable not in taken:
                 taken.add(variable)
                 return variable
         return self.define(formula)
@@ -170,8 +173,8 @@ class _Encoder:
             opposite = self.formulas.opposite(node)
             stated = opposite if _is_denial(node) else node
             variable = self.define(stated)
-            self._names[stated] = variable, 0b10
-            self._names[opposite if stated is node else node] = variable, 0b01
+            self._names[stated] = variable, IS_TRUE
+            self._names[opposite if stated is node else node] = variable, IS_FALSE
         return self._names[node]
 
     def _terms(self, terms: Terms) -> tuple[tuple[int, tuple[int, ...]], ...]:
@@ -180,7 +183,7 @@ class _Encoder:
         alone, groups = self._pairs.group(terms)
         for operand, table in (*alone, *map(self._as_one_term, groups, groups.values())):
             variable, mask = self._operand(operand)
-            if mask == 0b01:
+            if mask == IS_FALSE:
                 table = table[::-1]
             if variable in tables:
                 # The sum has both a formula and its negation.
@@ -190,7 +193,9 @@ class _Encoder:
 
     def _as_one_term(self, read: Sequence[Quantity], terms: Terms) -> tuple[int, tuple[int, ...]]:
         if terms not in self._tabulated:
-            variables, sums = self._pairs.tabulate(terms, {it: self._carrier(it) for it in read})
+            variables, sums = self._pairs.tabulate(
+                terms, {quantity: self._carrier(quantity) for quantity in read}
+            )
             self._tabulated[terms] = self._tabulated_term(variables, sums)
         return self._tabulated[terms]
 
@@ -212,14 +217,14 @@ class _Encoder:
 
     def _operand(self, operand: Operand) -> Literal:
         if isinstance(operand, int):
-            return operand, 0b10
+            return operand, IS_TRUE
         if isinstance(operand, Carry) and operand not in self._names:
             terms = self._terms(operand.terms)
             if operand.is_remainder:
                 variable = self._remainder(terms, operand.divisor)
             else:
                 variable = self._quotient(terms, operand.offset, operand.divisor, operand.size)
-            self._names[operand] = variable, 0b10
+            self._names[operand] = variable, IS_TRUE
         return self._name(operand)
 
     def _quotient(self, terms: Tables, offset: int, divisor: int, size: int) -> int:
@@ -288,6 +293,7 @@ class _Encoder:
             return _Expansion([], 1)
         width = sum(sum(map(len, part.clauses)) / len(part.clauses) for part in parts)
         allowed = _FREE_LITERALS + _GROWTH * weight
+        # Distributing writes the product of the counts, which may be too large for a float.
         if sum(map(math.log, counts)) > math.log(allowed / max(width, 1)):
             for at, formula in enumerate(formulas, 1):
                 if counts[at] > 1 and isinstance(formula, Node):
@@ -295,9 +301,8 @@ class _Encoder:
             weight = sum(part.weight for part in parts)
         choices = product(*(part.clauses for part in parts))
         merged = (self.formulas.merge(True, chain.from_iterable(choice)) for choice in choices)
-        return _Expansion(
-            list({tuple(sorted(it)): None for it in merged if it is not None}), weight
-        )
+        distinct = dict.fromkeys(tuple(sorted(clause)) for clause in merged if clause is not None)
+        return _Expansion(list(distinct), weight)
 
 
 def _both(parts: Sequence[_Expansion]) -> _Expansion:

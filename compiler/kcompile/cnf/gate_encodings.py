@@ -7,7 +7,7 @@ count. Adders and distances keep the clauses near-linear for every sum and every
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import combinations, pairwise
+from itertools import combinations, compress, pairwise
 
 from kcompile.cnf.logic_gates import FALSE, TRUE, Bits, Gates, constant, folded
 
@@ -43,12 +43,11 @@ def sum_within(
         gates.check()
         least = min(table)
         low, high, most = low - least, high - least, max(table) - least
-        bits = [
-            gates.any(
-                it for it, entry in zip(literals, table, strict=True) if entry - least >> k & 1
-            )
-            for k in range(most.bit_length())
-        ]
+        bits = []
+        for place in range(most.bit_length()):
+            # A bit of the term is set if the variable has any value whose entry has it set.
+            has_bit = [((entry - least) >> place) & 1 for entry in table]
+            bits.append(gates.any(compress(literals, has_bit)))
         numbers.append((bits, most))
     if high < max(low, 0):
         return [[]]
@@ -86,9 +85,9 @@ def simple_path(
     def two_of(literals: Sequence[int]) -> Conditions:
         if 2 <= len(literals) <= _MOST_PAIRWISE:
             # These propagate, and adders hardly do.
-            no_three = [[-it for it in three] for three in combinations(literals, 3)]
+            no_three = [[-literal for literal in three] for three in combinations(literals, 3)]
             return no_three + list(map(list, combinations(literals, len(literals) - 1)))
-        return sum_within(gates, [((-it, it), (0, 1)) for it in literals], 2, 2)
+        return sum_within(gates, [((-literal, literal), (0, 1)) for literal in literals], 2, 2)
 
     conditions = two_of(marked)
     small = len(marked) * len(edges) <= most_spread
@@ -133,7 +132,10 @@ def _unreached_by_distance(
     width = len(marked).bit_length()
     distances = [[gates.fresh() for _ in range(width)] for _ in marked]
     unreached = [gates.all(distance) for distance in distances]
-    onward = [gates.add(it, [-far], width) for it, far in zip(distances, unreached, strict=True)]
+    onward = [
+        gates.add(distance, [-far], width)
+        for distance, far in zip(distances, unreached, strict=True)
+    ]
     for node, around in enumerate(neighbours):
         distance = distances[node]
         zero = [[-marked[node], -bit] for bit in distance]

@@ -13,12 +13,16 @@ Bits = Sequence[int]
 
 
 def constant(number: int) -> Bits:
-    return [TRUE if number >> place & 1 else FALSE for place in range(number.bit_length())]
+    return [TRUE if (number >> place) & 1 else FALSE for place in range(number.bit_length())]
 
 
 def folded(clauses: Iterable[Sequence[int]]) -> list[list[int]]:
     """The clauses without `TRUE` and `FALSE`."""
-    return [[it for it in clause if it != FALSE] for clause in clauses if TRUE not in clause]
+    return [
+        [literal for literal in clause if literal != FALSE]
+        for clause in clauses
+        if TRUE not in clause
+    ]
 
 
 class Gates:
@@ -49,6 +53,7 @@ class Gates:
 
     def xor(self, a: int, b: int) -> int:
         if TRUE in (abs(a), abs(b)):
+            # TRUE is 1 and FALSE is -1, so this negates the other input or keeps it.
             return -a * b
         gate = self.fresh()
         self.definitions += [[-gate, a, b], [-gate, -a, -b], [gate, -a, b], [gate, a, -b]]

@@ -30,7 +30,9 @@ _CELLS_PER_WORK = 2**9
 _LARGEST_SUM = 2**62
 
 
-class Pairs:
+class PairTables:
+    """Finds the terms that read one pair of quantities, and tabulates their sum."""
+
     def __init__(self, formulas: Formulas) -> None:
         self._formulas = formulas
         self._read: dict[tuple[Node, bool], tuple[Quantity, ...] | None] = {}
@@ -47,7 +49,9 @@ class Pairs:
                 read = isinstance(term[0], Node) and self._quantities(term[0], by_sums)
                 if read and len(read) == count:
                     found.setdefault(frozenset(read), (read, []))[1].append(term)
-            chosen = {read: tuple(it) for read, it in found.values() if self._pays(read, it)}
+            chosen = {
+                read: tuple(group) for read, group in found.values() if self._pays(read, group)
+            }
             if chosen:
                 grouped = {operand for group in chosen.values() for operand, _ in group}
                 terms = tuple(term for term in terms if term[0] not in grouped)
@@ -57,10 +61,15 @@ class Pairs:
     def tabulate(self, terms: Terms, carriers: Carriers) -> tuple[list[int], Any]:
         """The carriers' variables, the smaller first, and an array of the sum over their values."""
         sizes = self._formulas.sizes
-        variables = sorted({it for it, _ in carriers.values()}, key=lambda it: (sizes[it], it))
+        variables = sorted(
+            {variable for variable, _ in carriers.values()},
+            key=lambda variable: (sizes[variable], variable),
+        )
         shape = [sizes[variable] for variable in variables]
         positions = dict(zip(variables, np.indices(shape, sparse=True), strict=True))
-        known = {key: np.array(table)[positions[it]] for key, (it, table) in carriers.items()}
+        known = {
+            key: np.array(table)[positions[variable]] for key, (variable, table) in carriers.items()
+        }
         return variables, _Grid(self, self._formulas, known, shape).sum(terms)
 
     def clauses(self, positions: Any, pair: list[int], variable: int) -> Iterator[Disjunction]:
@@ -75,7 +84,7 @@ class Pairs:
                 cells[position][row] |= 1 << column
         for position, rows in cells.items():
             self._formulas.spend(len(rows))
-            otherwise = variable, full[variable] ^ 1 << position
+            otherwise = variable, full[variable] ^ (1 << position)
             alike: dict[int, int] = defaultdict(int)
             for row, columns in rows.items():
                 alike[columns] |= 1 << row
@@ -87,8 +96,11 @@ class Pairs:
                     yield *unless, (second, columns), otherwise
 
     def _pays(self, read: tuple[Quantity, ...], terms: list[Any]) -> bool:
-        sizes = [it.size if isinstance(it, Carry) else self._formulas.sizes[it] for it in read]
-        sums = [it.size for it in read if isinstance(it, Carry)]
+        sizes = [
+            quantity.size if isinstance(quantity, Carry) else self._formulas.sizes[quantity]
+            for quantity in read
+        ]
+        sums = [quantity.size for quantity in read if isinstance(quantity, Carry)]
         return (
             len(terms) >= max(_FEWEST_TERMS, max(sums, default=0) / _MOST_VALUES_PER_TERM)
             and math.prod(sizes) <= _MOST_CELLS
@@ -120,7 +132,7 @@ class _Grid:
     """Values for each value of a variable or a pair, as arrays that broadcast to the shape."""
 
     def __init__(
-        self, pairs: Pairs, formulas: Formulas, quantities: dict[Any, Any], shape: list[int]
+        self, pairs: PairTables, formulas: Formulas, quantities: dict[Any, Any], shape: list[int]
     ) -> None:
         self._pairs, self._formulas = pairs, formulas
         self._known = quantities
@@ -133,9 +145,8 @@ class _Grid:
             self._formulas.spend(1)
             parts = _parts(operand) if isinstance(operand, Junction) and not operand.is_or else ()
             if len(parts) == 2 and not table[0]:
-                by_first[parts[0]] = by_first[parts[0]] + np.int64(table[1]) * self._values(
-                    parts[1]
-                )
+                first, second = parts
+                by_first[first] = by_first[first] + np.int64(table[1]) * self._values(second)
             else:
                 by_first[True] = by_first[True] + np.array(table)[self._values(operand)]
         total = np.zeros(self._shape, np.int64) + by_first.pop(True, 0)
@@ -165,7 +176,8 @@ class _Grid:
             return (inside == formula.inside).astype(np.int8)
         inner = map(self._values, _parts(formula))
         if isinstance(formula, Iff):
-            return 1 ^ reduce(np.bitwise_xor, inner)
+            differ = reduce(np.bitwise_xor, inner)
+            return 1 - differ
         return reduce(np.bitwise_or if formula.is_or else np.bitwise_and, inner)
 
 

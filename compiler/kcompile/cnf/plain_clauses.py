@@ -10,6 +10,7 @@ import numpy as np
 
 from kcompile.cnf import gate_encodings as conditions
 from kcompile.cnf.constraints import Clause, GlobalConstraint
+from kcompile.cnf.constraints.protocols import IS_TRUE
 from kcompile.cnf.encode import Encoding
 from kcompile.cnf.logic_gates import TRUE, Gates, folded
 from kcompile.support.bit_masks import bits
@@ -29,7 +30,7 @@ def to_clauses(
     """Constraints of one shape are written out once, and copied with their own variables."""
     budget.stage = "writing clauses"
     cnf = encoding.cnf
-    writer = _Writer(cnf.sizes, encoding.one_hot, budget)
+    writer = _ClauseWriter(cnf.sizes, encoding.one_hot, budget)
     plain: list[Clause] = []
     plain_owners: list[int] = []
     alike: dict[Hashable, list[tuple[GlobalConstraint, int]]] = defaultdict(list)
@@ -51,6 +52,7 @@ def to_clauses(
 def circuit_clauses(circuit: Circuit) -> Clauses:
     """The clauses of a program whose one rule is this circuit over bools."""
     gates = Gates(len(circuit.sizes))
+    # `Gates` keeps its first variable for TRUE, so the leaves move up by one variable.
     nodes = [leaf_literal(leaf + 2 * TRUE) for leaf in range(circuit.leaves)]
     for is_or, children in gates_of(circuit):
         nodes.append((gates.any if is_or else gates.all)([nodes[child] for child in children]))
@@ -70,10 +72,11 @@ def gates_of(circuit: Circuit) -> Iterator[tuple[bool, list[int]]]:
 
 def leaf_literal(leaf: int) -> int:
     """A leaf of a circuit over bools, in DIMACS numbering."""
-    return leaf // 2 + 1 if leaf % 2 else -(leaf // 2 + 1)
+    variable, is_true = divmod(leaf, 2)
+    return variable + 1 if is_true else -(variable + 1)
 
 
-class _Writer:
+class _ClauseWriter:
     def __init__(self, sizes: Sequence[int], one_hot: Sequence[bool], budget: Budget) -> None:
         self._sizes = sizes
         self._budget = budget
@@ -84,7 +87,9 @@ class _Writer:
         self._parts: list[tuple[Ints, Ints, Ints]] = []
 
     def result(self) -> Clauses:
-        self._budget.foresee(sum(it.nbytes + 3 * owners.nbytes for it, _, owners in self._parts))
+        self._budget.foresee(
+            sum(literals.nbytes + 3 * owners.nbytes for literals, _, owners in self._parts)
+        )
         columns = checked(zip(*self._parts, strict=True), self._budget)
         literals, lengths, owners = map(np.concatenate, columns)
         return Clauses(self._variables, np.append(0, np.cumsum(lengths)), literals, owners)
@@ -97,9 +102,11 @@ class _Writer:
             for variable, mask in clause.literals:
                 first = firsts[variable]
                 if not one_hot[variable]:
-                    literals.append(first if mask == 0b10 else -first)
+                    literals.append(first if mask == IS_TRUE else -first)
                 elif mask.bit_count() + 1 == (size := self._sizes[variable]) > 2:
-                    literals.append(-(first + (mask ^ (1 << size) - 1).bit_length() - 1))
+                    # All values but one: deny that one.
+                    missing = mask ^ ((1 << size) - 1)
+                    literals.append(-(first + missing.bit_length() - 1))
                 else:
                     literals += [first + value for value in bits(mask)]
             stops.append(len(literals))

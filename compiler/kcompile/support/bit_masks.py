@@ -18,6 +18,16 @@ _MOST_BITS_ONE_BY_ONE = 64
 _MOST_BOUNDS = 6
 
 
+def lowest_bit(number: int) -> int:
+    """The largest power of two that divides the number, or 0 for 0."""
+    return number & -number
+
+
+def highest_bit(number: int) -> int:
+    """The largest power of two that is at most the number, which is positive."""
+    return 1 << (number.bit_length() - 1)
+
+
 def bits(mask: int) -> list[int]:
     """The positions of the set bits, lowest first."""
     if mask.bit_count() > _MOST_BITS_ONE_BY_ONE:
@@ -35,10 +45,11 @@ def blocks(mask: int) -> list[range]:
     Masks of many values have most of their blocks in common, so work on a block can be shared.
     """
     found = []
-    bounds = bits(mask ^ mask << 1)
+    bounds = bits(_changes(mask))
     for start, stop in zip(bounds[::2], bounds[1::2], strict=True):
         while start < stop:
-            length = min(1 << (stop - start).bit_length() - 1, start & -start or stop)
+            alignment = lowest_bit(start) or stop
+            length = min(highest_bit(stop - start), alignment)
             found.append(range(start, start + length))
             start += length
     return found
@@ -46,7 +57,7 @@ def blocks(mask: int) -> list[range]:
 
 def compact(mask: int) -> Bounds | int:
     """The mask's bounds if they are few, which take far less memory in a large domain."""
-    changes = mask ^ mask << 1
+    changes = _changes(mask)
     return tuple(bits(changes)) if changes.bit_count() <= _MOST_BOUNDS else mask
 
 
@@ -55,3 +66,8 @@ def members(values: Bounds | int) -> Iterable[int]:
     if isinstance(values, int):
         return bits(values)
     return chain(*map(range, values[::2], values[1::2]))
+
+
+def _changes(mask: int) -> int:
+    """A bit wherever the mask differs from the bit below: at each run's start and its stop."""
+    return mask ^ (mask << 1)

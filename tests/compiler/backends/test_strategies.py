@@ -13,7 +13,7 @@ from kcompile.backends.prepare.preprocess import as_component, preprocess
 from kcompile.backends.prepare.resolution import resolve
 from kcompile.backends.race import run_alone
 from kcompile.backends.search.determined import classify
-from kcompile.backends.search.top_down import Index, search
+from kcompile.backends.search.top_down import SearchIndex, search
 from kcompile.backends.strategies import Strategies
 from kcompile.backends.sum_tree import count
 from kcompile.cnf.constraints import Clause, Cnf, Linear, Path
@@ -58,7 +58,9 @@ def test_elimination_is_right_in_any_order(rng):
 def test_search_is_right_in_any_order(rng):
     cnf = truth.random_cnf(rng, paths=False)
     component = prepared(cnf)
-    check(search(Index(component, Budget()), [3 * rng.random() for _ in component.sizes]), cnf)
+    check(
+        search(SearchIndex(component, Budget()), [3 * rng.random() for _ in component.sizes]), cnf
+    )
 
 
 @settings(max_examples=40)
@@ -104,7 +106,7 @@ def test_choices_of_many_values(rng):
     cnf = Cnf(tuple(sizes), 3, 0, tuple(clauses))
     component = prepared(cnf)
     check(eliminate(component, rng.sample(range(3), 3), Budget()), cnf)
-    check(search(Index(component, Budget()), [0.0] * 3), cnf)
+    check(search(SearchIndex(component, Budget()), [0.0] * 3), cnf)
 
 
 @given(st.integers(0, 2**200))

@@ -1,12 +1,22 @@
-"""Compiles along an elimination tree, with a sparse table at each node.
+"""Compiles by dynamic programming along an elimination tree, with a sparse table at each node.
 
-A first pass goes down the tree and finds each node's states: the distinct things that the
-variables above can still ask of its subtree (see `layout`). A second pass comes back up and
-eliminates each variable, making a gate for each state. Where the tree is a chain and the
-constraint a path, this is the frontier method.
+Take `a or b` and `not b or c`, in the order a, b, c. A state is what the values so far still
+require of the variables below. A first pass goes down and finds each variable's states, and a
+second comes back up and makes a gate for each:
 
-Below an existential variable, a state is the set of all that its values could ask, as in the subset
-construction. That keeps or-gates deterministic after the variable is projected out.
+| variable | state | if false | if true | gate |
+| --- | --- | --- | --- | --- |
+| a | nothing | b is true | nothing | `(not a and g2) or (a and g1)` |
+| b | nothing | nothing | c is true | `g1 = not b or g2` |
+| b | b is true | fails | c is true | `g2 = b and c` |
+| c | nothing | holds | holds | `true` |
+| c | c is true | fails | holds | `c` |
+
+`states` packs a state into an integer. Where the tree is a chain and the constraint a path, this is
+the frontier method.
+
+Below an existential variable, a state is the set of all that its values could require, as in the
+subset construction. That keeps or-gates deterministic after the variable is projected out.
 """
 
 from __future__ import annotations
@@ -17,8 +27,8 @@ from itertools import pairwise
 from typing import Any
 
 from kcompile.backends.elimination.elimination_tree import JUNCTION, elimination_tree
-from kcompile.backends.elimination.states import Layout
-from kcompile.backends.elimination.transitions import Step
+from kcompile.backends.elimination.states import StateLayout
+from kcompile.backends.elimination.transitions import Transitions
 from kcompile.backends.prepare.component import Component, connected
 from kcompile.backends.race import WORK_PER_YIELD, Attempt
 from kcompile.circuits.builder import FALSE, FEW_SETS, TRUE, CircuitBuilder, ValueSums
@@ -28,11 +38,11 @@ from kcompile.support.budget import Budget, checked
 _STATES_WORTH_LOOKAHEAD = 24
 # Long states count for their memory, too.
 _BITS_PER_WORK = 512
-_NOTHING_ASKED = frozenset([0])
+_NOTHING_REQUIRED = frozenset([0])
 _MOST_VALUES_PER_CLASS = 16
 
 
-class _Table(dict[Any, int]):
+class _StateTable(dict[Any, int]):
     """Numbers states as they are first seen."""
 
     def __missing__(self, state: Any) -> int:
@@ -55,7 +65,7 @@ class _Family:
     gate_of: Callable[[Bounds | int], int] | None = None
 
 
-class _Shared(list[tuple[Bounds | int, _Family]]):
+class _SharedRow(list[tuple[Bounds | int, _Family]]):
     """A state's row, as sets of values with their families."""
 
 
@@ -63,16 +73,16 @@ def eliminate(component: Component, order: Sequence[int], budget: Budget) -> Att
     """`order` lists the variables from the root down; they are eliminated last to first."""
     scopes = [constraint.scope() for constraint in checked(component.constraints, budget)]
     tree = elimination_tree(order, scopes + _existential_scopes(component, scopes, budget), budget)
-    layout = Layout(component, tree, budget)
+    layout = StateLayout(component, tree, budget)
     count = len(tree.variables)
-    tables = {0: _Table({_NOTHING_ASKED if component.existential else 0: 0})}
+    tables = {0: _StateTable({_NOTHING_REQUIRED if component.existential else 0: 0})}
     rows: list[list[Any]] = []
     work = 0
     for node, variable in enumerate(tree.variables):
         states = tables.pop(node)
-        below = [tables.setdefault(child, _Table()) for child in tree.children[node]]
+        below = [tables.setdefault(child, _StateTable()) for child in tree.children[node]]
         rows.append([])
-        expand = _part if variable == JUNCTION else _branch
+        expand = _at_junction if variable == JUNCTION else _at_variable
         for row, cost in expand(layout, node, states, below):
             rows[node].append(row)
             work += cost
@@ -91,8 +101,9 @@ def eliminate(component: Component, order: Sequence[int], budget: Budget) -> Att
         are_few = len(rows[-1]) <= FEW_SETS
         for row in rows.pop():
             if variable == JUNCTION:
+                # The row has a state for each subtree, which picks one of that subtree's gates.
                 gate = builder.conjoin(map(list.__getitem__, made, row))
-            elif isinstance(row, _Shared):
+            elif isinstance(row, _SharedRow):
                 gate = _shared_decision(builder, variable, row, below_gates, budget)
                 work += 6
             else:
@@ -112,67 +123,74 @@ def _existential_scopes(
     """All that linked existential variables touch. A set of states cannot part at a junction."""
     if not component.existential:
         return []
-    touching = [each for each in scopes if not component.existential.isdisjoint(each)]
-    groups = connected([[v for v in it if v in component.existential] for it in touching], budget)
-    return [sorted({v for index in group for v in touching[index]}) for group in groups]
+    touching = [members for members in scopes if not component.existential.isdisjoint(members)]
+    links = [list(filter(component.existential.__contains__, scope)) for scope in touching]
+    return [
+        sorted({variable for index in group for variable in touching[index]})
+        for group in connected(links, budget)
+    ]
 
 
-def _part(
-    layout: Layout, node: int, states: _Table, below: list[_Table]
+def _at_junction(
+    layout: StateLayout, node: int, states: _StateTable, below: list[_StateTable]
 ) -> Iterator[tuple[list[int], int]]:
     """At a junction: each state's share for each subtree, and the work."""
     starts = [layout.offsets[child] - layout.offsets[node] for child in layout.tree.children[node]]
-    # The last subtree is the largest, and needs no mask.
-    masks = [(1 << stop - start) - 1 for start, stop in pairwise(starts)]
+    # The last subtree is the largest, and takes all that is left: -1 has every bit set.
+    masks = [(1 << (stop - start)) - 1 for start, stop in pairwise(starts)]
     shares = list(zip(below, starts, [*masks, -1], strict=False))
     for state in states:
         if layout.component.existential:
             row = [
-                table[_state_set({each >> start & mask for each in state})]
+                table[_state_set({(member >> start) & mask for member in state})]
                 for table, start, mask in shares
             ]
             yield row, len(row) * (1 + len(state))
         else:
-            row = [table[state >> start & mask] for table, start, mask in shares]
+            row = [table[(state >> start) & mask] for table, start, mask in shares]
             yield row, len(row) + state.bit_length() // _BITS_PER_WORK
 
 
-def _branch(
-    layout: Layout, node: int, states: _Table, below: list[_Table]
+def _at_variable(
+    layout: StateLayout, node: int, states: _StateTable, below: list[_StateTable]
 ) -> Iterator[tuple[list[Any], int]]:
     """At a variable: each state's masks of values with the states they lead to, and the work."""
     variable = layout.tree.variables[node]
-    step = Step(layout, variable)
-    table = below[0] if below else _Table()
+    transitions = Transitions(layout, variable)
+    table = below[0] if below else _StateTable()
     width = layout.widths[variable]
-    run = (1 << width) - 1
+    run_mask = (1 << width) - 1
     existential = layout.component.existential
     is_crowded = existential or len(states) >= _STATES_WORTH_LOOKAHEAD
-    domains, values, spares = layout.lookahead(node + 1) if is_crowded else (0, 0, 0)
+    domains, all_ones, spares = layout.lookahead(node + 1) if is_crowded else (0, 0, 0)
 
     def successors(state: int) -> list[tuple[int, int]]:
         rest = state >> width
-        moves = step[state & run]
-        step.work += 2 + len(moves) * rest.bit_length() // _BITS_PER_WORK
-        return [
-            (mask, following)
-            for mask, added in moves
-            if (domains & ~(following := rest | added)) + values & spares == spares
-        ]
+        moves = transitions[state & run_mask]
+        transitions.work += 2 + len(moves) * rest.bit_length() // _BITS_PER_WORK
+        viable = []
+        for mask, added in moves:
+            following = rest | added
+            # A state's bits mark the values ruled out. Adding all ones to a variable's possible
+            # values carries into the spare bit above them, unless it has none left.
+            possible = domains & ~following
+            if ((possible + all_ones) & spares) == spares:
+                viable.append((mask, following))
+        return viable
 
-    if not existential and _is_worth_sharing(step.opened, len(states)):
-        yield from _branch_by_families(layout, step, width, states, table)
+    if not existential and _is_worth_sharing(transitions.opened, len(states)):
+        yield from _branch_by_families(layout, transitions, width, states, table)
         return
     for state in states:
         if existential:
             moves = _subset_moves(state, successors, variable in existential, layout.budget)
-            step.work += len(moves) * len(state)
+            transitions.work += len(moves) * len(state)
             row = [(mask, table[following]) for mask, following in moves]
         else:
             row = [(mask, table[following]) for mask, following in successors(state)]
-        yield row, step.work + len(row)
-        step.work = 0
-    step.finish()
+        yield row, transitions.work + len(row)
+        transitions.work = 0
+    transitions.finish()
 
 
 def _is_worth_sharing(opened: dict[int, int], states: int) -> bool:
@@ -183,31 +201,38 @@ def _is_worth_sharing(opened: dict[int, int], states: int) -> bool:
 
 
 def _branch_by_families(
-    layout: Layout, step: Step, width: int, states: _Table, table: _Table
-) -> Iterator[tuple[_Shared, int]]:
-    opened = step.opened
-    step.detach_openings()
-    run = (1 << width) - 1
+    layout: StateLayout,
+    transitions: Transitions,
+    width: int,
+    states: _StateTable,
+    table: _StateTable,
+) -> Iterator[tuple[_SharedRow, int]]:
+    opened = transitions.opened
+    transitions.detach_openings()
+    run_mask = (1 << width) - 1
     families: dict[int, _Family] = {}
     for state in states:
-        row = _Shared()
-        for mask, added in step[state & run]:
-            following = state >> width | added
-            family = families.get(following) or families.setdefault(following, _Family(step.size))
-            if fresh := mask ^ mask & family.allowed:
+        row = _SharedRow()
+        for mask, added in transitions[state & run_mask]:
+            following = (state >> width) | added
+            if following not in families:
+                families[following] = _Family(transitions.size)
+            family = families[following]
+            seen = mask & family.allowed
+            if fresh := mask ^ seen:
                 family.allowed |= fresh
                 for value in checked(bits(fresh), layout.budget):
                     family.leads_to[value] = table[following | opened.get(value, 0)]
-                step.work += fresh.bit_count()
+                transitions.work += fresh.bit_count()
             family.sets += 1
             row.append((compact(mask), family))
-        yield row, step.work + 4 * len(row)
-        step.work = 0
-    step.finish()
+        yield row, transitions.work + 4 * len(row)
+        transitions.work = 0
+    transitions.finish()
 
 
 def _state_set(states: set[int]) -> frozenset[int]:
-    return _NOTHING_ASKED if 0 in states else frozenset(states)
+    return _NOTHING_REQUIRED if 0 in states else frozenset(states)
 
 
 def _subset_moves(
@@ -223,7 +248,9 @@ def _subset_moves(
     for mask, following in checked(moves, budget):
         for value in bits(mask):
             by_value.setdefault(value, set()).add(following)
-    return [(1 << value, _state_set(it)) for value, it in checked(by_value.items(), budget)]
+    return [
+        (1 << value, _state_set(reached)) for value, reached in checked(by_value.items(), budget)
+    ]
 
 
 def _decision(
@@ -247,7 +274,7 @@ def _decision(
 
 
 def _shared_decision(
-    builder: CircuitBuilder, variable: int, row: _Shared, below: list[int], budget: Budget
+    builder: CircuitBuilder, variable: int, row: _SharedRow, below: list[int], budget: Budget
 ) -> int:
     gates = []
     for values, family in row:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ JUNCTION = -1
 _MOST_BRANCHES = 8
 
 
-class Tree(NamedTuple):
+class EliminationTree(NamedTuple):
     """Nodes in preorder, small subtrees first.
 
     A node is a variable with at most one child, or a `JUNCTION` of independent subtrees.
@@ -24,7 +25,7 @@ class Tree(NamedTuple):
 
 def elimination_tree(
     order: Sequence[int], scopes: Sequence[Sequence[int]], budget: Budget | None = None
-) -> Tree:
+) -> EliminationTree:
     """The tree in which, of two variables that share a scope, the earlier in `order` is above."""
     count = len(order)
     below: list[list[int]] = [[] for _ in range(count)]
@@ -42,7 +43,7 @@ def elimination_tree(
                     weights[variable] += weights[top]
             last_seen[index] = variable
 
-    tree = Tree([], [])
+    tree = EliminationTree([], [])
     roots = [variable for variable in order if leaders[variable] == variable]
     pending = [(-1, sorted(roots, key=weights.__getitem__))]
     while pending:
@@ -60,7 +61,7 @@ def elimination_tree(
         else:
             # Nested junctions let states that differ in a few subtrees share the others' product.
             tree.variables.append(JUNCTION)
-            share = max(1, -(-len(tops) // _MOST_BRANCHES))
+            share = max(1, math.ceil(len(tops) / _MOST_BRANCHES))
             starts = reversed(range(0, len(tops), share))
             pending.extend((node, tops[start : start + share]) for start in starts)
     return tree

@@ -1,10 +1,13 @@
-"""What the variables above a tree node still ask of those below, as the bits of one integer.
+"""The dynamic-programming states of elimination, each packed into one integer.
+
+A state is what the values above a tree node require of the variables below. Under `a or b or c`,
+a false `a` leaves the state "`b or c` must hold", and then a false `b` leaves "`c` is not false".
 
 Each variable owns a run of bits, and the runs follow the tree's preorder. A run holds:
 - a bit for each value, set if the value is ruled out, and then a spare bit, unless the values
   are many and no clause reads them;
-- a bit for each tail of a clause that starts at the variable, set if the tail must hold;
-- a field for each sum or path that reads the variable, holding its automaton's state.
+- a bit for each tail of a clause that starts at the variable, such as `b or c`, set if required;
+- a field for each global constraint that reads the variable, holding its automaton's state.
 A node's state starts at its own run, so states stay short however large the tree is.
 """
 
@@ -13,7 +16,7 @@ from __future__ import annotations
 from itertools import accumulate
 from typing import Any
 
-from kcompile.backends.elimination.elimination_tree import JUNCTION, Tree
+from kcompile.backends.elimination.elimination_tree import JUNCTION, EliminationTree
 from kcompile.backends.prepare.component import Component
 from kcompile.cnf.constraints import Clause, of_kind
 from kcompile.cnf.constraints.protocols import IS_EITHER, IS_FALSE, IS_TRUE, Automaton
@@ -27,10 +30,10 @@ _LOOKAHEAD_NODES = 64
 _LOOKAHEAD_BITS = 8192
 
 
-class Machine:
-    """A automaton joined with its constraint's result. Each step numbers its states from 1."""
+class ReifiedAutomaton:
+    """An automaton joined with its constraint's result. Each step numbers its states from 1."""
 
-    def __init__(self, automaton: Automaton, result: int | None, layout: Layout) -> None:
+    def __init__(self, automaton: Automaton, result: int | None, layout: StateLayout) -> None:
         wanted = True if result is None else None
         if result is not None and layout.component.domains[result] != IS_EITHER:
             wanted, result = layout.component.domains[result] == IS_TRUE, None
@@ -56,7 +59,9 @@ class Machine:
                 (IS_FALSE, self._target(step + 1, False, state)),
                 (IS_TRUE, self._target(step + 1, True, state)),
             ]
-        holding, onward = self.automaton.read(step - (0 <= self.result_step < step), state)
+        # The automaton does not read the result, so its own steps leave that one out.
+        own_step = step - 1 if 0 <= self.result_step < step else step
+        holding, onward = self.automaton.read(own_step, state)
         undecided = 0
         moves = []
         for mask, following in onward:
@@ -85,10 +90,10 @@ class Machine:
         return self.variables[step], self.shifts[step] if step else 0, number
 
 
-class Layout:
+class StateLayout:
     """Where each constraint's bits lie."""
 
-    def __init__(self, component: Component, tree: Tree, budget: Budget) -> None:
+    def __init__(self, component: Component, tree: EliminationTree, budget: Budget) -> None:
         self.component = component
         self.tree = tree
         self.budget = budget
@@ -107,14 +112,16 @@ class Layout:
         """By first variable, each clause's mask and what it asks if that literal is false."""
         self.tails: dict[int, dict[tuple[int, Target], int]] = {}
         """The same for the later parts of clauses, each with its bit."""
-        self.fields: dict[int, list[tuple[Machine, int]]] = {}
+        self.fields: dict[int, list[tuple[ReifiedAutomaton, int]]] = {}
         for clause in checked(clauses, budget):
             self._add_clause(clause)
         for constraint in checked(component.constraints, budget):
             if not isinstance(constraint, Clause):
                 automaton = constraint.automaton(component.domains, self.position)
-                self._add_machine(Machine(automaton, constraint.result, self))
-        widths = [0 if each == JUNCTION else self.widths[each] for each in tree.variables]
+                self._add_automaton(ReifiedAutomaton(automaton, constraint.result, self))
+        widths = [
+            0 if variable == JUNCTION else self.widths[variable] for variable in tree.variables
+        ]
         self.offsets = [0, *accumulate(widths)]
 
     def lookahead(self, first_node: int) -> tuple[int, int, int]:
@@ -133,25 +140,27 @@ class Layout:
             if variable != JUNCTION and self.value_widths[variable]:
                 size = self.component.sizes[variable]
                 domains |= self.component.domains[variable] << shift
-                values |= (1 << size) - 1 << shift
-                spares |= 1 << size << shift
+                values |= ((1 << size) - 1) << shift
+                spares |= (1 << size) << shift
         return domains, values, spares
 
     def _add_clause(self, clause: Clause) -> None:
         position = self.position
         first, *middle, last = sorted(clause.literals, key=lambda literal: position[literal[0]])
-        target = (last[0], 0, self.component.domains[last[0]] & ~last[1])
+        (first_variable, first_mask), (last_variable, last_mask) = first, last
+        # If all before it are false, the last literal rules out its variable's other values.
+        target = (last_variable, 0, self.component.domains[last_variable] & ~last_mask)
         for variable, mask in reversed(middle):
             tails = self.tails.setdefault(variable, {})
             shift = tails.setdefault((mask, target), self.widths[variable])
             if shift == self.widths[variable]:
                 self.widths[variable] += 1
             target = (variable, shift, 1)
-        self.openings.setdefault(first[0], []).append((first[1], target))
+        self.openings.setdefault(first_variable, []).append((first_mask, target))
 
-    def _add_machine(self, machine: Machine) -> None:
-        for step, variable in enumerate(machine.variables):
-            machine.shifts.append(self.widths[variable])
-            self.fields.setdefault(variable, []).append((machine, step))
+    def _add_automaton(self, reified: ReifiedAutomaton) -> None:
+        for step, variable in enumerate(reified.variables):
+            reified.shifts.append(self.widths[variable])
+            self.fields.setdefault(variable, []).append((reified, step))
             if step:
-                self.widths[variable] += machine.width
+                self.widths[variable] += reified.width

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from kcompile.backends.elimination.states import Layout, Target
+from kcompile.backends.elimination.states import StateLayout, Target
 from kcompile.support.bit_masks import MANY_VALUES, bits, blocks
 from kcompile.support.budget import checked
 
 Moves = list[tuple[int, int]]
 """Masks of values, each with the bits that it sets in the next state."""
 
-Asks = list[tuple[int, Target]]
+Requirements = list[tuple[int, Target]]
+"""Masks of values, each with what it requires of a later variable."""
 
-_FEW_ASKS = 8
+_FEW_REQUIREMENTS = 8
 
 
-class Step(dict[int, Moves]):
+class Transitions(dict[int, Moves]):
     """One variable's moves for each content of its run, worked out when first asked for."""
 
-    def __init__(self, layout: Layout, variable: int) -> None:
+    def __init__(self, layout: StateLayout, variable: int) -> None:
         self.work = 0
         self._layout = layout
         self._check = layout.budget.check
@@ -28,19 +29,19 @@ class Step(dict[int, Moves]):
         self._domain = self._possible = layout.component.domains[variable]
         self._tails = list(layout.tails.get(variable, ()))
         self._fields = layout.fields.get(variable, [])
-        self._read: dict[tuple[int, int], tuple[int, Asks]] = {}
+        self._read: dict[tuple[int, int], tuple[int, Requirements]] = {}
         domain = self._domain
         openings = checked(layout.openings.get(variable, ()), layout.budget)
-        asks = [(domain & ~mask, target) for mask, target in openings]
-        for machine, step in self._fields:
+        requirements = [(domain & ~mask, target) for mask, target in openings]
+        for reified, step in self._fields:
             if not step:
-                possible, more = machine.moves(0, 1, domain)
+                possible, more = reified.moves(0, 1, domain)
                 self._possible &= possible
-                asks += more
+                requirements += more
                 self.work += 6
         self.opened: dict[int, int] = {}
         """The bits that values set whatever the state, for the constraints that start here."""
-        self._opening_values = self._spread(asks, self._possible, self.opened)
+        self._opening_values = self._spread(requirements, self._possible, self.opened)
         self._classes: Moves = []
 
     def detach_openings(self) -> None:
@@ -49,47 +50,53 @@ class Step(dict[int, Moves]):
 
     def __missing__(self, run: int) -> Moves:
         possible = self._possible & ~run if self._value_width else self._possible
-        asks = []
+        requirements = []
         if self._tails:
-            for index in bits(run >> self._value_width & (1 << len(self._tails)) - 1):
+            required_tails = (run >> self._value_width) & ((1 << len(self._tails)) - 1)
+            for index in bits(required_tails):
                 mask, target = self._tails[index]
-                asks.append((~mask, target))
-        for index, (machine, step) in enumerate(self._fields):
-            if step and (number := run >> machine.shifts[step] & (1 << machine.width) - 1):
+                requirements.append((~mask, target))
+        for index, (reified, step) in enumerate(self._fields):
+            if not step:
+                continue
+            # The field has the number of the automaton's state, or 0 once it is decided.
+            number = (run >> reified.shifts[step]) & ((1 << reified.width) - 1)
+            if number:
                 read = self._read.get((index, number))
                 if read is None:
                     self._check()
-                    read = self._read[index, number] = machine.moves(step, number, self._domain)
+                    read = self._read[index, number] = reified.moves(step, number, self._domain)
                     self.work += 6
                 possible &= read[0]
-                asks += read[1]
+                requirements += read[1]
         self.work += 3 + len(self._fields) // 2
-        by_masks = self._is_large and len(asks) <= _FEW_ASKS
-        moves = self[run] = (self._by_masks if by_masks else self._by_values)(possible, asks)
+        by_masks = self._is_large and len(requirements) <= _FEW_REQUIREMENTS
+        find_moves = self._by_masks if by_masks else self._by_values
+        moves = self[run] = find_moves(possible, requirements)
         return moves
 
     def finish(self) -> None:
-        for machine, step in self._fields:
-            machine.forget(step)
+        for reified, step in self._fields:
+            reified.forget(step)
 
-    def _by_values(self, possible: int, asks: Asks) -> Moves:
+    def _by_values(self, possible: int, requirements: Requirements) -> Moves:
         opening = possible & self._opening_values
         added = {value: self.opened[value] for value in bits(opening)} if opening else {}
-        asking = self._spread(asks, possible, added) | self._opening_values
-        masks = {0: possible & ~asking} if possible & ~asking else {}
+        requiring = self._spread(requirements, possible, added) | self._opening_values
+        masks = {0: possible & ~requiring} if possible & ~requiring else {}
         for value, pattern in added.items():
-            masks[pattern] = masks.get(pattern, 0) | 1 << value
+            masks[pattern] = masks.get(pattern, 0) | (1 << value)
             if self._is_large:
                 self._check()
         self.work += len(added)
         return [(mask, pattern) for pattern, mask in masks.items()]
 
-    def _by_masks(self, possible: int, asks: Asks) -> Moves:
-        """Each ask cuts the classes of alike values in two, however many values they have."""
+    def _by_masks(self, possible: int, requirements: Requirements) -> Moves:
+        """Each requirement cuts the classes of alike values in two, however large they are."""
         self._classes = self._classes or self._by_values(self._possible, [])
         if possible.bit_count() < len(self._classes):
-            return self._by_values(possible, asks)
-        patterns = [(mask, self._pattern(target)) for mask, target in asks]
+            return self._by_values(possible, requirements)
+        patterns = [(mask, self._pattern(target)) for mask, target in requirements]
         moves = []
         for values, opened in self._classes:
             self._check()
@@ -99,22 +106,24 @@ class Step(dict[int, Moves]):
                 outside = [(part & ~mask, added) for part, added in parts]
                 parts = [part for part in inside + outside if part[0]]
             moves += [part for part in parts if part[0]]
-        self.work += len(self._classes) * (1 + len(asks))
+        self.work += len(self._classes) * (1 + len(requirements))
         return moves
 
     def _pattern(self, target: Target) -> int:
         variable, shift, pattern = target
         layout = self._layout
-        return pattern << layout.offsets[layout.position[variable]] + shift - self._base
+        run_start = layout.offsets[layout.position[variable]] - self._base
+        return pattern << (run_start + shift)
 
-    def _spread(self, asks: Asks, among: int, added: dict[int, int]) -> int:
+    def _spread(self, requirements: Requirements, among: int, added: dict[int, int]) -> int:
         """Add each target's bits to the values in its mask, and give all those values."""
-        asking = 0
+        requiring = 0
         by_block: dict[range, int] = {}
-        for mask, target in asks if len(asks) <= _FEW_ASKS else checked(asks, self._layout.budget):
+        are_few = len(requirements) <= _FEW_REQUIREMENTS
+        for mask, target in requirements if are_few else checked(requirements, self._layout.budget):
             mask &= among
             if mask:
-                asking |= mask
+                requiring |= mask
                 pattern = self._pattern(target)
                 count = mask.bit_count()
                 if count > MANY_VALUES:
@@ -129,4 +138,4 @@ class Step(dict[int, Moves]):
             for value in checked(block, self._layout.budget):
                 added[value] = added.get(value, 0) | pattern
             self.work += len(block) // 4
-        return asking
+        return requiring

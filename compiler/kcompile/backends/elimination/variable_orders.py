@@ -21,7 +21,7 @@ def local_scopes(component: Component, budget: Budget) -> list[list[int]]:
     """The sets of variables that should lie close together. A path has one for each node."""
     scopes: list[list[int]] = []
     # Paths lead, since they are the most sensitive to the order.
-    constraints = sorted(component.constraints, key=lambda each: not each.is_on_graph)
+    constraints = sorted(component.constraints, key=lambda constraint: not constraint.is_on_graph)
     for constraint in batch_checked(constraints, budget):
         scopes += constraint.neighbourhoods(component.domains)
     return list({frozenset(members): members for members in batch_checked(scopes, budget)}.values())
@@ -40,7 +40,7 @@ def heaviest_first(linear: Linear, component: Component) -> list[int]:
     spread = {variable: max(table) - min(table) for variable, table in linear.terms}
     variables = range(len(component.sizes))
     late = range(component.kept) if component.kept <= 2 else variables[component.kept :]
-    return sorted(variables, key=lambda each: (each in late, -spread.get(each, 0)))
+    return sorted(variables, key=lambda variable: (variable in late, -spread.get(variable, 0)))
 
 
 def neighbours_of(count: int, scopes: Scopes, budget: Budget) -> list[set[int]]:
@@ -105,7 +105,7 @@ def min_fill(
     # Depth first, so that the order stays good when a wide constraint makes the tree a chain.
     narrow = [members for members in scopes if len(members) <= _WIDEST_CLIQUE]
     tree = elimination_tree(order[::-1], narrow, budget)
-    return [each for each in tree.variables if each != JUNCTION]
+    return [variable for variable in tree.variables if variable != JUNCTION]
 
 
 def frontier(count: int, scopes: Scopes, budget: Budget, *, greedy: bool) -> list[int]:
@@ -113,10 +113,10 @@ def frontier(count: int, scopes: Scopes, budget: Budget, *, greedy: bool) -> lis
 
     A `greedy` order first takes any variable that leaves fewer scopes unfinished.
     """
-    scopes = [each for each in scopes if 1 < len(each) <= max(_WIDEST_CLIQUE, count // 2)]
+    scopes = [members for members in scopes if 1 < len(members) <= max(_WIDEST_CLIQUE, count // 2)]
     scopes_of = occurrences(batch_checked(scopes, budget), count)
     unread = [len(members) for members in scopes]
-    growth = [len(each) for each in scopes_of]
+    growth = [len(members) for members in scopes_of]
     reached: dict[int, int] = {}
     order: dict[int, None] = {}
     for seed in (*chain(*scopes[:1]), *range(count)):
@@ -129,14 +129,18 @@ def frontier(count: int, scopes: Scopes, budget: Budget, *, greedy: bool) -> lis
             order[variable] = None
             for index in sorted(scopes_of[variable], key=unread.__getitem__):
                 unread[index] -= 1
-                change = (unread[index] == len(scopes[index]) - 1) + (unread[index] == 1)
+                # Reading another of its variables no longer begins this scope, or now finishes it.
+                is_just_begun = unread[index] == len(scopes[index]) - 1
+                has_one_left = unread[index] == 1
+                change = is_just_begun + has_one_left
                 if change:
                     age = len(reached)
                     for other in scopes[index]:
                         if other not in order:
                             growth[other] -= change
                             since = reached.setdefault(other, age)
-                            heappush(heap, (growth[other] * greedy, since, growth[other], other))
+                            urgency = growth[other] if greedy else 0
+                            heappush(heap, (urgency, since, growth[other], other))
     return list(order)
 
 
@@ -145,5 +149,7 @@ def with_pendants_last(order: Sequence[int], component: Component, budget: Budge
     count = len(component.sizes)
     scopes = [constraint.scope() for constraint in batch_checked(component.constraints, budget)]
     neighbours = neighbours_of(count, scopes, budget)
-    in_wide = {variable for each in scopes if len(each) > 2 for variable in each}
-    return sorted(order, key=lambda each: len(neighbours[each]) == 1 and each not in in_wide)
+    in_wide = {variable for members in scopes if len(members) > 2 for variable in members}
+    return sorted(
+        order, key=lambda variable: len(neighbours[variable]) == 1 and variable not in in_wide
+    )

@@ -65,13 +65,21 @@ def extract(
     whole: Component, constraints: Sequence[Constraint], budget: Budget
 ) -> tuple[Component, list[int]]:
     """Some constraints as a component of their own, and the whole's name for each variable."""
-    variables = sorted({v for each in batch_checked(constraints, budget) for v in each.scope()})
+    variables = sorted(
+        {
+            variable
+            for constraint in batch_checked(constraints, budget)
+            for variable in constraint.scope()
+        }
+    )
     names = {variable: name for name, variable in enumerate(variables)}
     component = Component(
         tuple([whole.sizes[variable] for variable in variables]),
         tuple([whole.domains[variable] for variable in variables]),
         sum([variable < whole.kept for variable in variables]),
         frozenset([names[variable] for variable in variables if variable in whole.existential]),
-        tuple(dict.fromkeys(each.renamed(names) for each in checked(constraints, budget))),
+        tuple(
+            dict.fromkeys(constraint.renamed(names) for constraint in checked(constraints, budget))
+        ),
     )
     return component, variables

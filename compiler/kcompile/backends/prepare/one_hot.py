@@ -1,4 +1,9 @@
-"""Treats bools of which exactly one is true as a single choice."""
+"""Treats bools of which exactly one is true as a single choice.
+
+Under `a + b + c == 1`, the three become one variable `x` with a value for each, and `a or c`
+becomes the one literal `x in {a, c}`. Afterwards the leaf `x == a` is replaced by
+`a and not b and not c`.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +51,7 @@ class Merged(NamedTuple):
             join = builder.disjoin if merged.is_or[gate - merged.leaves] else builder.conjoin
             nodes[gate] = join([nodes[child] for child in merged.children[gate - merged.leaves]])
             if not done % WORK_PER_YIELD:
-                yield done and WORK_PER_YIELD, 1.0
+                yield (WORK_PER_YIELD if done else 0), 1.0
         return builder, nodes.get(root, root)
 
 
@@ -62,11 +67,18 @@ def merge_one_hot(component: Component, budget: Budget) -> Merged | None:
             group_of.update(dict.fromkeys(group, group))
     if 2 * len(group_of) < len(component.sizes) or len(component.constraints) == 1:
         return None
-    members = [group_of.get(each, [each]) for each in range(len(component.sizes))]
+    members = [group_of.get(variable, [variable]) for variable in range(len(component.sizes))]
     members = [group for variable, group in enumerate(members) if group[0] == variable]
-    places = {v: (name, at) for name, group in enumerate(members) for at, v in enumerate(group)}
-    sizes = [component.sizes[g[0]] if len(g) == 1 else len(g) + 1 for g in members]
-    domains = [component.domains[g[0]] if len(g) == 1 else (1 << len(g)) - 1 for g in members]
+    places = {
+        variable: (name, place)
+        for name, group in enumerate(members)
+        for place, variable in enumerate(group)
+    }
+    sizes, domains = [], []
+    for group in members:
+        is_choice = len(group) > 1
+        sizes.append(len(group) + 1 if is_choice else component.sizes[group[0]])
+        domains.append((1 << len(group)) - 1 if is_choice else component.domains[group[0]])
     substitution = _BoolsToChoices(members, places, domains)
     constraints = [
         constraint.substituted(substitution)
@@ -95,10 +107,10 @@ def _groups(component: Component, budget: Budget) -> Iterator[list[int]]:
     for constraint in checked(component.constraints, budget):
         group = constraint.scope() if constraint.says_exactly_one(exclusive) else []
         if 2 < len(group) <= _LARGEST_GROUP and all(
-            each < component.kept
-            and each not in barred
-            and (component.sizes[each], component.domains[each]) == (2, IS_EITHER)
-            for each in group
+            variable < component.kept
+            and variable not in barred
+            and (component.sizes[variable], component.domains[variable]) == (2, IS_EITHER)
+            for variable in group
         ):
             yield group
 
@@ -142,7 +154,8 @@ def one_hot_gates(builder: CircuitBuilder, group: Sequence[int]) -> list[int]:
         all_false[node] = builder.conjoin(all_false[2 * node : 2 * node + 2])
     rest_false = [TRUE] * (2 * count)
     for node in range(2, 2 * count):
-        rest_false[node] = builder.conjoin((rest_false[node // 2], all_false[node ^ 1]))
+        parent, sibling = node // 2, node ^ 1
+        rest_false[node] = builder.conjoin((rest_false[parent], all_false[sibling]))
     return [
         builder.conjoin((builder.leaf(variable, 1), rest_false[node]))
         for node, variable in enumerate(group, count)

@@ -1,4 +1,7 @@
-"""Removes the values that single constraints rule out, and the constraints that then hold."""
+"""Removes the values that single constraints rule out, and the constraints that then hold.
+
+Under `not a`, `a or b` and `not b or c`, each variable keeps one value, and no constraint is left.
+"""
 
 from __future__ import annotations
 
@@ -48,11 +51,14 @@ def _with_sums_joined(
             joined.append(constraint)
             continue
         offset = sum([table[0] for _, table in constraint.terms])
-        terms = tuple(sorted([(each, _from_first(table)) for each, table in constraint.terms]))
+        terms = tuple(
+            sorted([(variable, _from_first(table)) for variable, table in constraint.terms])
+        )
         low, high = constraint.low - offset, constraint.high - offset
         at, other_low, other_high = earlier.get(terms, (len(joined), low, high))
         low, high = max(low, other_low), min(high, other_high)
         earlier[terms] = at, low, high
+        # The slice replaces the earlier constraint, or appends if there is none.
         joined[at : at + 1] = [Linear(terms, low, high, None, constraint.rule)]
     return tuple(joined)
 
@@ -83,7 +89,8 @@ class _Propagator:
             self.budget.check()
             for variable, mask in clause.literals:
                 self.in_clauses.setdefault(variable, []).append((index, mask))
-                self.possible_literals[index] += self.domains[variable] & mask != 0
+                if self.domains[variable] & mask:
+                    self.possible_literals[index] += 1
         for index, linear in checked(enumerate(self.linears), self.budget):
             for variable in linear.scope():
                 self.in_linears.setdefault(variable, []).append(index)

@@ -1,4 +1,7 @@
-"""Projects an existential variable out of its clauses, where one clause can replace them all."""
+"""Projects an existential variable out of its clauses, where one clause can replace them all.
+
+With `b` hidden, `a or b` and `not b or c` become `a or c`.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ def resolve(component: Component, budget: Budget) -> Component:
     constraints = list(component.constraints)
     gone: set[int] = set()
     holding = occurrences(
-        (each.scope() for each in checked(constraints, budget)), len(component.sizes)
+        (constraint.scope() for constraint in checked(constraints, budget)), len(component.sizes)
     )
     for variable in checked(sorted(component.existential, reverse=True), budget):
         places = [at for at in holding[variable] if at not in gone]
@@ -34,7 +37,7 @@ def resolve(component: Component, budget: Budget) -> Component:
                 for other in clause.scope():
                     holding[other].append(len(constraints))
                 constraints.append(clause)
-    left = tuple(each for at, each in enumerate(constraints) if at not in gone)
+    left = tuple(constraint for at, constraint in enumerate(constraints) if at not in gone)
     rest = preprocess(component._replace(constraints=left), budget)
     mentioned = chain.from_iterable(constraint.scope() for constraint in rest.constraints)
     return rest._replace(existential=rest.existential.intersection(mentioned))
@@ -47,6 +50,7 @@ def _resolvents(
     if sum(len(clause.literals) for clause in clauses) > _MOST_LITERALS_PER_CLAUSE * len(clauses):
         return None
     masks: dict[int, int] = {}
+    # The variable's values that fail at least one of the clauses, and those that fail two.
     once = twice = 0
     for clause in clauses:
         for other, mask in clause.literals:

@@ -1,4 +1,10 @@
-"""The PySDD back end."""
+"""Compiles bottom-up with PySDD, into a sentential decision diagram (SDD).
+
+Take `a or b` and `not b or c`. Each clause becomes an SDD, and PySDD conjoins the two. A vtree says
+how the variables are divided: with `b` on its left and the others on its right, the result pairs
+each case of the left with what it requires of the right, `(b and c) or (not b and a)`. PySDD knows
+only bools, so a choice goes in as a one-hot group and is made one variable again here.
+"""
 
 from __future__ import annotations
 
@@ -48,8 +54,9 @@ def _regroup(boolean: Circuit, builder: CircuitBuilder, budget: Budget) -> int:
         budget.check()
         operands = [nodes[child] for child in children]
         parts = [literals[operand] for operand in operands if operand in literals]
-        if is_or and len(parts) == len(operands) and len(dict(parts)) == 1:
-            literal = parts[0][0], reduce(or_, [mask for _, mask in parts])
+        variables = {variable for variable, _ in parts}
+        if is_or and len(parts) == len(operands) and len(variables) == 1:
+            literal = variables.pop(), reduce(or_, [mask for _, mask in parts])
             node = builder.literal(*literal)
             if node != TRUE:
                 literals[node] = literal

@@ -15,7 +15,11 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from kcompile.backends.elimination.elimination_tree import JUNCTION, Tree, elimination_tree
+from kcompile.backends.elimination.elimination_tree import (
+    JUNCTION,
+    EliminationTree,
+    elimination_tree,
+)
 from kcompile.backends.elimination.variable_orders import min_fill
 from kcompile.backends.sdd.sdd_process import SddFiles, run_worker
 from kcompile.circuits.builder import FALSE, CircuitBuilder
@@ -73,7 +77,9 @@ def sdd_of_cnf(
     steps = list(zip(tree.children, factors, projected, strict=True))
     last = groups[cnf.kept][0] - 1 if trim and cnf.kept < len(groups) else None
     budget.stage, budget.fraction = _STAGE, 0.0
-    budget.costly = [rule for rule, _ in Counter(it.rule for it in cnf.constraints).most_common()]
+    budget.costly = [
+        rule for rule, _ in Counter(constraint.rule for constraint in cnf.constraints).most_common()
+    ]
     return run_worker(_vtree(tree, groups), (groups, steps, last), budget)
 
 
@@ -86,17 +92,19 @@ def sdd_of_circuit(circuit: Circuit, budget: Budget) -> SddFiles:
     return run_worker(_vtree(_spanning_tree(circuit), groups), (groups, steps, None), budget)
 
 
-def _spanning_tree(circuit: Circuit) -> Tree:
+def _spanning_tree(circuit: Circuit) -> EliminationTree:
     """The gates and variables in the order of a walk from the root, larger alternatives first."""
     leaves, gates = circuit.leaves, list(gates_of(circuit))
     weights = [1] * leaves
     for is_or, children in gates:
         weights.append((max if is_or else sum)([0, *(weights[child] for child in children)]))
-    tree, seen = Tree([JUNCTION], [[]]), set()
+    tree, seen = EliminationTree([JUNCTION], [[]]), set()
     pending = [(0, node) for node in (*range(0, leaves, 2), len(weights) - 1)]
     while pending:
         parent, node = pending.pop()
-        if (key := node if node >= leaves else node & ~1) in seen:
+        # Both leaves of a bool stand for the variable.
+        key = node if node >= leaves else node - node % 2
+        if key in seen:
             continue
         seen.add(key)
         place = len(tree.variables)
@@ -145,7 +153,7 @@ def _groups(sizes: Sequence[int], one_hot: Sequence[bool]) -> list[tuple[int, in
     return list(zip(accumulate(widths, initial=1), sizes, one_hot, strict=False))
 
 
-def _vtree(tree: Tree, groups: Sequence[tuple[int, int, bool]]) -> str:
+def _vtree(tree: EliminationTree, groups: Sequence[tuple[int, int, bool]]) -> str:
     """A variable lies to the left of all that is below it in the elimination tree."""
     lines: list[str] = []
 

@@ -27,7 +27,7 @@ _MOST_MINIMISED = 1_000_000
 _LEAST_COLLECTED = 100_000
 
 
-class _Compiler:
+class _SddCompiler:
     def __init__(self, groups: Sequence[tuple[int, int, bool]]) -> None:
         from pysdd.sdd import SddManager, Vtree
 
@@ -45,7 +45,7 @@ class _Compiler:
         if count == 1:
             return self.manager.literal(first if mask else -first)
         half = count // 2
-        left, right = mask & (1 << half) - 1, mask >> half
+        left, right = mask & ((1 << half) - 1), mask >> half
         sides = [(left, 0), (0, right)] if left and right else [(left, right)]
         return self.join(
             True,
@@ -67,7 +67,8 @@ class _Compiler:
             return self.manager.false() if is_or else self.manager.true()
         combine = self.manager.disjoin if is_or else self.manager.conjoin
         while len(nodes) > 1:
-            nodes = [*map(combine, nodes[::2], nodes[1::2]), *nodes[len(nodes) & ~1 :]]
+            unpaired = nodes[-1:] if len(nodes) % 2 else []
+            nodes = [*map(combine, nodes[::2], nodes[1::2]), *unpaired]
             self.collect()
         return nodes[0]
 
@@ -101,7 +102,7 @@ class _Compiler:
 
 def _run(groups: Any, steps: Any, last: int | None) -> None:
     try:
-        compiler = _Compiler(groups)
+        compiler = _SddCompiler(groups)
         manager = compiler.manager
         root = compiler.compile(steps)
         if last is not None:

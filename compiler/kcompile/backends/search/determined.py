@@ -1,7 +1,9 @@
 """Finds the hidden variables that the kept ones determine, such as the carries of an addition.
 
-Branching on such a variable keeps a circuit deterministic, so it needs no special care. The tests
-here are local and may miss one, which only costs time.
+Under `a + b == c` with `c` hidden, `a` and `b` leave `c` one value. Under `a + b <= c` they may
+leave several, and `c` is existential. Branching on a determined variable keeps a circuit
+deterministic, so it needs no special care. The tests here are local and may miss one, which only
+costs time.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ from collections.abc import Sequence
 
 from kcompile.backends.prepare.component import Component, extract, occurrences
 from kcompile.backends.race import run_alone
-from kcompile.backends.search.top_down import Index, search, suits_search
+from kcompile.backends.search.top_down import SearchIndex, search, suits_search
 from kcompile.circuits.builder import FALSE
 from kcompile.cnf.constraints import Clause, Constraint, Linear, of_kind
 from kcompile.support.budget import Budget, checked
@@ -48,7 +50,7 @@ class Definitions:
     def _forbids_two_values(self, local: Component, variable: int) -> bool:
         """Whether the clauses fail for every pair of a value and a lower one for its twin."""
         twin, size = len(local.sizes), local.sizes[variable]
-        names = {each: each for each in range(twin)} | {variable: twin}
+        names = {variable: variable for variable in range(twin)} | {variable: twin}
         terms = ((variable, tuple(range(size))), (twin, tuple(range(0, -size, -1))))
         copies = [clause.renamed(names) for clause in local.constraints]
         doubled = Component(
@@ -58,7 +60,7 @@ class Definitions:
             frozenset(range(twin + 1)),
             (*local.constraints, *copies, Linear(terms, 1, size, None, 0)),
         )
-        attempt = search(Index(doubled, self._budget), [0.0] * (twin + 1))
+        attempt = search(SearchIndex(doubled, self._budget), [0.0] * (twin + 1))
         built = run_alone(attempt, _WORK_PER_TEST, self._budget)
         return built is not None and built[1] == FALSE
 
@@ -68,8 +70,14 @@ def classify(component: Component, budget: Budget) -> Component:
     if not component.existential:
         return component
     constraints, domains = component.constraints, component.domains
-    unknown = {v for v in range(component.kept, len(domains)) if domains[v].bit_count() > 1}
-    unknown_in = [unknown.intersection(each.scope()) for each in checked(constraints, budget)]
+    unknown = {
+        variable
+        for variable in range(component.kept, len(domains))
+        if domains[variable].bit_count() > 1
+    }
+    unknown_in = [
+        unknown.intersection(constraint.scope()) for constraint in checked(constraints, budget)
+    ]
     containing = occurrences(unknown_in, len(domains))
     definitions = Definitions(component, budget)
     tests = dict.fromkeys(unknown, 0)
@@ -92,7 +100,7 @@ def classify(component: Component, budget: Budget) -> Component:
             found = next(fixed, [])
             tests[variable] += bool(own)
         unknown.difference_update(found)
-        for at in sorted({at for each in found for at in containing[each]}):
+        for at in sorted({at for variable in found for at in containing[variable]}):
             unknown_in[at].difference_update(found)
             if len(unknown_in[at]) <= 2:
                 for other in sorted(unknown_in[at] - waiting):

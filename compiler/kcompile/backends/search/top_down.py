@@ -1,7 +1,12 @@
 """Top-down search that propagates, splits what is left into components, and caches them.
 
+Take `a or b` and `not b or c`. The search branches on `b`, which is in the most constraints. If it
+is true, propagation sets `c`, and `a` is free. If it is false, propagation sets `a`. The circuit is
+the trace of the search: `(b and c) or (not b and a)`. Where a branch leaves constraints open, each
+group that shares no variable with the others is searched alone, and only the first time it is met.
+
 One integer holds a bit for each value still possible, and another a bit for each constraint still
-open, so most steps are a few operations on the two.
+open, so most steps are a few operations on the two. A variable's bits are its run.
 """
 
 from __future__ import annotations
@@ -17,7 +22,7 @@ from kcompile.cnf.constraints import Clause, Linear, of_kind
 from kcompile.cnf.constraints.linear_sum import BoundsPropagator
 from kcompile.cnf.constraints.protocols import IS_EITHER, IS_TRUE
 from kcompile.cnf.constraints.sum_bounds import Weights, span_of, weights_of
-from kcompile.support.bit_masks import bits
+from kcompile.support.bit_masks import bits, lowest_bit
 from kcompile.support.budget import Budget
 
 _BITS_PER_WORK = 3000
@@ -26,7 +31,7 @@ _MOST_PAIRS = 2_000_000
 _PROPAGATED_KINDS = {Clause, Linear}
 _NEVER = float("-inf")
 
-Part = tuple[Hashable, list[int], int, int]
+Residual = tuple[Hashable, list[int], int, int]
 """A component of what is left: its cache key, variables, possible values and open constraints."""
 
 
@@ -41,11 +46,12 @@ def suits_search(component: Component) -> bool:
     if not set(map(type, constraints)) <= _PROPAGATED_KINDS:
         return False
     return (
-        sum([sizes[variable] for each in constraints for variable in each.scope()]) <= _MOST_PAIRS
+        sum([sizes[variable] for constraint in constraints for variable in constraint.scope()])
+        <= _MOST_PAIRS
     )
 
 
-class _View(NamedTuple):
+class _DomainEffects(NamedTuple):
     """What one domain of one variable means for the constraints, as masks."""
 
     live: int
@@ -58,8 +64,8 @@ class _View(NamedTuple):
     """Other variables' values that clauses of two literals now rule out."""
 
 
-class Index(dict[int, _View]):
-    """A component's constraints as masks, and the `_View` of each domain that has come up."""
+class SearchIndex(dict[int, _DomainEffects]):
+    """A component's constraints as masks, and the effects of each domain that has come up."""
 
     def __init__(self, component: Component, budget: Budget) -> None:
         self.component = component
@@ -67,7 +73,7 @@ class Index(dict[int, _View]):
         self.work = 0
         self.shifts = [0, *accumulate(component.sizes)]
         self.runs = [
-            (1 << size) - 1 << at for size, at in zip(component.sizes, self.shifts, strict=False)
+            ((1 << size) - 1) << at for size, at in zip(component.sizes, self.shifts, strict=False)
         ]
         self.owners = [
             variable for variable, size in enumerate(component.sizes) for _ in range(size)
@@ -76,7 +82,9 @@ class Index(dict[int, _View]):
         clauses = of_kind(Clause, component.constraints)
         self.sums = [BoundsPropagator(linear) for linear in self.linears]
         self.all_sums = (1 << len(self.linears)) - 1
-        self.masks = [sum(self.runs[v] for v in linear.scope()) for linear in self.linears]
+        self.masks = [
+            sum(self.runs[variable] for variable in linear.scope()) for linear in self.linears
+        ]
         """By constraint, sums first: a sum's variables' values, or those that satisfy a clause."""
         self.in_clauses: list[list[tuple[int, int, int]]] = [[] for _ in component.sizes]
         self.in_sums: list[list[tuple[int, tuple[int, ...], Weights]]] = [
@@ -88,19 +96,21 @@ class Index(dict[int, _View]):
             for variable, table in (*linear.terms, *results):
                 self.in_sums[variable].append((index, table, weights_of(table)))
         for index, clause in enumerate(clauses, len(self.linears)):
-            self.masks.append(sum(mask << self.shifts[v] for v, mask in clause.literals))
+            self.masks.append(
+                sum(mask << self.shifts[variable] for variable, mask in clause.literals)
+            )
             for place, (variable, mask) in enumerate(clause.literals):
                 other = clause.literals[1 - place][0] if len(clause.literals) == 2 else -1
                 self.in_clauses[variable].append((index, mask, other))
         self._narrowed: list[dict[int, tuple[int, Hashable] | None]] = [{} for _ in self.linears]
 
-    def __missing__(self, values: int) -> _View:
+    def __missing__(self, values: int) -> _DomainEffects:
         self.budget.check()
         variable = self.owners[values.bit_length() - 1]
         domain = values >> self.shifts[variable]
         live = satisfied = weakened = excluded = 0
         for index, mask, other in self.in_clauses[variable]:
-            if domain & mask == domain:
+            if (domain & mask) == domain:
                 satisfied |= 1 << index
             elif domain & mask:
                 live |= 1 << index
@@ -111,10 +121,11 @@ class Index(dict[int, _View]):
         for index, _, weights in self.in_sums[variable]:
             weakened |= 1 << index
             lightest, heaviest = span_of(weights, domain)
-            live |= (lightest != heaviest) << index
+            if lightest != heaviest:
+                live |= 1 << index
         self.work += 2 + len(self.in_clauses[variable]) // 4 + len(self.in_sums[variable])
-        view = self[values] = _View(live, ~satisfied, weakened, excluded)
-        return view
+        effects = self[values] = _DomainEffects(live, ~satisfied, weakened, excluded)
+        return effects
 
     def narrowed(self, index: int, values: int) -> tuple[int, Hashable] | None:
         """The values that a sum rules out and what it still asks, or None on a conflict."""
@@ -128,13 +139,13 @@ class Index(dict[int, _View]):
         linear, runs, shifts = self.linears[index], self.runs, self.shifts
         self.budget.check()
         self.work += 5 + len(linear.terms)
-        before = [(values & runs[v]) >> shifts[v] for v, _ in linear.terms]
+        before = [(values & runs[variable]) >> shifts[variable] for variable, _ in linear.terms]
         if not all(before):
             return None
-        wanted = IS_TRUE if linear.result is None else values >> shifts[linear.result] & IS_EITHER
-        after, result, residue = (
-            self.sums[index].narrow(before, wanted) if wanted else ([], 0, None)
-        )
+        wanted = IS_TRUE if linear.result is None else (values >> shifts[linear.result]) & IS_EITHER
+        if not wanted:
+            return None
+        after, result, residue = self.sums[index].narrow(before, wanted)
         if not result:
             return None
         removed = 0 if linear.result is None else (wanted ^ result) << shifts[linear.result]
@@ -143,33 +154,34 @@ class Index(dict[int, _View]):
                 removed |= (old ^ new) << shifts[variable]
         return removed, residue
 
-    def propagate(self, values: int, open_: int, changed: int) -> tuple[int, int] | None:
+    def propagate(self, values: int, open_mask: int, changed: int) -> tuple[int, int] | None:
         """The possible values and open constraints after a change, or None on a conflict."""
         runs, owners, masks, all_sums = self.runs, self.owners, self.masks, self.all_sums
         stale = steps = 0
         while changed or stale:
             steps += 1
             if not changed:
+                # Sums come last, as they cost more. `bit_length` finds the highest set bit.
                 index = stale.bit_length() - 1
                 stale ^= 1 << index
                 outcome = self.narrowed(index, values)
                 if outcome is None:
                     break
-                changed = outcome[0]
+                changed, residue = outcome
                 values ^= changed
-                if outcome[1] is None:
-                    open_ &= ~(1 << index)
+                if residue is None:
+                    open_mask &= ~(1 << index)
                 continue
             run = runs[owners[changed.bit_length() - 1]]
             changed &= ~run
             if not values & run:
                 break
             _, unsatisfied, weakened, excluded = self[values & run]
-            open_ &= unsatisfied
+            open_mask &= unsatisfied
             excluded &= values
             values ^= excluded
             changed |= excluded
-            weakened &= open_
+            weakened &= open_mask
             if all_sums:
                 stale |= weakened & all_sums
                 weakened &= ~all_sums
@@ -181,26 +193,27 @@ class Index(dict[int, _View]):
                     break
                 weakened ^= 1 << index
                 run = runs[owners[rest.bit_length() - 1]]
-                if rest & run == rest:
-                    excluded = values & run ^ rest
+                if (rest & run) == rest:
+                    # Only one variable can still satisfy the clause, so it must.
+                    excluded = (values & run) ^ rest
                     values ^= excluded
                     changed |= excluded
             if weakened:
                 break
         else:
             self.work += steps
-            return values, open_
+            return values, open_mask
         self.work += steps
         return None
 
 
-def search(index: Index, bias: Sequence[float]) -> Attempt:
+def search(index: SearchIndex, bias: Sequence[float]) -> Attempt:
     """Branch on the variable whose open constraints for each value, plus its `bias`, are most."""
     return _Search(index, bias).run()
 
 
 class _Search:
-    def __init__(self, index: Index, bias: Sequence[float]) -> None:
+    def __init__(self, index: SearchIndex, bias: Sequence[float]) -> None:
         self.index = index
         self.bias = bias
         self.builder = index.component.builder(index.budget)
@@ -210,7 +223,8 @@ class _Search:
 
     def run(self) -> Attempt:
         index, component = self.index, self.index.component
-        values = sum(map(int.__lshift__, component.domains, index.shifts))
+        shifted = zip(component.domains, index.shifts, strict=False)
+        values = sum([domain << shift for domain, shift in shifted])
         variables = list(range(len(component.sizes)))
         state = index.propagate(values, (1 << len(index.masks)) - 1, values)
         if state is None:
@@ -232,28 +246,29 @@ class _Search:
         return self.builder, gate
 
     def _conjoin(
-        self, gates: list[int], parts: list[Part], share: float
+        self, gates: list[int], parts: list[Residual], share: float
     ) -> Generator[Any, int, int]:
         finish = self.done + share
         for part in parts:
-            gate = self.cache.get(part[0])
+            key = part[0]
+            gate = self.cache.get(key)
             if gate is None:
-                gate = self.cache[part[0]] = yield self._decide(part, share / len(parts))
+                gate = self.cache[key] = yield self._decide(part, share / len(parts))
             gates.append(gate)
             if gate == FALSE:
                 break
         self.done = finish
         return self.builder.conjoin(gates)
 
-    def _decide(self, part: Part, share: float) -> Generator[Any, int, int]:
-        _, variables, values, open_ = part
+    def _decide(self, part: Residual, share: float) -> Generator[Any, int, int]:
+        _, variables, values, open_mask = part
         index = self.index
-        variable = self._choose(variables, values, open_)
+        variable = self._choose(variables, values, open_mask)
         run = index.runs[variable]
-        choices = self._choices(variable, values & run, open_)
+        choices = self._choices(variable, values & run, open_mask)
         branches = []
         for choice in choices:
-            state = index.propagate(values & ~run | choice, open_, run)
+            state = index.propagate((values & ~run) | choice, open_mask, run)
             if state is not None:
                 gate = yield self._conjoin(*self._parts(variables, *state), share / len(choices))
                 if gate == TRUE:
@@ -261,39 +276,45 @@ class _Search:
                 branches.append(gate)
         return self.builder.disjoin(branches)
 
-    def _choose(self, variables: list[int], values: int, open_: int) -> int:
+    def _choose(self, variables: list[int], values: int, open_mask: int) -> int:
         """An existential variable only once no other is left: then the gate is a constant."""
         index, runs, bias = self.index, self.index.runs, self.bias
         existential = index.component.existential
         if existential:
-            variables = [each for each in variables if each not in existential] or variables
+            variables = [
+                variable for variable in variables if variable not in existential
+            ] or variables
         best, best_score = -1, _NEVER
         for variable in variables:
             domain = values & runs[variable]
-            score = (index[domain][0] & open_).bit_count() / domain.bit_count() ** 2 + bias[
-                variable
-            ]
+            constraints = (index[domain].live & open_mask).bit_count()
+            score = constraints / domain.bit_count() ** 2 + bias[variable]
             if score > best_score or (score == best_score and variable < best):
                 best, best_score = variable, score
         index.work += 3 + len(variables) // 2
         return best
 
-    def _choices(self, variable: int, domain: int, open_: int) -> list[int]:
+    def _choices(self, variable: int, domain: int, open_mask: int) -> list[int]:
         """The values, with those together that no open constraint tells apart."""
         if domain.bit_count() == 2:
-            return [domain & -domain, domain & domain - 1]
+            lower = lowest_bit(domain)
+            return [lower, domain ^ lower]
         index = self.index
         shift = index.shifts[variable]
-        tables = [table for each, table, _ in index.in_sums[variable] if open_ >> each & 1]
+        tables = [
+            table for sum_index, table, _ in index.in_sums[variable] if (open_mask >> sum_index) & 1
+        ]
         alike: dict[Hashable, int] = {}
         for value in bits(domain >> shift):
-            choice = 1 << shift + value
-            effect = (index[choice].unsatisfied & open_, *[table[value] for table in tables])
+            choice = 1 << (shift + value)
+            effect = (index[choice].unsatisfied & open_mask, *[table[value] for table in tables])
             alike[effect] = alike.get(effect, 0) | choice
             index.work += 1
         return list(alike.values())
 
-    def _parts(self, variables: list[int], values: int, open_: int) -> tuple[list[int], list[Part]]:
+    def _parts(
+        self, variables: list[int], values: int, open_mask: int
+    ) -> tuple[list[int], list[Residual]]:
         """The literals of the variables that no longer matter, and the components of the rest."""
         index, runs, known = self.index, self.index.runs, self.literals
         literals = []
@@ -302,7 +323,7 @@ class _Search:
         members: list[int] = []
         for variable in variables:
             domain = values & runs[variable]
-            live = index[domain][0] & open_
+            live = index[domain].live & open_mask
             if not live:
                 if domain not in known:
                     known[domain] = self.builder.literal(variable, domain >> index.shifts[variable])
@@ -329,12 +350,12 @@ class _Search:
         if constraints:
             groups.append((constraints, domains, members))
         index.work += 5 + len(variables) // 2 + len(groups)
-        parts: list[Part] = []
+        parts: list[Residual] = []
         for constraints, domains, members in groups:
             key: Hashable = (constraints, domains)
             if constraints & index.all_sums:
                 sums = bits(constraints & index.all_sums)
-                key = (key, *[index.narrowed(each, values) for each in sums])
+                key = (key, *[index.narrowed(sum_index, values) for sum_index in sums])
                 index.work += len(sums)
             parts.append((key, members, values, constraints))
         return literals, parts

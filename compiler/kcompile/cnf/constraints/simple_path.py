@@ -1,4 +1,11 @@
-"""The path constraint: some edges of a graph form one simple path."""
+"""The path constraint, and the frontier method that compiles it.
+
+Take two nodes with marks `a` and `c`, and an edge `b` between them, read in that order. A true `a`
+starts a fragment of the path, with its loose end at the first node. A true `b` moves that end to
+the second, and the first node leaves the frontier. A true `c` completes the path. Any other values
+leave a loose end behind or no path at all, so the circuit is `a and b and c`. In a larger graph,
+all values that leave the same loose ends on the frontier share one state, and so one gate.
+"""
 
 from __future__ import annotations
 

@@ -34,8 +34,9 @@ class Weights:
     def span(self, domain: int) -> tuple[int, int]:
         """The least and the most that a value in the domain adds."""
         counts, below = range(len(self.values) + 1), self._below
-        least = bisect_left(counts, True, key=lambda count: below(count) & domain != 0)
-        most = bisect_left(counts, True, key=lambda count: below(count) & domain == domain)
+        # How many of the least values it takes to meet the domain, and how many to cover it.
+        least = bisect_left(counts, True, key=lambda count: (below(count) & domain) != 0)
+        most = bisect_left(counts, True, key=lambda count: (below(count) & domain) == domain)
         return self.values[least - 1], self.values[most - 1]
 
 
@@ -46,7 +47,8 @@ def _prefixes(table: tuple[int, ...], values: list[int]) -> Callable[[int], int]
         if list(table) == values:
             return lambda count: (1 << count) - 1
         if list(table) == values[::-1]:
-            return lambda count: (1 << count) - 1 << size - count
+            # The least values come last, so the mask has the highest `count` bits.
+            return lambda count: ((1 << count) - 1) << (size - count)
     rank_of = {value: rank for rank, value in enumerate(values)}
     ranks = np.fromiter(map(rank_of.__getitem__, table), np.int32, size)
     return lambda count: int.from_bytes(
