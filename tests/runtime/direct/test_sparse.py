@@ -45,7 +45,8 @@ options = st.fixed_dictionaries(
 
 def with_gradient(loss, s, f):
     value = loss({"s": s}, {"f": f})
-    return value, torch.autograd.grad(value.square().sum(), s)
+    # The gradient of value², but finite: an infinite one would make NaN of any other row's.
+    return value, torch.autograd.grad(value, s, 2 * value.detach().nan_to_num(posinf=1))
 
 
 @pytest.mark.parametrize("rule", RULES)
