@@ -14,6 +14,7 @@ from kcompile_runtime.ir.omissions import omission, require_hard_logic
 from kcompile_runtime.ir.static import Scope, bind, evaluate
 from kcompile_runtime.ir.symbols import Ints, Kind
 from kcompile_runtime.ir.terms import Op, Term
+from kcompile_runtime.methods.ontology.entailment import rules_not_entailed
 from kcompile_runtime.rules import Rules
 from kcompile_runtime.solvers.sat import new_solver, solve
 
@@ -43,8 +44,12 @@ def taxonomy(rules: Rules, partial: bool = False) -> Taxonomy:
         raise UnsupportedError("label regions need bool or choice outputs of a fixed size")
     if not partial:
         require_hard_logic("HyperbolicHead", rules.compiled)
-    clauses = stored.as_lists() if stored else _stated_clauses(rules, partial)
+    if stored:
+        clauses, owners = stored.as_lists(), stored.owners.tolist()
+    else:
+        clauses, owners = _stated_clauses(rules, partial)
     if all(len(clause) == 2 for clause in clauses):
+        # `child -> parent` sorts as (-child, parent), and SAT variables count from 1.
         pairs = np.sort(np.array(clauses, np.int64).reshape(-1, 2), axis=1) * [-1, 1] - 1
         if ((pairs >= 0) & (pairs < layout.width)).all():
             return Taxonomy(np.unique(pairs, axis=0), np.zeros((0, 2), np.int64))
@@ -58,14 +63,34 @@ def taxonomy(rules: Rules, partial: bool = False) -> Taxonomy:
     np.fill_diagonal(implies, False)
     strictly = csr_array(implies & ~implies.T)
     inherited = strictly @ excludes
-    return Taxonomy(
+    found = Taxonomy(
         np.argwhere(implies & ~(strictly @ strictly).toarray()),
         np.argwhere(np.triu(excludes & ~inherited & ~inherited.T)),
     )
+    if not partial:
+        _require_entailed(rules, found, clauses, owners)
+    return found
 
 
-def _stated_clauses(rules: Rules, partial: bool) -> list[list[int]]:
-    """For rules that were not encoded: those that are clauses over bool outputs as written."""
+def _require_entailed(
+    rules: Rules, found: Taxonomy, clauses: list[list[int]], owners: list[int]
+) -> None:
+    """Refuse the rules that an answer could break while it respects all the pairs."""
+    premises = [[-1 - child, 1 + parent] for child, parent in found.implications.tolist()]
+    premises += [[-1 - first, -1 - second] for first, second in found.exclusions.tolist()]
+    variables = rules.compiled.variables if rules.compiled.clauses else rules.layout.outputs
+    visible = sum(variable.elements * variable.width for variable in variables)
+    if indices := rules_not_entailed(premises, clauses, owners, visible):
+        raise omission(
+            "HyperbolicHead",
+            [rules.program.rules[index] for index in indices],
+            "its regions hold only implications and exclusions between two columns",
+            "then add a SemanticLoss, or decode with predict",
+        )
+
+
+def _stated_clauses(rules: Rules, partial: bool) -> tuple[list[list[int]], list[int]]:
+    """Without an encoding: the clauses over bool outputs as written, and their owners."""
     program, layout = rules.program, rules.layout
     starts = zip(layout.outputs, accumulate(layout.widths, initial=1), strict=False)
     first = {output.name: start for output, start in starts if output.kind is Kind.BOOL}
@@ -87,8 +112,11 @@ def _stated_clauses(rules: Rules, partial: bool) -> list[list[int]]:
         parts = zip(term.args, signs, strict=True)
         return [literal for arg, own in parts for literal in literals(arg, own, scope)]
 
-    clauses, left_out = [], []
-    for rule in (rule for rule in program.rules if rule.weight is None):
+    clauses: list[list[int]] = []
+    owners, left_out = [], []
+    for index, rule in enumerate(program.rules):
+        if rule.weight is not None:
+            continue
         body, scope = rule.body, Scope(program)
         while body.op is Op.FORALL and program.sized:
             body, scope = body.args[-1], bind(body.args[:-1], scope)[0]
@@ -96,11 +124,13 @@ def _stated_clauses(rules: Rules, partial: bool) -> list[list[int]]:
         if any(column is None for column in columns):
             left_out.append(rule)
         else:
-            clauses += np.stack(columns, -1).tolist()
+            instances = np.stack(columns, -1).tolist()
+            clauses += instances
+            owners += [index] * len(instances)
     if left_out and not partial:
         reason = "without a circuit, it reads only clauses such as 'a -> b' and 'not (a and b)'"
         raise omission("HyperbolicHead", left_out, reason, "or compile without --no-circuit")
-    return clauses
+    return clauses, owners
 
 
 def _entailments(clauses: list[list[int]], columns: int) -> tuple[_Flags, _Flags]:

@@ -1,4 +1,5 @@
 import pickle
+from contextlib import nullcontext
 from itertools import product
 
 import networkx as nx
@@ -21,18 +22,22 @@ def test_taxonomy_has_only_the_pairs_that_inheritance_does_not_give():
     assert found.exclusions.tolist() == [[1, 2]]
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_taxonomy_equals_enumeration(seed):
-    case = random_case(seed, givens=False, hidden=False, soft=False, paths=False)
-    rules = kcompile.compile_text(case.text)
+def every_row(rules):
     options = [
         torch.eye(it.width) if it.domain else torch.tensor([[0.0], [1.0]])
         for it in rules.layout.outputs
         for _ in range(it.elements)
     ]
-    rows = torch.stack([torch.cat(it) for it in product(*options)])
+    return torch.stack([torch.cat(it) for it in product(*options)])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_taxonomy_equals_enumeration(seed):
+    case = random_case(seed, givens=False, hidden=False, soft=False, paths=False)
+    rules = kcompile.compile_text(case.text)
+    rows = every_row(rules)
     rows = rows[rules.satisfied(rows)].bool()
-    found, graph = taxonomy(rules), nx.empty_graph(rows.shape[1], nx.DiGraph)
+    found, graph = taxonomy(rules, partial=True), nx.empty_graph(rows.shape[1], nx.DiGraph)
     graph.add_edges_from(found.implications.tolist())
     above = [{it, *nx.descendants(graph, it)} for it in graph]
     apart = {frozenset(it) for it in found.exclusions.tolist()}
@@ -40,6 +45,45 @@ def test_taxonomy_equals_enumeration(seed):
         assert (b in above[a]) == (not (rows[:, a] & ~rows[:, b]).any())
         excluded = any(frozenset(it) in apart for it in product(above[a], above[b]))
         assert excluded == (not (rows[:, a] & rows[:, b]).any())
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_rules_are_refused_exactly_if_the_pairs_allow_an_invalid_row(seed):
+    rules = kcompile.compile_text(random_case(seed, givens=False, soft=False, paths=False).text)
+    found, rows = taxonomy(rules, partial=True), every_row(rules).bool()
+    (child, parent), (first, second) = found.implications.T, found.exclusions.T
+    nested = (rows[:, child] <= rows[:, parent]).all(1)
+    apart = ~(rows[:, first] & rows[:, second]).any(1)
+    is_enough = rules.satisfied(rows[nested & apart]).all()
+    with nullcontext() if is_enough else pytest.raises(kcompile.UnsupportedError):
+        kcompile.HyperbolicHead(rules, 2)
+
+
+@pytest.mark.parametrize("circuit", [True, False])
+@pytest.mark.parametrize("rule", ["a or b", "a and b -> c", "not a", "c", "shown -> a"])
+def test_a_rule_beyond_pairs_is_refused_by_name(rule, circuit):
+    text = f"output a, b, c, d: bool\ngiven shown: bool\nrule: d -> c\nrule more: {rule}"
+    rules = kcompile.compile_text(text, circuit=circuit)
+    with pytest.raises(kcompile.UnsupportedError, match=r"honour 'more' \(<text>:4\):"):
+        kcompile.HyperbolicHead(rules, 2)
+    assert [3, 2] in kcompile.HyperbolicHead(rules, 2, partial=True).implications.tolist()
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "at_most_one(x)",
+        "any(x) -> top",
+        "top -> all(x)",
+        "x[0] or x[1] -> top and not (x[2] or x[3])",
+        "size != small -> top",
+        "(x[0] -> middle) and (middle -> top)",
+    ],
+)
+def test_rules_that_amount_to_pairs_are_accepted(rule):
+    declared = "output top, x[40]: bool\noutput size: {small, medium, large}\nhidden middle: bool"
+    head = kcompile.HyperbolicHead(kcompile.compile_text(f"{declared}\nrule: {rule}"), 2)
+    assert len(head.implications) or len(head.exclusions) > 3  # The sizes exclude each other.
 
 
 def test_without_a_circuit_clauses_are_read_as_written():
