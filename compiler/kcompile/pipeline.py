@@ -1,13 +1,25 @@
-"""The stages of a compilation, in their order."""
+"""The stages of a compilation, in their order.
+
+| stage                   | gives                                               |
+| ----------------------- | --------------------------------------------------- |
+| `read_program`          | a checked `Program`, from text, tables or axioms    |
+| `with_known_conditions` | the same, with comparisons of real givens as bools  |
+| `ground`                | a formula for each instance of each rule            |
+| `encode`                | a `Cnf`: clauses, sums and paths                    |
+| `to_clauses`            | plain clauses, for the SAT solver                   |
+| `compile_cnf`           | circuits, each component's shrunk by the `PASSES`   |
+"""
 
 from __future__ import annotations
 
 from pathlib import Path
 
 from kcompile.backends.portfolio import BACKENDS, compile_cnf
+from kcompile.circuits.passes import PASSES
 from kcompile.cnf.conflict import require_satisfiable, unsatisfiable_error
 from kcompile.cnf.encode import encode
 from kcompile.cnf.plain_clauses import to_clauses
+from kcompile.grounding.grounder import ground
 from kcompile.semantics.read_program import (
     Constants,
     Labels,
@@ -63,7 +75,7 @@ def compile_program(
     split: bool = False,
     circuit: bool = True,
 ) -> Compiled:
-    """Program → ground CNF → circuits, with the plain clauses beside them."""
+    """Program → ground formulas → CNF → circuits, with the plain clauses beside them."""
     _check_strategy(backend, split, circuit)
     if not circuit or why_no_circuit(program):
         return Compiled(program)
@@ -71,11 +83,12 @@ def compile_program(
     budget.rules = program.rules
     budget.can_be_fuzzy = lambda: not any(needs_search(program, rule) for rule in program.rules)
     logic, conditions = with_known_conditions(program, budget.ground_size, budget.check)
-    encoding = encode(logic, budget)
+    encoding = encode(ground(logic, budget), budget)
     clauses = to_clauses(encoding, budget)
     indicators = len(encoding.indicator_rules)
     try:
-        circuits = compile_cnf(encoding.cnf, backend, budget, split=split, indicators=indicators)
+        # The back ends run the passes, since they choose between candidates once shrunk.
+        circuits = compile_cnf(encoding.cnf, backend, budget, split, indicators, PASSES)
     except UnsatisfiableError:
         raise unsatisfiable_error(program, clauses, budget) from None
     if len(circuits) > 1:

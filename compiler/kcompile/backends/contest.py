@@ -13,7 +13,7 @@ from kcompile.backends.race import Finish, Race, run_alone
 from kcompile.backends.search.determined import classify
 from kcompile.backends.strategies import Strategies
 from kcompile.circuits.builder import FALSE, Built
-from kcompile.circuits.passes import shrink
+from kcompile.circuits.passes import Passes, shrink
 from kcompile.cnf.constraints import Clause, of_kind
 from kcompile.support.budget import Budget
 from kcompile_runtime.ir.gate_graph import Circuit
@@ -28,7 +28,12 @@ _NEGLIGIBLE_WORK = 20_000
 
 
 def best_circuit(
-    component: Component, most_work: float, spare_work: int, share: float, budget: Budget
+    component: Component,
+    most_work: float,
+    spare_work: int,
+    share: float,
+    budget: Budget,
+    passes: Passes,
 ) -> Circuit | None:
     """None if no attempt finishes within `most_work`.
 
@@ -60,7 +65,7 @@ def best_circuit(
         shallow = run_alone(strategies.shallow(depth), 2 * first.work, budget)
         if shallow is not None:
             candidates.append(_Candidate.of(shallow))
-    return _cheapest(candidates, spare_work, budget)
+    return _cheapest(candidates, spare_work, budget, passes)
 
 
 def _invites_search(component: Component, first: Finish, candidate: _Candidate) -> bool:
@@ -94,16 +99,18 @@ class _Candidate(NamedTuple):
         return self.edges * (1 + self.depth / _DEPTH_THAT_DOUBLES)
 
 
-def _cheapest(candidates: list[_Candidate], spare_work: int, budget: Budget) -> Circuit:
+def _cheapest(
+    candidates: list[_Candidate], spare_work: int, budget: Budget, passes: Passes
+) -> Circuit:
     """Shrink the cheapest, and as many of the others as have a chance and can be afforded."""
     distinct = {candidate.cost(): candidate for candidate in candidates}
     best, *others = sorted(distinct.values(), key=_Candidate.cost)
-    shrunk = [shrink(best.built, budget)]
+    shrunk = [shrink(best.built, budget, passes)]
     for other in others:
         spare_work -= _SHRINK_WORK_PER_EDGE * other.edges
         if spare_work < 0 or other.cost() > 1.5 * best.cost():
             break
-        shrunk.append(shrink(other.built, budget))
+        shrunk.append(shrink(other.built, budget, passes))
     if len(shrunk) > 1:
         shrunk.sort(key=lambda built: _Candidate.of(built).cost())
     builder, root = shrunk[0]

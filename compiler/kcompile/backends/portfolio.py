@@ -12,7 +12,7 @@ from kcompile.backends.sdd.compile_sdd import compile_sdd
 from kcompile.backends.shapes import ComponentCache
 from kcompile.circuits.assembly import Copies, assemble
 from kcompile.circuits.builder import CircuitBuilder
-from kcompile.circuits.passes import simplify
+from kcompile.circuits.passes import PASSES, Passes, simplify
 from kcompile.cnf.constraints import Clause, Cnf
 from kcompile.support.budget import Budget, checked
 from kcompile.support.memory import room_to_build
@@ -26,7 +26,12 @@ WORK_BEFORE_PYSDD = 50_000_000
 
 
 def compile_cnf(
-    cnf: Cnf, backend: str, budget: Budget, split: bool = False, indicators: int = 0
+    cnf: Cnf,
+    backend: str,
+    budget: Budget,
+    split: bool = False,
+    indicators: int = 0,
+    passes: Passes = PASSES,
 ) -> tuple[Circuit, ...]:
     """One circuit over the kept variables; with `split`, a few if one is too costly.
 
@@ -39,9 +44,9 @@ def compile_cnf(
     budget.stage, budget.fraction, budget.costly = "compiling", 0.0, []
     with room_to_build():
         if backend == "sdd":
-            return (_by_pysdd(cnf, budget),)
+            return (_by_pysdd(cnf, budget, passes),)
         whole = preprocess(as_component(cnf), budget)
-        shapes = ComponentCache(whole, budget)
+        shapes = ComponentCache(whole, budget, passes)
         found = shapes.of(whole.constraints)
         literals = sum(shape.literals for shape in found)
         easy = _unconstrained(whole, budget)
@@ -64,7 +69,7 @@ def compile_cnf(
                 hard += shape.constraints
             else:
                 alone = _as_cnf(shape.component, budget.costly[0])
-                easy.append(Copies(_by_pysdd(alone, budget), shape.variables))
+                easy.append(Copies(_by_pysdd(alone, budget, passes), shape.variables))
                 budget.stage = "compiling"
         budget.can_split = lambda: False
         covers = [[easy]]
@@ -124,8 +129,8 @@ def _as_cnf(component: Component, rule: int) -> Cnf:
     return Cnf(sizes, component.kept, len(sizes) - component.kept, constraints)
 
 
-def _by_pysdd(cnf: Cnf, budget: Budget) -> Circuit:
-    circuit = simplify(compile_sdd(cnf, budget, compile_ddnnf), budget)
+def _by_pysdd(cnf: Cnf, budget: Budget, passes: Passes) -> Circuit:
+    circuit = simplify(compile_sdd(cnf, budget, compile_ddnnf), budget, passes)
     if circuit.is_or[-1] and not circuit.edges:
         raise unsatisfiable()
     return circuit

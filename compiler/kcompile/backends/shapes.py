@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from kcompile.backends.contest import best_circuit
 from kcompile.backends.prepare.component import Component, connected, extract
 from kcompile.circuits.assembly import Copies
+from kcompile.circuits.passes import PASSES, Passes
 from kcompile.cnf.constraints import Constraint
 from kcompile.support.budget import Budget, checked
 from kcompile_runtime.ir.gate_graph import Circuit
@@ -31,9 +32,10 @@ class ComponentShape:
 class ComponentCache:
     """The circuit of each shape of component, or the work that did not suffice for it."""
 
-    def __init__(self, whole: Component, budget: Budget) -> None:
+    def __init__(self, whole: Component, budget: Budget, passes: Passes = PASSES) -> None:
         self._whole = whole
         self._budget = budget
+        self._passes = passes
         self._circuits: dict[Component, Circuit] = {}
         self._failures: dict[Component, float] = {}
 
@@ -66,7 +68,9 @@ class ComponentCache:
                 literals[constraints[at].rule] += constraints[at].length()
             budget.costly = [rule for rule, _ in literals.most_common()]
             allowed = most_work + _LINEAR_WORK_PER_LITERAL * literals.total()
-            circuit = best_circuit(component, allowed, int(share * _SPARE_WORK), share, budget)
+            circuit = best_circuit(
+                component, allowed, int(share * _SPARE_WORK), share, budget, self._passes
+            )
             if circuit is None:
                 self._failures[component] = most_work
             else:

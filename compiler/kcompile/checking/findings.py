@@ -13,6 +13,7 @@ from kcompile.checking.questions import Questions
 from kcompile.cnf.encode import Encoding, encode
 from kcompile.cnf.gate_encodings import SPREAD_WHEN_CHECKING
 from kcompile.cnf.plain_clauses import to_clauses
+from kcompile.grounding.grounder import ground
 from kcompile.support.budget import Budget
 from kcompile_runtime.errors import LimitError
 from kcompile_runtime.ir.compiled import Compiled
@@ -55,7 +56,7 @@ def examine(program: Program, budget: Budget) -> Findings:
     if not program.sized:
         return Findings(unmentioned=_unmentioned(program, None))
     logic, conditions = with_inequalities(program, budget)
-    encoding = encode(logic, budget)
+    encoding = encode(ground(logic, budget), budget)
     compiled = Compiled(program, (), encoding.indicator_rules, None, conditions)
     clauses = to_clauses(encoding, budget, SPREAD_WHEN_CHECKING)
     budget.stage = "looking for a conflict"

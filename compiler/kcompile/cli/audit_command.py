@@ -74,6 +74,7 @@ def _read_rules(arguments: Namespace, budget: Budget) -> Compiled:
     """The rules, with clauses if one of them takes a search. No circuit is compiled."""
     from kcompile.cnf.encode import encode
     from kcompile.cnf.plain_clauses import to_clauses
+    from kcompile.grounding.grounder import ground
     from kcompile.pipeline import compile_file
     from kcompile.support.read_log import ReadLog
     from kcompile_runtime.ir.conditions import with_known_conditions
@@ -102,7 +103,7 @@ def _read_rules(arguments: Namespace, budget: Budget) -> Compiled:
     if not Judge(compiled, range(len(program.rules))).groups:
         return compiled
     budget.rules = program.rules
-    encoding = encode(logic, budget)
+    encoding = encode(ground(logic, budget), budget)
     clauses = to_clauses(encoding, budget)
     return replace(compiled, indicator_rules=encoding.indicator_rules, clauses=clauses)
 

@@ -31,7 +31,6 @@ from kcompile.support.bit_masks import Literal
 from kcompile.support.budget import Budget
 from kcompile.support.memory import room_to_build
 from kcompile_runtime.ir.clauses import STRUCTURAL
-from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Ints
 
 # Distributing may write this many literals, and so many more for each one in the formula.
@@ -55,10 +54,10 @@ class Encoding:
     """The variables that some rule reads, be it to no effect."""
 
 
-def encode(program: Program, budget: Budget) -> Encoding:
-    """Ground and encode the logical rules. One that is plainly false gives an empty clause."""
+def encode(grounder: Grounder, budget: Budget) -> Encoding:
+    """Encode the ground rules in turn. One that is plainly false gives an empty clause."""
     with room_to_build():
-        grounder = Grounder(program, budget)
+        program = grounder.program
         encoder = _Encoder(grounder.formulas)
         indicator = grounder.kept - len(grounder.indicator_rules)
         for index in grounder.frames.logical_rules:

@@ -16,6 +16,7 @@ from kcompile.cnf.conflict import require_satisfiable, unsatisfiable_error
 from kcompile.cnf.encode import encode
 from kcompile.cnf.plain_clauses import circuit_clauses, to_clauses
 from kcompile.export.boolean_circuit import boolean_circuit
+from kcompile.grounding.grounder import ground
 from kcompile.support.budget import Budget
 from kcompile.support.memory import room_to_build
 from kcompile_runtime.errors import Span, UnsupportedError, listing
@@ -76,7 +77,7 @@ def _dimacs(compiled: Compiled, budget: Budget) -> str:
     if _is_circuit(program):
         clauses = circuit_clauses(compiled.circuits[0])
     else:
-        encoding = encode(program, budget)
+        encoding = encode(ground(program, budget), budget)
         clauses = to_clauses(encoding, budget)
         require_satisfiable(program, clauses, budget, _PAUSES)
         names += [f"{program.rules[rule].name} holds" for rule in encoding.indicator_rules.tolist()]
@@ -97,7 +98,7 @@ def _sdd(compiled: Compiled, budget: Budget) -> tuple[str, str]:
     program = compiled.program
     if _is_circuit(program):
         return sdd_of_circuit(compiled.circuits[0], budget)
-    encoding = encode(program, budget)
+    encoding = encode(ground(program, budget), budget)
     files = sdd_of_cnf(encoding.cnf, encoding.one_hot, budget, compile_ddnnf, trim=True)
     if files.sdd.splitlines()[-1].startswith("F"):
         raise unsatisfiable_error(program, to_clauses(encoding, budget), budget)

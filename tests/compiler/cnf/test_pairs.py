@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import kcompile
 from kcompile.cnf.encode import encode
+from kcompile.grounding.grounder import ground
 from kcompile.semantics.read_program import parse_program
 from kcompile.support.budget import Budget
 from tests.compiler.semantics.test_language import BOOL, assert_means
@@ -42,7 +43,7 @@ def test_they_may_add_up_to_a_constant(bound, count):
 def test_a_budget_over_given_prices_has_one_auxiliary_for_each_item():
     text = """output pick[6]: bool given price[6]: 0..12
     rule: sum(price[i] * pick[i] for i in 0..5) <= 20"""
-    assert len(encode(parse_program(text), Budget()).cnf.sizes) == 3 * 6
+    assert len(encode(ground(parse_program(text), Budget()), Budget()).cnf.sizes) == 3 * 6
     ways = Counter([0])
     for _ in range(6):
         before, ways = ways, Counter()
@@ -90,7 +91,7 @@ def test_rules_that_share_their_sums_mean_what_they_do_in_python(comparisons):
 )
 def test_each_step_of_a_product_is_one_auxiliary(value, auxiliaries):
     text = f"output a, b, c: 0..9 given t: 0..300 rule: {value} == t"
-    assert len(encode(parse_program(text), Budget()).cnf.sizes) == 4 + auxiliaries
+    assert len(encode(ground(parse_program(text), Budget()), Budget()).cnf.sizes) == 4 + auxiliaries
     code = compile(value, "rule", "eval")
     values = [
         eval(code, dict(zip("abc", row, strict=True))) for row in product(range(10), repeat=3)

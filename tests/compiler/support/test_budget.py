@@ -9,6 +9,7 @@ from kcompile.backends.portfolio import compile_cnf
 from kcompile.cnf.constraints import Clause, Cnf, Linear
 from kcompile.cnf.encode import encode
 from kcompile.cnf.plain_clauses import to_clauses
+from kcompile.grounding.grounder import ground
 from kcompile.pipeline import compile_program
 from kcompile.semantics.read_program import parse_program
 from kcompile.support.budget import Budget
@@ -60,12 +61,12 @@ def test_grounding_a_large_domain_stays_within_the_limit(monkeypatch, megabytes)
 
 def test_many_literals_of_a_large_domain():
     program = parse_program("output a: 1..50000 output b: bool rule: forall k in 1..49999: a != k")
-    refuses_near_the_limit(lambda budget: encode(program, budget))
+    refuses_near_the_limit(lambda budget: encode(ground(program, budget), budget))
 
 
 def test_many_unlike_fractions():
     program = parse_program("output x[15000]: bool rule: sum(x[i - 1] / i for i in 1..15000) < 3")
-    refuses_near_the_limit(lambda budget: encode(program, budget))
+    refuses_near_the_limit(lambda budget: encode(ground(program, budget), budget))
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_many_unlike_fractions():
     ["output a: 1..100000", "output x[1000, 10]: 1..9 rule: forall i in 0..999: sum(x[i, :]) < 50"],
 )
 def test_writing_many_clauses(text):
-    encoding = encode(parse_program(text), Budget())
+    encoding = encode(ground(parse_program(text), Budget()), Budget())
     refuses_near_the_limit(lambda budget: to_clauses(encoding, budget))
 
 
