@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from scipy.stats import mannwhitneyu
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, one_hot
 
@@ -20,7 +21,6 @@ import kcompile
 from examples.common import Results, example_parser, fit, mlp, percent, split_rows
 from examples.common.data import Rows
 from examples.common.hmc import average_precision, load_hmc
-from kcompile_runtime.methods.embeddings.triplets import auc
 
 WEIGHTS = (0.3, 1.0, 3.0)
 _TOLERATED_DROP = 1.0
@@ -52,8 +52,12 @@ def near_misses(rules: kcompile.Rules, valid: Tensor) -> Tensor:
 
 def separation(rules: kcompile.Rules, embedder: kcompile.Embedder[Any], valid: Tensor) -> float:
     distance = kcompile.EmbeddingLoss(rules, embedder, reduction="none", inputs="probs")
-    sides = (valid, near_misses(rules, valid))
-    return auc(*(torch.cat([distance(part) for part in rows.split(256)]) for rows in sides))
+    of_valid, of_misses = (
+        torch.cat([distance(part) for part in rows.split(256)]).detach().double().numpy()
+        for rows in (valid, near_misses(rules, valid))
+    )
+    # The AUC: U counts the pairs in which the near miss lies further away, and half of the ties.
+    return float(mannwhitneyu(of_misses, of_valid).statistic) / (len(of_misses) * len(of_valid))
 
 
 def train(rows: Rows, logic: nn.Module | None, weight: float, epochs: int, seed: int) -> nn.Module:

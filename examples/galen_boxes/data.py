@@ -12,7 +12,6 @@ import numpy as np
 import kcompile
 from examples.common import read_lines
 from examples.common.data import read_bytes
-from kcompile_runtime.methods.ontology.forms import NormalForms, is_class
 
 Pairs = list[tuple[str, str]]
 
@@ -44,15 +43,21 @@ def _classified(folder: Path, out: Path) -> Task:
         nx.add_cycle(direct, re.findall(r":(\S+)", group))
     true = _closure(nx.relabel_nodes(direct, lambda name: prefix + name))
 
-    forms = NormalForms.of(rules.program)
-    named = [tuple(forms.concepts[at] for at in row) for row in forms.rows["subclass"]]
-    stated = nx.DiGraph([pair for pair in named if all(map(is_class, pair))])
+    stated = nx.DiGraph(_stated_subclasses(rules))
     chained = _closure(stated)
     pairs = sorted(set(true.edges) - set(stated.edges))
     pairs = [pairs[at] for at in np.random.default_rng(0).permutation(len(pairs))]
     valid, test = pairs[: len(pairs) // 5], pairs[len(pairs) // 5 :]
     hard = [pair for pair in test if not chained.has_edge(*pair)]
     return Task(rules, chained, true, valid, {"all": test, "beyond chains": hard})
+
+
+def _stated_subclasses(rules: kcompile.Rules) -> Pairs:
+    """The axioms C ⊑ D that the boxes train on. The fact `is_a` has conclusions as well."""
+    boxes = kcompile.BoxEmbedding(rules, dimensions=1)
+    classes, rows = set(boxes.classes), rules.program.facts["ontology subclass"].rows
+    pairs = [(boxes.concepts[child], boxes.concepts[parent]) for child, parent in rows]
+    return [pair for pair in pairs if classes.issuperset(pair)]
 
 
 def _split(folder: Path, out: Path) -> Task:
