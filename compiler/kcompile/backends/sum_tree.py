@@ -49,7 +49,7 @@ class _Segment:
         return bisect_left(self.sums, low), bisect_right(self.sums, high)
 
 
-class _Term(NamedTuple):
+class _Summand(NamedTuple):
     """A term whose `amounts` are measured from its `origin`, up or down, and end at the cap."""
 
     weights: Weights
@@ -144,7 +144,7 @@ def count(component: Component, linear: Linear, budget: Budget) -> Attempt:
 
 def _from_zero(
     linear: Linear, domains: tuple[int, ...], budget: Budget
-) -> tuple[list[_Term], int, int, int]:
+) -> tuple[list[_Summand], int, int, int]:
     """The terms, with amounts from 0 up; the bounds; and a cap.
 
     All sums from the cap up fare alike, and count as the cap. The sum is measured from its least
@@ -169,7 +169,7 @@ def _from_zero(
     for (variable, table), span in checked(zip(linear.terms, spans, strict=True), budget):
         domain, origin = domains[variable], min(span) if is_upward else max(span)
         amounts = {min(cap, sign * (table[value] - origin)) for value in bits(domain)}
-        terms.append(_Term(weights_of(table), domain, origin, sign, sorted(amounts)))
+        terms.append(_Summand(weights_of(table), domain, origin, sign, sorted(amounts)))
     return terms, *bounds, cap
 
 

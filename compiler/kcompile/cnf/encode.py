@@ -17,7 +17,7 @@ from kcompile.cnf.tabulate import Disjunction, Tables, plain_clauses, tabulated_
 from kcompile.grounding.ground_formulas import (
     Carry,
     Formula,
-    Formulas,
+    FormulaBuilder,
     Iff,
     IsPath,
     Junction,
@@ -87,7 +87,7 @@ class _Expansion(NamedTuple):
 class _Encoder:
     """Distributes what is small. The rest gets auxiliaries, each equivalent to what it names."""
 
-    def __init__(self, formulas: Formulas) -> None:
+    def __init__(self, formulas: FormulaBuilder) -> None:
         self.formulas = formulas
         self.rule = 0
         self.constraints: list[Constraint] = []

@@ -16,7 +16,15 @@ from typing import Any
 import numpy as np
 
 from kcompile.cnf.tabulate import Disjunction
-from kcompile.grounding.ground_formulas import Carry, Formulas, Iff, Junction, Node, Terms, Within
+from kcompile.grounding.ground_formulas import (
+    Carry,
+    FormulaBuilder,
+    Iff,
+    Junction,
+    Node,
+    Terms,
+    Within,
+)
 from kcompile.grounding.ground_sums import mask_table, quotient
 
 Quantity = int | Carry
@@ -33,7 +41,7 @@ _LARGEST_SUM = 2**62
 class PairTables:
     """Finds the terms that read one pair of quantities, and tabulates their sum."""
 
-    def __init__(self, formulas: Formulas) -> None:
+    def __init__(self, formulas: FormulaBuilder) -> None:
         self._formulas = formulas
         self._read: dict[tuple[Node, bool], tuple[Quantity, ...] | None] = {}
         self.sum_of = cache(lambda within: quotient(formulas, within.terms, 0, 1))
@@ -70,7 +78,7 @@ class PairTables:
         known = {
             key: np.array(table)[positions[variable]] for key, (variable, table) in carriers.items()
         }
-        return variables, _Grid(self, self._formulas, known, shape).sum(terms)
+        return variables, _PairValues(self, self._formulas, known, shape).sum(terms)
 
     def clauses(self, positions: Any, pair: list[int], variable: int) -> Iterator[Disjunction]:
         """Those that give the variable the position that the table has for the pair's values.
@@ -128,11 +136,15 @@ class PairTables:
         return self._read[part, by_sums]
 
 
-class _Grid:
+class _PairValues:
     """Values for each value of a variable or a pair, as arrays that broadcast to the shape."""
 
     def __init__(
-        self, pairs: PairTables, formulas: Formulas, quantities: dict[Any, Any], shape: list[int]
+        self,
+        pairs: PairTables,
+        formulas: FormulaBuilder,
+        quantities: dict[Any, Any],
+        shape: list[int],
     ) -> None:
         self._pairs, self._formulas = pairs, formulas
         self._known = quantities

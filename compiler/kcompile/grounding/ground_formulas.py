@@ -72,7 +72,7 @@ _Node = TypeVar("_Node", bound=Node)
 _MOST_FLATTENED = 8
 
 
-class Formulas:
+class FormulaBuilder:
     """Builds simplified formulas over variables of these sizes.
 
     `spend` hears of work that the number of instances does not foretell.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from kcompile.grounding.ground_formulas import (
     Carry,
     Formula,
-    Formulas,
+    FormulaBuilder,
     Node,
     Operand,
     Terms,
@@ -45,7 +45,7 @@ def mask_of(flags: Iterable[bool]) -> int:
     return int("".join(["1" if flag else "0" for flag in flags])[::-1], 2)
 
 
-def as_sum(formulas: Formulas, formula: Formula) -> Sum:
+def as_sum(formulas: FormulaBuilder, formula: Formula) -> Sum:
     """1 where the formula holds, and 0 elsewhere."""
     if isinstance(formula, tuple):
         variable, mask = formula
@@ -53,7 +53,7 @@ def as_sum(formulas: Formulas, formula: Formula) -> Sum:
     return Sum(int(formula), {}) if isinstance(formula, bool) else Sum(0, {formula: (0, 1)})
 
 
-def add(formulas: Formulas, parts: Iterable[Sum]) -> Sum:
+def add(formulas: FormulaBuilder, parts: Iterable[Sum]) -> Sum:
     total: Number = 0
     tables: dict[Operand, Table] = {}
     work = 0
@@ -69,11 +69,11 @@ def add(formulas: Formulas, parts: Iterable[Sum]) -> Sum:
     return Sum(total, tables)
 
 
-def scale(formulas: Formulas, value: Sum, factor: Number) -> Sum:
+def scale(formulas: FormulaBuilder, value: Sum, factor: Number) -> Sum:
     return _termwise(formulas, value, lambda entry: entry * factor)
 
 
-def _termwise(formulas: Formulas, value: Sum, function: Callable[[Any], Any]) -> Sum:
+def _termwise(formulas: FormulaBuilder, value: Sum, function: Callable[[Any], Any]) -> Sum:
     tables = {}
     for operand, table in value.tables.items():
         formulas.spend(len(table))
@@ -81,7 +81,7 @@ def _termwise(formulas: Formulas, value: Sum, function: Callable[[Any], Any]) ->
     return Sum(function(value.constant), tables)
 
 
-def apply(formulas: Formulas, value: Sum, function: Callable[[Any], Any]) -> Sum:
+def apply(formulas: FormulaBuilder, value: Sum, function: Callable[[Any], Any]) -> Sum:
     """Any function of a sum that has at most one operand."""
     if not value.tables:
         return Sum(function(value.constant), {})
@@ -90,7 +90,7 @@ def apply(formulas: Formulas, value: Sum, function: Callable[[Any], Any]) -> Sum
     return Sum(0, {operand: tuple([function(value.constant + entry) for entry in table])})
 
 
-def divide(formulas: Formulas, value: Sum, divisor: Number, remainder: bool) -> Sum:
+def divide(formulas: FormulaBuilder, value: Sum, divisor: Number, remainder: bool) -> Sum:
     """`value // divisor`, or the remainder.
 
     Each term is divided alone. What their remainders add to the quotient is a carry, which is
@@ -115,7 +115,7 @@ def divide(formulas: Formulas, value: Sum, divisor: Number, remainder: bool) -> 
     return add(formulas, [result, Sum(0, {carry: tuple(step * k for k in range(carry.size))})])
 
 
-def quotient(formulas: Formulas, terms: Terms, offset: int, divisor: int) -> Carry:
+def quotient(formulas: FormulaBuilder, terms: Terms, offset: int, divisor: int) -> Carry:
     size = (offset + sum(max(table) for _, table in terms)) // divisor + 1
     return formulas.node(Carry, terms, offset, divisor, size, False)
 
@@ -125,7 +125,11 @@ def _denominator(value: Sum) -> int:
 
 
 def within(
-    formulas: Formulas, value: Sum, low: Number | None, high: Number | None, strict: bool = False
+    formulas: FormulaBuilder,
+    value: Sum,
+    low: Number | None,
+    high: Number | None,
+    strict: bool = False,
 ) -> Formula:
     """Whether the sum lies between the bounds, which `strict` leaves out. None is no bound."""
     tables = tuple(dict.fromkeys(value.tables.values()))
@@ -182,25 +186,25 @@ def _normalise(
 _normalise_few = lru_cache(maxsize=64)(_normalise)
 
 
-def less(formulas: Formulas, left: Sum, right: Sum, strict: bool) -> Formula:
+def less(formulas: FormulaBuilder, left: Sum, right: Sum, strict: bool) -> Formula:
     if not left.tables:
         return within(formulas, right, left.constant, None, strict)
     return within(formulas, _difference(formulas, left, right), None, 0, strict)
 
 
-def equal(formulas: Formulas, left: Sum, right: Sum) -> Formula:
+def equal(formulas: FormulaBuilder, left: Sum, right: Sum) -> Formula:
     if not left.tables:
         left, right = right, left
     return within(formulas, _difference(formulas, left, right), 0, 0)
 
 
-def _difference(formulas: Formulas, left: Sum, right: Sum) -> Sum:
+def _difference(formulas: FormulaBuilder, left: Sum, right: Sum) -> Sum:
     if not right.tables:
         return Sum(left.constant - right.constant, left.tables)
     return add(formulas, [left, scale(formulas, right, -1)])
 
 
-def among(formulas: Formulas, value: Sum, members: Iterable[Number]) -> Formula:
+def among(formulas: FormulaBuilder, value: Sum, members: Iterable[Number]) -> Formula:
     """Whether the sum is one of the members. Neighbouring members share one pair of bounds."""
     wanted = set(members)
     if len(value.tables) <= 1:
@@ -217,7 +221,7 @@ def among(formulas: Formulas, value: Sum, members: Iterable[Number]) -> Formula:
     return formulas.join(True, [within(formulas, value, low, high) for low, high in runs])
 
 
-def all_different(formulas: Formulas, items: Sequence[Sum]) -> Formula:
+def all_different(formulas: FormulaBuilder, items: Sequence[Sum]) -> Formula:
     """Each value is taken at most once, and exactly once if none can be spared.
 
     Sums, and items with far more values than there are items, are compared in pairs instead.

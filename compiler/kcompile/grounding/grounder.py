@@ -12,7 +12,7 @@ import numpy as np
 
 from kcompile.grounding import ground_sums as sums
 from kcompile.grounding.frames import Frames, GroundFrame
-from kcompile.grounding.ground_formulas import Formula, Formulas, IsPath
+from kcompile.grounding.ground_formulas import Formula, FormulaBuilder, IsPath
 from kcompile.grounding.ground_sums import Sum
 from kcompile.support.budget import Budget, checked
 from kcompile.support.memory import room_to_build
@@ -57,7 +57,7 @@ class Grounder:
         """The number of each variable's first element."""
         self.is_choice: list[bool] = kept.one_hot.tolist() + hidden.one_hot.tolist()
         sizes = kept.sizes.tolist() + hidden.sizes.tolist()
-        self.formulas = Formulas(sizes, self.frames.spend)
+        self.formulas = FormulaBuilder(sizes, self.frames.spend)
         self.mentioned: set[int] = set()
         self._codes: dict[str, tuple[int, ...]] = {}
 

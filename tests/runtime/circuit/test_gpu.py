@@ -74,9 +74,9 @@ def test_the_interpreter_equals_enumeration(check, pytestconfig):
 def test_programs_build(task, capability):
     from triton.backends.compiler import GPUTarget
 
-    from kcompile_runtime.circuit.gpu.triton_program import Shape, build
+    from kcompile_runtime.circuit.gpu.triton_program import Specialization, build
 
-    built = build(Shape(task, "logits", 4, 256), GPUTarget("cuda", capability, 32))
+    built = build(Specialization(task, "logits", 4, 256), GPUTarget("cuda", capability, 32))
     assert built.asm["cubin"] and "bar" in built.asm["ptx"]
 
 

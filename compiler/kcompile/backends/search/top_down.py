@@ -209,10 +209,10 @@ class SearchIndex(dict[int, _DomainEffects]):
 
 def search(index: SearchIndex, bias: Sequence[float]) -> Attempt:
     """Branch on the variable whose open constraints for each value, plus its `bias`, are most."""
-    return _Search(index, bias).run()
+    return _TopDownSearch(index, bias).run()
 
 
-class _Search:
+class _TopDownSearch:
     def __init__(self, index: SearchIndex, bias: Sequence[float]) -> None:
         self.index = index
         self.bias = bias

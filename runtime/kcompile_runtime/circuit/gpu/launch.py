@@ -13,7 +13,12 @@ import triton
 from torch import Tensor
 
 from kcompile_runtime.circuit.gpu.packed_plan import make_table
-from kcompile_runtime.circuit.gpu.triton_program import Launch, Shape, build, traced_program
+from kcompile_runtime.circuit.gpu.triton_program import (
+    Launch,
+    Specialization,
+    build,
+    traced_program,
+)
 from kcompile_runtime.circuit.interface import Job, Runner, labelled_rows
 from kcompile_runtime.circuit.numbers import Tier, count_parts
 from kcompile_runtime.circuit.plan import Plan
@@ -82,7 +87,9 @@ class TritonKernel:
         layout = block_start, block_bytes, number_bytes << row_bits
         (scale_bits,) = struct.unpack("q", struct.pack("d", outcome.scale))
         settings = job.rows, row_bits, job.seed, scale_bits, int(outcome.zero_infinity)
-        launch = self._launcher(Shape(job.task, job.inputs, job.dtype.itemsize, THREADS), blocks)
+        launch = self._launcher(
+            Specialization(job.task, job.inputs, job.dtype.itemsize, THREADS), blocks
+        )
         scratch_size = (block_start + blocks * block_bytes) // job.dtype.itemsize
         table, is_wide = self._table.data_ptr(), int(dtype is torch.float64)
         shape = () if outcome.summed else (job.rows,)
@@ -121,7 +128,7 @@ class TritonKernel:
             self._counters[stream] = self._table.new_zeros(1)
         return self._counters[stream]
 
-    def _launcher(self, shape: Shape, blocks: int) -> Callable[..., None]:
+    def _launcher(self, shape: Specialization, blocks: int) -> Callable[..., None]:
         """A function of a stream and the fields of a `Launch`."""
         if self._is_interpreted:
             interpreted = traced_program(shape)[(blocks,)]
@@ -144,7 +151,7 @@ class TritonKernel:
 
 
 @cache
-def _built(shape: Shape, _device: int) -> Any:
+def _built(shape: Specialization, _device: int) -> Any:
     return build(shape)
 
 

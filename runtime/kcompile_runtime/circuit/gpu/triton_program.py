@@ -20,7 +20,7 @@ from kcompile_runtime.circuit.variable_math import Formulas
 WARP = 32
 
 
-class Shape(NamedTuple):
+class Specialization(NamedTuple):
     """What is fixed when a program is compiled."""
 
     task: Task
@@ -127,7 +127,7 @@ def store_sum(
         tl.store(finished, 0)
 
 
-def _trace_tile(shape: Shape) -> list[str]:
+def _trace_tile(shape: Specialization) -> list[str]:
     code = TritonCode(shape.threads, precise=shape.itemsize == 8)
     seating = Seating(code, shape.threads, Type.FLOAT64 if shape.itemsize == 8 else Type.FLOAT32)
     scale, zero_infinity = (
@@ -148,7 +148,7 @@ def _trace_tile(shape: Shape) -> list[str]:
 
 
 @cache
-def traced_program(shape: Shape) -> Any:
+def traced_program(shape: Specialization) -> Any:
     """The variant as a Triton function, which takes a `Launch`."""
     source = _SOURCE.format(
         tile_arguments=_TILE_ARGUMENTS,
@@ -168,7 +168,7 @@ def traced_program(shape: Shape) -> Any:
     return triton.jit(names["program"])
 
 
-def build(shape: Shape, target: Any = None) -> Any:
+def build(shape: Specialization, target: Any = None) -> Any:
     """Compile for the current card, or for a `GPUTarget`. Triton caches the result on disk."""
     source = triton.compiler.ASTSource(traced_program(shape), dict.fromkeys(Launch._fields, "i64"))
     return triton.compile(

@@ -75,7 +75,7 @@ class Name:
         return self if of is self.type else self.code.define(f"{self.text}.to({of})", of)
 
 
-class Variable:
+class MutableName:
     """A name that is assigned again. Triton carries it through loops and branches."""
 
     def __init__(self, initial: Name) -> None:
@@ -140,16 +140,16 @@ class TritonCode(Code):
     def in_any_lane(self, condition: Name) -> Name:
         return self.define(f"tl.max({condition.text}.to(tl.int32), 0) > 0", Type.BOOL)
 
-    def local(self, initial: Name) -> Variable:
-        return Variable(initial)
+    def local(self, initial: Name) -> MutableName:
+        return MutableName(initial)
 
     @contextmanager
     def when(self, condition: Name, likely: bool | None = None) -> Iterator[None]:
         yield from self._block(f"if {condition.text}:")
 
     @contextmanager
-    def while_less(self, left: Name | Variable, right: Name | Variable) -> Iterator[None]:
-        names = (side.name if isinstance(side, Variable) else side for side in (left, right))
+    def while_less(self, left: Name | MutableName, right: Name | MutableName) -> Iterator[None]:
+        names = (side.name if isinstance(side, MutableName) else side for side in (left, right))
         yield from self._block(f"while {' < '.join(name.text for name in names)}:")
 
     def pointer(self, address: str, of: Type) -> Name:

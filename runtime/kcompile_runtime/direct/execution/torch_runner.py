@@ -15,7 +15,7 @@ from kcompile_runtime.direct.execution.spaces import Space, extreme, zero_of
 from kcompile_runtime.direct.lowering.stages import Do, Shape, Stage, StagePlan
 
 
-class _Step(NamedTuple):
+class _StageHeader(NamedTuple):
     """A stage without its index arrays. `axes` is None if it scatters."""
 
     reduction: Do
@@ -32,7 +32,7 @@ class _TorchStage(NamedTuple):
 
     sources: Tensor
     lengths: list[int]
-    steps: list[_Step]
+    steps: list[_StageHeader]
     outputs: Tensor
 
 
@@ -79,7 +79,7 @@ def _layer(stages: list[Stage], device: torch.device) -> _TorchStage:
         index = torch.tensor(targets.ravel(), dtype=torch.int64, device=device)
         shapes = [leaf.shape for leaf in stage.leaves]
         steps.append(
-            _Step(
+            _StageHeader(
                 stage.reduction,
                 stage.shape,
                 shapes,
@@ -103,7 +103,7 @@ def _layer(stages: list[Stage], device: torch.device) -> _TorchStage:
     )
 
 
-def _run_step(step: _Step, leaves: list[Tensor], rows: int, space: Space) -> Tensor:
+def _run_step(step: _StageHeader, leaves: list[Tensor], rows: int, space: Space) -> Tensor:
     registers = [leaf.view(*shape, rows) for leaf, shape in zip(leaves, step.leaves, strict=True)]
     for op, left, right in step.code:
         registers.append(space.operations[op](registers[left], registers[right]))
