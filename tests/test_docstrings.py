@@ -1,6 +1,8 @@
 """Every public name explains itself, and its example runs."""
 
 import doctest
+import inspect
+import re
 
 import pytest
 import torch
@@ -8,6 +10,20 @@ import torch
 import kcompile
 
 each_name = pytest.mark.parametrize("name", kcompile.__all__)
+
+
+@each_name
+def test_it_has_arguments_and_an_example(name):
+    public = getattr(kcompile, name)
+    assert re.search(r"^Example:\n\s+>>> ", inspect.cleandoc(public.__doc__), re.M)
+    # The errors share one constructor, which their base describes.
+    is_error = inspect.isclass(public) and issubclass(public, kcompile.KCompileError)
+    described = kcompile.KCompileError if is_error else public
+    text = inspect.cleandoc(described.__doc__)
+    assert "\nArgs:\n" in text
+    # `Rules` comes from `load` or `compile`, and lists the arguments of its queries.
+    for argument in () if name == "Rules" else inspect.signature(described).parameters:
+        assert re.search(rf"^    (\w+, )*\**{argument}(, \w+)*:", text, re.M), argument
 
 
 @each_name

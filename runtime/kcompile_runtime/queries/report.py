@@ -37,8 +37,12 @@ class Report:
     Print it, iterate over it, or look a rule up by its name. Each rule has a `name`, `file`,
     `line`, `text` and `weight`, the number of rows that it is `broken` in, and their `rate`.
 
+    Args:
+        rules: the rules that were judged.
+        broken: `[..., rules]`: whether each row breaks each rule. It stays as an attribute.
+        groups: the positions of rules that are judged together.
+
     Attributes:
-        broken: `[..., rules]`: whether each row breaks each rule.
         rows: how many rows were judged.
 
     Example:
