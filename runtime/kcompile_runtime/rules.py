@@ -87,12 +87,6 @@ class Rules(Checkpointed):
             # As a child, it follows the rules from device to device.
             self._columns = self._engine.columns
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._is_whole = not self.compiled.left_out  # Before 0.3.0, it was not pickled.
-        if not self._written_weights.is_floating_point():  # 0.1.0 pickled their bits as integers.
-            self.keep(_written_weights=self._written_weights.view(torch.float64))
-
     @property
     def kernel(self) -> str:
         """Which code evaluates the circuit: "auto", "numba", "torch" or "triton". It can be set."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from kcompile_runtime.errors import InputError, UnsupportedError, did_you_mean, listing
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Domain, Kind, Role, Variable
-from kcompile_runtime.torch_compat.eager import all_mapped, is_mapped
+from kcompile_runtime.torch_compat.eager import all_mapped, assert_async, is_mapped
 
 Tensors = Tensor | Mapping[str, Tensor]
 Given = Mapping[str, Any] | None
@@ -23,7 +23,7 @@ UNKNOWN = -100
 
 def can_inspect(tensor: Tensor) -> bool:
     """Whether reading the tensor's values neither stalls a device nor breaks a graph or `vmap`."""
-    return tensor.is_cpu and not (torch.compiler.is_compiling() or is_mapped())
+    return tensor.is_cpu and not (torch.compiler.is_compiling() or is_mapped(tensor))
 
 
 def result_dtype(*tensors: Tensor) -> torch.dtype:
@@ -244,10 +244,10 @@ def codes_of(variable: Variable, device: torch.device) -> Tensor:
 def require(valid: Tensor, values: Tensor, cause: str) -> None:
     """Refuse `values` unless all are `valid`. Off the CPU this is a device-side assertion."""
     if torch.compiler.is_compiling():
-        torch._assert_async(valid.all(), cause)
+        assert_async(valid.all(), cause)
     elif not valid.is_cpu:
-        torch._assert_async(all_mapped(valid), cause)
-    elif is_mapped():
+        assert_async(all_mapped(valid), cause)
+    elif is_mapped(valid):
         if not all_mapped(valid):
             raise InputError(cause)
     elif not valid.all():

@@ -69,6 +69,8 @@ class FuzzyLoss(WrittenLoss):
 
     fixed = ("rules", "tnorm", "implication", "forall", "exists", "p", "penalty")
     _truths: Truths | None = None
+    _reads_conditions = True
+    """Whether it covers the rules that compare real givens. A pickle can say that it does not."""
 
     def __init__(
         self,
@@ -88,9 +90,10 @@ class FuzzyLoss(WrittenLoss):
         super().__init__(rules, reduction, inputs)
         self.semantics = Semantics(tnorm, implication, forall, exists, p, penalty)
         self.zero_infinity = zero_infinity
-        program, conditions = with_known_conditions(self.rules.program)
-        if conditions:
-            self._truths = Truths(self.rules.program, conditions)
+        program = self.rules.program
+        if self._reads_conditions:
+            program, conditions = with_known_conditions(program)
+            self._truths = Truths(self.rules.program, conditions) if conditions else None
         logical = [at for at, rule in enumerate(program.rules) if not program.is_numeric(rule)]
         if not logical:
             hint = "use NumericLoss for rules over reals" if program.rules else None

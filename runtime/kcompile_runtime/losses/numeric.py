@@ -64,6 +64,7 @@ class NumericLoss(WrittenLoss):
     ) -> None:
         super().__init__(rules, reduction, inputs)
         check_choice("forall", forall, FORALL)
+        self._forall = forall
         program = self.rules.program
         numeric = [at for at, rule in enumerate(program.rules) if program.is_numeric(rule)]
         if not numeric:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -49,11 +48,6 @@ class WrittenLoss(RuleLoss):
         positions = [position.get(at, 0) for at in covered]
         self._all_hard = not any(positions)
         self.keep(ones=np.ones(len(positions)), weight_positions=np.array(positions, np.int64))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "ones" not in state:  # 0.1.0 pickled none.
-            self.keep(ones=np.ones(len(self.names)))
 
     def rule_weights(self) -> Tensor:
         """1 for a hard rule. They take no gradient, since it could only drive them down."""

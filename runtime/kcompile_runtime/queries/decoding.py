@@ -49,7 +49,7 @@ def _assignments(
 
 def _check_possible(values: Tensor, scores: Scores, compiled: Compiled, columns: Columns) -> None:
     """Refuse the first row that has no valid assignment, and say why it has none."""
-    if torch.compiler.is_compiling() or is_mapped():
+    if torch.compiler.is_compiling() or is_mapped(values):
         require(values > -inf, values, "a row has no valid assignment")
         return
     if not values.numel() or values.min().item() > -inf:

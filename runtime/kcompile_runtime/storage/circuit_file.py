@@ -32,6 +32,11 @@ _CLAUSE_ARRAYS = ("starts", "literals", "owners")
 
 
 def write_artifact(compiled: Compiled, path: FilePath) -> None:
+    write_container(path, "circuit", FORMAT_VERSION, *compiled_as_data(compiled))
+
+
+def compiled_as_data(compiled: Compiled) -> tuple[dict[str, Any], Arrays]:
+    """The file's content, fit for JSON, and its arrays."""
     program, clauses = compiled.program, compiled.clauses
     arrays: dict[str, Any] = {"indicator_rules": compiled.indicator_rules}
     for at, fact in enumerate(program.facts.values()):
@@ -42,45 +47,52 @@ def write_artifact(compiled: Compiled, path: FilePath) -> None:
         arrays |= {f"clauses.{name}": getattr(clauses, name) for name in _CLAUSE_ARRAYS}
     for at, condition in enumerate(compiled.conditions):
         arrays[f"condition{at}"] = condition.codes
-    roots = [*(rule.body for rule in program.rules), *(each.term for each in compiled.conditions)]
+    roots = [
+        *(rule.body for rule in program.rules),
+        *(condition.term for condition in compiled.conditions),
+    ]
     numbers = {term: at for at, term in enumerate(walk(roots))}
     content = {
         **_program_as_data(program, numbers),
         "conditions": [
-            [each.name, numbers[each.term], each.bound, each.rules] for each in compiled.conditions
+            [condition.name, numbers[condition.term], condition.bound, condition.rules]
+            for condition in compiled.conditions
         ],
         "circuits": len(compiled.circuits),
         "clause_variables": int(clauses.variables) if clauses else None,
     }
-    narrowed = {name: _narrow(array) for name, array in arrays.items()}
-    write_container(path, "circuit", FORMAT_VERSION, content, narrowed)
+    return content, {name: _narrow(array) for name, array in arrays.items()}
 
 
 def read_artifact(path: FilePath) -> Compiled:
     content, stored = read_container(path, "circuit", FORMAT_VERSION)
     try:
-        arrays = {name: array.astype(np.int64, casting="safe") for name, array in stored.items()}
-        circuits = []
-        for at in range(content["circuits"]):
-            sizes, is_or, starts, children = (arrays[f"circuit{at}.{it}"] for it in _CIRCUIT_ARRAYS)
-            circuits.append(Circuit(sizes, is_or.astype(bool), starts, children))
-        clauses = None
-        if content["clause_variables"] is not None:
-            parts = (arrays[f"clauses.{name}"] for name in _CLAUSE_ARRAYS)
-            clauses = Clauses(content["clause_variables"], *parts)
-        terms = _terms_from_data(content)
-        program = _program_from_data(content, arrays, terms)
-        # Format 1 has none, and `Compiled.left_out` then has every rule that mentions a real.
-        conditions = tuple(
-            Condition(name, terms[term], tuple(bound), arrays[f"condition{at}"], tuple(rules))
-            for at, (name, term, bound, rules) in enumerate(content.get("conditions", ()))
-        )
-        indicator_rules = arrays["indicator_rules"]
-        compiled = Compiled(program, tuple(circuits), indicator_rules, clauses, conditions)
+        compiled = compiled_from(content, stored)
         verify(compiled)
     except MALFORMED as error:
         raise damaged(path, error) from None
     return compiled
+
+
+def compiled_from(content: dict[str, Any], stored: Arrays) -> Compiled:
+    arrays = {name: array.astype(np.int64, casting="safe") for name, array in stored.items()}
+    circuits = []
+    for at in range(content["circuits"]):
+        sizes, is_or, starts, children = (arrays[f"circuit{at}.{name}"] for name in _CIRCUIT_ARRAYS)
+        circuits.append(Circuit(sizes, is_or.astype(bool), starts, children))
+    clauses = None
+    if content["clause_variables"] is not None:
+        parts = (arrays[f"clauses.{name}"] for name in _CLAUSE_ARRAYS)
+        clauses = Clauses(content["clause_variables"], *parts)
+    terms = _terms_from_data(content)
+    program = _program_from_data(content, arrays, terms)
+    # Format 1 has none, and `Compiled.left_out` then has every rule that mentions a real.
+    conditions = tuple(
+        Condition(name, terms[term], tuple(bound), arrays[f"condition{at}"], tuple(rules))
+        for at, (name, term, bound, rules) in enumerate(content.get("conditions", ()))
+    )
+    indicator_rules = arrays["indicator_rules"]
+    return Compiled(program, tuple(circuits), indicator_rules, clauses, conditions)
 
 
 def _narrow(array: Ints) -> Any:
@@ -91,18 +103,20 @@ def _narrow(array: Ints) -> Any:
 
 def _program_as_data(program: Program, numbers: dict[Term, int]) -> dict[str, Any]:
     return {
-        "domains": [[it.name, _values_as_data(it)] for it in program.domains.values()],
-        "facts": [[it.name, [axis.name for axis in it.domains]] for it in program.facts.values()],
+        "domains": [[domain.name, _values_as_data(domain)] for domain in program.domains.values()],
+        "facts": [
+            [fact.name, [axis.name for axis in fact.domains]] for fact in program.facts.values()
+        ],
         "variables": [
             [
-                it.name,
-                it.role,
-                it.kind,
-                [[isinstance(axis, Fact), axis.name] for axis in it.axes],
-                it.domain and it.domain.name,
-                it.bare,
+                variable.name,
+                variable.role,
+                variable.kind,
+                [[isinstance(axis, Fact), axis.name] for axis in variable.axes],
+                variable.domain and variable.domain.name,
+                variable.bare,
             ]
-            for it in program.variables.values()
+            for variable in program.variables.values()
         ],
         "terms": [
             [
@@ -114,8 +128,15 @@ def _program_as_data(program: Program, numbers: dict[Term, int]) -> dict[str, An
         ],
         # Without its folder, a file's name neither leaks a path nor varies between machines.
         "rules": [
-            [it.name, numbers[it.body], it.weight, _file_name(it.span), it.span.line, it.text]
-            for it in program.rules
+            [
+                rule.name,
+                numbers[rule.body],
+                rule.weight,
+                _file_name(rule.span),
+                rule.span.line,
+                rule.text,
+            ]
+            for rule in program.rules
         ],
     }
 
@@ -132,8 +153,11 @@ def _values_as_data(domain: Domain) -> Any:
 
 def _program_from_data(content: dict[str, Any], arrays: Arrays, terms: list[Term]) -> Program:
     domains = {
-        name: Domain(name, range(it["start"], it["stop"]) if isinstance(it, dict) else _frozen(it))
-        for name, it in content["domains"]
+        name: Domain(
+            name,
+            range(values["start"], values["stop"]) if isinstance(values, dict) else _frozen(values),
+        )
+        for name, values in content["domains"]
     }
     facts = {
         name: Fact(name, tuple(domains[column] for column in columns), arrays[f"fact{at}"])

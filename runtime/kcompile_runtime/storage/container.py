@@ -29,7 +29,9 @@ def write_container(path: FilePath, kind: str, version: int, content: Any, array
         "version": version,
         "writer": __version__,
         "content": text,
-        "arrays": {name: torch.from_numpy(np.array(it, order="C")) for name, it in arrays.items()},
+        "arrays": {
+            name: torch.from_numpy(np.array(array, order="C")) for name, array in arrays.items()
+        },
         "sha256": _checksum(text, arrays),
     }
     # Given a path, torch would put the file's name into the archive.
@@ -48,15 +50,8 @@ def read_container(path: FilePath, kind: str, newest_version: int) -> tuple[Any,
         cause = f"this is a {found} file, not" if other else "this is not"
         raise ArtifactError(f"{cause} a kcompile {kind} file", place)
     version = stored.get("version")
-    if isinstance(version, int) and version > newest_version:
-        writer = stored.get("writer")
-        origin = f", from kcompile {printable(writer[:40])}" if isinstance(writer, str) else ""
-        raise ArtifactError(
-            f"the file has format {version}{origin}, "
-            f"and kcompile {__version__} reads up to {newest_version}",
-            place,
-            "upgrade kcompile, or make the file again with this version",
-        )
+    if isinstance(version, int):
+        check_version(version, newest_version, stored.get("writer"), place)
     try:
         if not isinstance(version, int) or version < 1:
             raise ValueError("it has no format version")
@@ -69,6 +64,19 @@ def read_container(path: FilePath, kind: str, newest_version: int) -> tuple[Any,
         return json.loads(stored["content"]), arrays
     except MALFORMED as error:
         raise damaged(path, error) from None
+
+
+def check_version(
+    version: int, newest_version: int, writer: object = None, place: Span | None = None
+) -> None:
+    if version > newest_version:
+        origin = f", from kcompile {printable(writer[:40])}" if isinstance(writer, str) else ""
+        raise ArtifactError(
+            f"the file has format {version}{origin}, "
+            f"and kcompile {__version__} reads up to {newest_version}",
+            place,
+            "upgrade kcompile, or make the file again with this version",
+        )
 
 
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from kcompile_runtime.torch_compat.eager import cpu_by_default
+from kcompile_runtime.torch_compat.pickling import Picklable
 from kcompile_runtime.torch_compat.precision import widest
 
 
-class WithConstants(nn.Module):
+class WithConstants(Picklable):
     """Its constants follow it from device to device, and nothing else touches them.
 
     They are no buffers, which `.half()` rounds, `to_empty` wipes and weight averaging truncates.
@@ -63,14 +64,6 @@ class WithConstants(nn.Module):
         if _follow_parameters not in self._load_state_dict_post_hooks.values():
             self.register_load_state_dict_post_hook(_follow_parameters)  # type: ignore[no-untyped-call]
         _follow_parameters(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_as_made": {}, **state})  # type: ignore[no-untyped-call]
-        # In a model that 0.1.0 pickled, they are buffers.
-        for name in () if "_as_made" in state else sorted(self._non_persistent_buffers_set):
-            tensor = self.get_buffer(name)
-            delattr(self, name)
-            self.keep(**{name: tensor})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for name in self._as_made:

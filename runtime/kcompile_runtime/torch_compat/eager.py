@@ -1,42 +1,54 @@
 """Whether a kernel may work on tensors' memory behind torch's back.
 
-torch has no public way to ask these questions, so the private calls are all here.
+torch has no public way to ask these questions, so the private calls are all here. If this torch
+lacks any of them, each question gets its cautious answer. That sends every call through custom
+operators and plain torch, which is slower and as right.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import (  # type: ignore[attr-defined]
-    DispatchKey,
-    _are_functorch_transforms_active,
-    _DisableFuncTorch,
-    _dispatch_tls_is_dispatch_key_included,
-    _get_tracing_state,
-    _has_storage,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-    _set_tracing_state,
-)
-from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import Function, forward_ad
 from torch.compiler import is_compiling
 from torch.func import debug_unwrap
 from torch.nn import Parameter
-from torch.utils._python_dispatch import _disable_current_modes
 
-_PRE_DISPATCH = DispatchKey.PreDispatch
+Result = TypeVar("Result")
+
+try:
+    from torch import _assert_async
+    from torch._C import (  # type: ignore[attr-defined]
+        DispatchKey,
+        _are_functorch_transforms_active,
+        _DisableFuncTorch,
+        _dispatch_tls_is_dispatch_key_included,
+        _get_tracing_state,
+        _has_storage,
+        _is_torch_function_mode_enabled,
+        _is_tracing,
+        _len_torch_dispatch_stack,
+        _set_tracing_state,
+    )
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    _PRE_DISPATCH = DispatchKey.PreDispatch
+    _is_zero_tensor = Tensor._is_zerotensor
+    PUBLIC_ONLY = not hasattr(forward_ad, "_current_level")
+except (ImportError, AttributeError):
+    PUBLIC_ONLY = True
 
 
 def is_recorded() -> bool:
-    """Whether a tracer or a dispatch mode watches the operations, and would miss raw writes."""
+    """Whether a tracer or a dispatch mode may watch the operations, and would miss raw writes."""
     return (
-        is_compiling()
+        PUBLIC_ONLY
+        or is_compiling()
         or _is_tracing()
         or _len_torch_dispatch_stack() > 0
         # Modes that run before dispatch have a stack of their own.
@@ -45,32 +57,38 @@ def is_recorded() -> bool:
 
 
 def is_traced() -> bool:
-    """Whether `torch.jit.trace` is at work."""
-    return not is_compiling() and _is_tracing()
+    """Whether `torch.jit.trace` may be at work."""
+    return not is_compiling() and (PUBLIC_ONLY or _is_tracing())
 
 
 def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is under way."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    """Whether `torch.func` or forward-mode differentiation may be under way."""
+    return PUBLIC_ONLY or _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def is_mapped() -> bool:
-    """Whether `vmap` is under way, where no tensor's values can decide a branch."""
-    return _are_functorch_transforms_active() and any(
-        level.key() == TransformType.Vmap for level in get_interpreter_stack()
-    )
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether `vmap` maps over the tensor, whose values then cannot decide a branch."""
+    return is_transformed() and debug_unwrap(tensor).dim() > tensor.dim()
 
 
 def all_mapped(flags: Tensor) -> Tensor:
     """Whether all the flags hold, in every slice that `vmap` maps over."""
-    with _DisableFuncTorch():
+    with nullcontext() if PUBLIC_ONLY else _DisableFuncTorch():
         return debug_unwrap(flags).all()
+
+
+def assert_async(holds: Tensor, cause: str) -> None:
+    """Raise `RuntimeError` unless it holds; if torch can, without waiting for the device."""
+    if not PUBLIC_ONLY:
+        _assert_async(holds, cause)
+    elif not holds.is_meta and not holds:
+        raise RuntimeError(cause)
 
 
 def has_memory(tensor: Tensor) -> bool:
     """False for subclasses, batched gradients, and the storageless zeros of some derivatives."""
     ordinary = type(tensor) is Tensor or type(tensor) is Parameter
-    return ordinary and _has_storage(tensor) and not tensor._is_zerotensor()
+    return ordinary and not PUBLIC_ONLY and _has_storage(tensor) and not _is_zero_tensor(tensor)
 
 
 def is_eager(tensor: Tensor) -> bool:
@@ -81,17 +99,25 @@ def is_eager(tensor: Tensor) -> bool:
 def cpu_by_default() -> AbstractContextManager[object]:
     """Undo the user's default device, for work that belongs on the CPU."""
     # Any default device, even the CPU, is a mode that slows every call to torch.
-    return torch.device("cpu") if _is_torch_function_mode_enabled() else nullcontext()
+    is_needed = PUBLIC_ONLY or _is_torch_function_mode_enabled()
+    return torch.device("cpu") if is_needed else nullcontext()
 
 
-@contextmanager
-def unrecorded() -> Iterator[None]:
-    """Make ordinary CPU tensors, which no tracer or transform knows of."""
+def unrecorded(make: Callable[[], Result]) -> Result:
+    """Call a function that makes ordinary CPU tensors, which no tracer or transform knows of."""
+    if PUBLIC_ONLY:  # Tracers, transforms and modes each belong to one thread.
+        with ThreadPoolExecutor(1) as fresh_thread:
+            return fresh_thread.submit(make).result()
     state = _get_tracing_state()
     _set_tracing_state(None)
     try:
-        with _disable_current_modes(), _DisableFuncTorch(), cpu_by_default():
-            yield
+        with (
+            torch.inference_mode(False),
+            _disable_current_modes(),
+            _DisableFuncTorch(),
+            cpu_by_default(),
+        ):
+            return make()
     finally:
         _set_tracing_state(state)
 
@@ -103,5 +129,5 @@ def known_scalar(tensor: Tensor) -> float | None:
 
 def without_functorch(function: type[Function]) -> Callable[..., Any]:
     """The function's `apply`, for eager tensors: all that Python adds to it serves `torch.func`."""
-    apply: Callable[..., Any] = super(Function, function).apply  # type: ignore[misc]
+    apply: Callable[..., Any] = getattr(super(Function, function), "apply", function.apply)
     return apply

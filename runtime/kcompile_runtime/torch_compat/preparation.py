@@ -32,8 +32,7 @@ def preparation(function: Function) -> Function:
     """
 
     def untraced(identity: int, *constants: Any) -> Any:
-        with torch.inference_mode(False), unrecorded():
-            return function(_by_id[identity], *constants)
+        return unrecorded(lambda: function(_by_id[identity], *constants))
 
     untraced = torch.compiler.assume_constant_result(untraced)
 

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from kcompile_runtime.errors import InputError, check_count
 from kcompile_runtime.inputs.tensors import check_scores
+from kcompile_runtime.torch_compat.pickling import Picklable
 
 
-class GatedFusion(nn.Module):
+class GatedFusion(Picklable):
     """Mixes a model's hidden states h with those of a frozen expert, through a learned gate.
 
         output = (1 - g) h + g e, where e = project(expert's state) and g = σ(gate([h; e]))

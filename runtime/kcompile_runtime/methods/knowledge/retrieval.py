@@ -14,6 +14,7 @@ from kcompile_runtime.errors import InputError
 from kcompile_runtime.inputs.tensors import UNKNOWN, as_tensor
 from kcompile_runtime.ir.symbols import Ints
 from kcompile_runtime.methods.knowledge.fact_graph import FactGraph
+from kcompile_runtime.torch_compat.pickling import PickledByPublicName
 
 ONWARD = 0.8
 """The share of PageRank that moves on at each step."""
@@ -22,7 +23,7 @@ _QUESTIONS_AT_ONCE = 128
 
 
 @dataclass(frozen=True, eq=False)
-class Subgraphs:
+class Subgraphs(PickledByPublicName):
     """Each question's subgraph, from `GraftNet.retrieve`. Index it to take a batch of questions.
 
         rank(node) = Σ 0.8^k P(a walk from the topics is at the node after k steps), for k <= hops

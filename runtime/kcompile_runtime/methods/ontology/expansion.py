@@ -19,6 +19,7 @@ from kcompile_runtime.methods.ontology.hierarchy import (
     warn_if_unrelated,
 )
 from kcompile_runtime.storage.atomic_write import FilePath
+from kcompile_runtime.torch_compat.pickling import PickledByPublicName
 
 if TYPE_CHECKING:
     from kcompile_runtime.rules import Rules
@@ -27,7 +28,7 @@ Bag = Iterable[Hashable] | Mapping[Any, float]
 _Feature = tuple[str, Hashable]
 
 
-class ConceptExpansion(Transformer):
+class ConceptExpansion(PickledByPublicName, Transformer):
     """A scikit-learn transformer that counts terms and the concepts above them (Hotho et al. 2003).
 
         count(concept) = Σ count(term), over the terms at most `depth` steps below the concept

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import astuple
 from functools import cache, reduce
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -18,6 +19,8 @@ from kcompile_runtime.methods.ontology.hierarchy import Transformer, read_parent
 from kcompile_runtime.methods.ontology.matching import BitTable, Graphs, Shape
 from kcompile_runtime.methods.ontology.mining import Labelling, Search, Vocabulary
 from kcompile_runtime.storage.atomic_write import FilePath
+from kcompile_runtime.storage.migrations import plain_patterns
+from kcompile_runtime.torch_compat.pickling import PickledByPublicName
 
 if TYPE_CHECKING:
     from kcompile_runtime.rules import Rules
@@ -31,7 +34,7 @@ class Pattern(NamedTuple):
     support: int
 
 
-class GraphPatterns(Transformer):
+class GraphPatterns(PickledByPublicName, Transformer):
     """A scikit-learn transformer that mines and counts patterns in graphs (Martin et al. 2020).
 
         support(pattern) = the number of training graphs in which it occurs
@@ -70,6 +73,10 @@ class GraphPatterns(Transformer):
         ('animal', 'bowl')
     """
 
+    vocabulary_: Vocabulary
+    patterns_: list[Pattern]
+    columns_: dict[Shape, dict[Labelling, int]]
+
     def __init__(
         self,
         hierarchy: Rules | FilePath | Mapping[Any, Any] | None = None,
@@ -90,6 +97,23 @@ class GraphPatterns(Transformer):
         self.fact = fact
         self.max_candidates = max_candidates
         self.max_matches = max_matches
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With tuples in place of internal classes."""
+        state = dict(super().__getstate__())  # type: ignore[call-overload]
+        if "columns_" in state:
+            state["vocabulary_"] = tuple(self.vocabulary_)
+            state["patterns_"] = list(map(tuple, self.patterns_))
+            state["columns_"] = {astuple(shape): at for shape, at in self.columns_.items()}
+        return state  # type: ignore[no-any-return]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = plain_patterns(state)
+        super().__setstate__(state)  # type: ignore[misc]
+        if "columns_" in state:
+            self.vocabulary_ = Vocabulary(*state["vocabulary_"])
+            self.patterns_ = [Pattern(*fields) for fields in state["patterns_"]]
+            self.columns_ = {Shape(*fields): at for fields, at in state["columns_"].items()}
 
     def fit(self, graphs: Iterable[nx.Graph], y: object = None) -> Self:
         """Mine the patterns of these graphs. `y` is ignored."""
@@ -143,8 +167,8 @@ class GraphPatterns(Transformer):
         covers, names = self.vocabulary_.covers(graphs, self.parents_), self.vocabulary_.labels
         search = Search(graphs, covers, self.vocabulary_.above, max(least, 1), self.max_candidates)
         found = search.run(self.max_edges)
-        self.patterns_: list[Pattern] = []
-        self.columns_: dict[Shape, dict[Labelling, int]] = {}
+        self.patterns_ = []
+        self.columns_ = {}
         for shape in sorted(found, key=lambda shape: len(shape.edges)):
             for labelling, support in sorted(found[shape].items()):
                 self.columns_.setdefault(shape, {})[labelling] = len(self.patterns_)
