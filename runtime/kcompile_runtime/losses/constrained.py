@@ -67,10 +67,11 @@ class ConstrainedNLLLoss(CircuitLoss):
         scores = read_scores(self.rules, x, given, self.inputs)
         labels = engine_of(self.rules).columns.target(target, scores)
         # Where values cannot be read, the kernel itself must tell that a target is at fault.
-        is_strict = not (can_inspect(labels) or self.zero_infinity)
+        is_readable = can_inspect(labels) and can_inspect(scores.matrix)
+        is_strict = not (is_readable or self.zero_infinity)
         task = Task.STRICT_LIKELIHOOD if is_strict else Task.LIKELIHOOD
         losses = self._losses(task, x, scores, labels)
-        if not can_inspect(labels):
+        if not is_readable:
             return scores.in_shape(_asserted(losses))
         if not _are_finite(losses):
             self._check_target(scores, target, labels)

@@ -35,9 +35,10 @@ try:
         _len_torch_dispatch_stack,
         _set_tracing_state,
     )
+    from torch._C._functorch import TransformType, get_interpreter_stack
     from torch.utils._python_dispatch import _disable_current_modes
 
-    _PRE_DISPATCH = DispatchKey.PreDispatch
+    _PRE_DISPATCH, _VMAP = DispatchKey.PreDispatch, TransformType.Vmap
     _is_zero_tensor = Tensor._is_zerotensor
     PUBLIC_ONLY = not hasattr(forward_ad, "_current_level")
 except (ImportError, AttributeError):
@@ -67,8 +68,12 @@ def is_transformed() -> bool:
 
 
 def is_mapped(tensor: Tensor) -> bool:
-    """Whether `vmap` maps over the tensor, whose values then cannot decide a branch."""
-    return is_transformed() and debug_unwrap(tensor).dim() > tensor.dim()
+    """Whether `vmap` is under way, where the tensor's values cannot decide a branch."""
+    if PUBLIC_ONLY:
+        return debug_unwrap(tensor).dim() > tensor.dim()
+    return _are_functorch_transforms_active() and any(
+        level.key() == _VMAP for level in get_interpreter_stack()
+    )
 
 
 def all_mapped(flags: Tensor) -> Tensor:
