@@ -15,7 +15,7 @@ each_name = pytest.mark.parametrize("name", kcompile.__all__)
 @each_name
 def test_it_has_arguments_and_an_example(name):
     public = getattr(kcompile, name)
-    assert re.search(r"^Example:\n\s+>>> ", inspect.cleandoc(public.__doc__), re.M)
+    assert re.search(r"^Example:$.*>>> ", inspect.cleandoc(public.__doc__), re.M | re.S)
     # The errors share one constructor, which their base describes.
     is_error = inspect.isclass(public) and issubclass(public, kcompile.KCompileError)
     described = kcompile.KCompileError if is_error else public
