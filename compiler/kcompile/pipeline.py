@@ -91,9 +91,10 @@ def compile_program(
         circuits = compile_cnf(encoding.cnf, backend, budget, split, indicators, PASSES)
     except UnsatisfiableError:
         raise unsatisfiable_error(program, clauses, budget) from None
-    if len(circuits) > 1:
+    is_split = len(circuits) > 1
+    if is_split:
         require_satisfiable(program, clauses, budget)
-    return Compiled(program, circuits, encoding.indicator_rules, clauses, conditions)
+    return Compiled(program, circuits, encoding.indicator_rules, clauses, conditions, is_split)
 
 
 def require_rules(program: Program, log: ReadLog) -> None:

@@ -67,8 +67,8 @@ class Rules(Checkpointed):
         tensor([1., 1.])
     """
 
-    is_shared = True
-    matched_by_name: ClassVar = {"soft rules": "learned_weights"}
+    _is_shared = True
+    _matched_by_name: ClassVar = {"soft rules": "learned_weights"}
     learned_weights: nn.Parameter | None
     _written_weights: Tensor
 
@@ -81,7 +81,7 @@ class Rules(Checkpointed):
         self.exact = compiled.exact
         self.edges = compiled.edges
         weights = [rule.weight for rule in self.program.rules if rule.weight is not None]
-        self.keep(_written_weights=np.array(weights, np.float64))
+        self._keep(_written_weights=np.array(weights, np.float64))
         self.register_parameter("learned_weights", None)
         if compiled.circuits:
             # As a child, it follows the rules from device to device.
@@ -130,11 +130,11 @@ class Rules(Checkpointed):
             self.learned_weights = nn.Parameter(start)
         return self
 
-    def initial_state(self) -> dict[str, Tensor]:
+    def _initial_state(self) -> dict[str, Tensor]:
         written = self._as_made["_written_weights"]
         return {} if self.learned_weights is None else {"learned_weights": written}
 
-    def numbering(self) -> Numbering:
+    def _numbering(self) -> Numbering:
         numbering = {"columns": output_columns(self.program)}
         if self.learned_weights is not None:
             numbering["soft rules"] = soft_rule_names(self.program)

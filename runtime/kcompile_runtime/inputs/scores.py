@@ -81,7 +81,7 @@ class Columns(WithConstants):
         table = VariableTable(self._outputs)
         is_discrete = np.array([output.kind is not Kind.REAL for output in layout.outputs], bool)
         soft = [at for at, rule in enumerate(program.rules) if rule.weight is not None]
-        self.keep(
+        self._keep(
             places=np.flatnonzero(is_discrete.repeat(layout.widths)),
             variables=table.column_variables,
             values=table.column_values,

@@ -22,12 +22,12 @@ class Mode(StrEnum):
     EXACT = "exact"
     """One circuit holds them all."""
     SPLIT = "split"
-    """Each of several circuits holds some."""
+    """Each circuit holds only some."""
 
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
-    """A program with its circuits: one if it is exact, several if split, or none.
+    """A program with its circuits: one that is exact, some if it `is_split`, or none.
 
     Every circuit has the same variables: the elements of the discrete outputs in column order,
     those of the discrete givens, the instances of the `conditions`, and then an *indicator* for
@@ -40,6 +40,11 @@ class Compiled:
     indicator_rules: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     clauses: Clauses | None = None
     conditions: tuple[Condition, ...] = ()
+    is_split: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.circuits) > 1 and not self.is_split:
+            raise ValueError("exact rules have only one circuit")
 
     @property
     def table(self) -> VariableTable:
@@ -69,7 +74,7 @@ class Compiled:
     def mode(self) -> Mode:
         if not self.circuits:
             return Mode.NO_CIRCUIT
-        return Mode.EXACT if len(self.circuits) == 1 else Mode.SPLIT
+        return Mode.SPLIT if self.is_split else Mode.EXACT
 
     @property
     def exact(self) -> bool:

@@ -22,7 +22,7 @@ _CHOICES = {"reduction": ("mean", "sum", "none"), "inputs": INPUTS}
 class Loss(WithConstants):
     """A value for each row, and a reduction over the rows."""
 
-    fixed: ClassVar[tuple[str, ...]] = ()
+    _fixed: ClassVar[tuple[str, ...]] = ()
     """The arguments that only the constructor can act on."""
 
     def __init__(self, reduction: str = "mean") -> None:
@@ -31,18 +31,18 @@ class Loss(WithConstants):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Every loss takes its rules first, and nothing else that is fixed is an attribute.
-        if name in self.fixed and self._modules.get("rules", value) is not value:
+        if name in self._fixed and self._modules.get("rules", value) is not value:
             hint = f"make a new {type(self).__name__}"
             raise InputError(f"{name} cannot change once the loss is made", hint=hint)
-        super().__setattr__(name, self.checked(name, value))
+        super().__setattr__(name, self._checked(name, value))
 
-    def checked(self, option: str, value: Any) -> Any:
+    def _checked(self, option: str, value: Any) -> Any:
         """An option's value, whether it was passed to the constructor or assigned later."""
         if option in _CHOICES:
             check_choice(option, value, _CHOICES[option])
         return value
 
-    def reduce(self, losses: Tensor) -> Tensor:
+    def _reduce(self, losses: Tensor) -> Tensor:
         return reduced(losses, self.reduction)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -68,12 +68,14 @@ class RuleLoss(Loss):
         self.inputs = inputs
         self.rules = as_rules(rules)
 
-    def leave_out(self, rules: Sequence[Rule], reason: str, other_loss: str, partial: bool) -> None:
+    def _leave_out(
+        self, rules: Sequence[Rule], reason: str, other_loss: str, partial: bool
+    ) -> None:
         """Refuse rules that this loss cannot honour, unless the user passed `partial=True`."""
         if rules and not partial:
             raise omission(type(self).__name__, rules, reason, f"then add a {other_loss}")
 
-    def leave_out_reals(self, rules: Rules, partial: bool) -> None:
+    def _leave_out_reals(self, rules: Rules, partial: bool) -> None:
         """The same, for the rules that the circuit does not hold."""
         if rules.compiled.left_out and not partial:
             raise circuit_omission(type(self).__name__, rules.compiled)

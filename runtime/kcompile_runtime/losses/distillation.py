@@ -77,7 +77,7 @@ class DistillationLoss(RuleLoss, Checkpointed):
         tensor(1.3863)
     """
 
-    fixed = ("rules", "learn_weights")
+    _fixed = ("rules", "learn_weights")
     epoch: Tensor
 
     def __init__(
@@ -107,19 +107,19 @@ class DistillationLoss(RuleLoss, Checkpointed):
         self.columns = Columns(outputs, Layout(outputs))
         self._elements = sum(output.elements for output in program.discrete(Role.OUTPUT))
         self._has_choices = not self.columns.is_bool.all()
-        self.leave_out_reals(self.rules, partial)
+        self._leave_out_reals(self.rules, partial)
         if learn_weights:
             self.rules.learn_weights()
 
-    def initial_state(self) -> dict[str, Tensor]:
+    def _initial_state(self) -> dict[str, Tensor]:
         return {"epoch": torch.tensor(0)}
 
-    def checked(self, option: str, value: Any) -> Any:
+    def _checked(self, option: str, value: Any) -> Any:
         if option == "imitation" or (option == "decay" and value is not None):
             return check_number(option, value, 0, 1)
         if option == "temperature":
             return check_number(option, value, above=True)
-        return super().checked(option, value)
+        return super()._checked(option, value)
 
     def set_epoch(self, epoch: int) -> None:
         """Set the number of finished epochs, which `decay` depends on. It is saved in the state."""
@@ -171,7 +171,7 @@ class DistillationLoss(RuleLoss, Checkpointed):
                 losses = losses + self._weight_gradient(scores, labels, given)
         losses = losses - (taught * student).sum((0, 2))
         losses = losses.masked_fill(losses > _INFINITE, 0 if self.zero_infinity else inf)
-        return self.reduce(losses.reshape(scores.shape))
+        return self._reduce(losses.reshape(scores.shape))
 
     def _teacher(self, scores: Scores, given: Given, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The weights of `_log_chances`, and for each row 0, or a huge loss if it is impossible."""

@@ -59,7 +59,7 @@ class EmbeddingLoss(RuleLoss, Checkpointed):
         tensor([False,  True])
     """
 
-    fixed = ("rules",)
+    _fixed = ("rules",)
     centers: Tensor
     vectors: Tensor
     _rule_sets: tuple[str, ...] = ()
@@ -91,10 +91,10 @@ class EmbeddingLoss(RuleLoss, Checkpointed):
             self.register_buffer("centers", frozen.embed_rules(rule_sets, partial=True))
             self.register_buffer("vectors", frozen.vectors(self.atoms))
         self._rule_sets = tuple(_summary(other.program) for other in rule_sets)
-        self.start_here("centers", "vectors")
-        self.follow_parameters()
+        self._start_here("centers", "vectors")
+        self._follow_parameters()
 
-    def numbering(self) -> Numbering:
+    def _numbering(self) -> Numbering:
         return {"columns": list(self.atoms.names), "rule sets": list(self._rule_sets)}
 
     def train(self, mode: bool = True) -> Self:
@@ -108,7 +108,7 @@ class EmbeddingLoss(RuleLoss, Checkpointed):
         with without_autocast(probabilities.device):
             embedded = self.embedder.encode(probabilities, self.atoms, self.vectors)
             centers = self._centers(which, embedded.shape[:-1]).to(embedded.dtype)
-            return self.reduce(self.embedder.distance(centers, embedded))
+            return self._reduce(self.embedder.distance(centers, embedded))
 
     def _centers(self, which: Tensor | None, shape: torch.Size) -> Tensor:
         count = len(self.centers)

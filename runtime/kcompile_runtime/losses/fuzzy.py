@@ -67,7 +67,7 @@ class FuzzyLoss(WrittenLoss):
         tensor(0.7500)
     """
 
-    fixed = ("rules", "tnorm", "implication", "forall", "exists", "p", "penalty")
+    _fixed = ("rules", "tnorm", "implication", "forall", "exists", "p", "penalty")
     _truths: Truths | None = None
     _reads_conditions = True
     """Whether it covers the rules that compare real givens. A pickle can say that it does not."""
@@ -98,23 +98,23 @@ class FuzzyLoss(WrittenLoss):
         if not logical:
             hint = "use NumericLoss for rules over reals" if program.rules else None
             raise UnsupportedError("FuzzyLoss needs a logical rule, and there is none", hint=hint)
-        self.cover(program, logical, functools.partial(FuzzyLowering, self.semantics), partial)
+        self._cover(program, logical, functools.partial(FuzzyLowering, self.semantics), partial)
         numeric = [rule for rule in program.rules if program.is_numeric(rule)]
         reason = "it reads reals only in comparisons of givens, where every domain has a size"
-        self.leave_out(numeric, reason, "NumericLoss", partial)
+        self._leave_out(numeric, reason, "NumericLoss", partial)
 
     def forward(self, x: Tensors, given: Given = None) -> Tensor:
         """The loss of the predictions `x` under the givens."""
         call = self._read(x, given)
         if self.semantics.penalty == "linear":
-            return self.total(call, call.dtype)
+            return self._total(call, call.dtype)
         penalties = -self._log_truth(call)
-        weights = self.rule_weights().to(penalties)
+        weights = self._rule_weights().to(penalties)
         false = penalties >= -LOG_ZERO / 2
         losses = (penalties.masked_fill(false, 0) * weights).sum(1)
         impossible = (false & (weights != 0)).any(1)
         losses = losses.masked_fill(impossible, 0 if self.zero_infinity else torch.inf)
-        return self.reduce(for_rows(losses, call))
+        return self._reduce(for_rows(losses, call))
 
     def truth(self, x: Tensors, given: Given = None) -> Tensor:
         """Each rule's truth, `[..., rules]`, in the order of `names`."""

@@ -41,7 +41,7 @@ class LaplacianLoss(Loss, Checkpointed):
         tensor([1., 4.])
     """
 
-    fixed = ("rules", "fact")
+    _fixed = ("rules", "fact")
     weights: Tensor | None
 
     def __init__(
@@ -71,9 +71,9 @@ class LaplacianLoss(Loss, Checkpointed):
         else:
             self.register_buffer("weights", weights)
         if weights is not None:
-            self.start_here("weights")
+            self._start_here("weights")
 
-    def numbering(self) -> Numbering:
+    def _numbering(self) -> Numbering:
         fact = self.rules.program.facts[self.graph.name]
         return {} if self.weights is None else {"pairs": list(map(fact.label, range(fact.size)))}
 
@@ -91,4 +91,4 @@ class LaplacianLoss(Loss, Checkpointed):
         # Differences, unlike a product with L, lose no digits when neighbours are close.
         gaps = features.index_select(-2, heads) - features.index_select(-2, tails)
         losses = (gaps * gaps).sum(-1)
-        return self.reduce(losses if self.weights is None else losses * self.weights.to(losses))
+        return self._reduce(losses if self.weights is None else losses * self.weights.to(losses))

@@ -51,7 +51,7 @@ class NumericLoss(WrittenLoss):
         tensor([0., 3.])
     """
 
-    fixed = ("rules", "forall")
+    _fixed = ("rules", "forall")
 
     def __init__(
         self,
@@ -72,16 +72,16 @@ class NumericLoss(WrittenLoss):
             raise UnsupportedError(
                 "NumericLoss needs a rule over reals, and there is none", hint=hint
             )
-        self.cover(program, numeric, functools.partial(ViolationLowering, forall), partial)
+        self._cover(program, numeric, functools.partial(ViolationLowering, forall), partial)
         logical = [rule for rule in program.rules if not program.is_numeric(rule)]
         reason = "it measures only rules that mention a real"
-        self.leave_out(logical, reason, "SemanticLoss or FuzzyLoss", partial)
+        self._leave_out(logical, reason, "SemanticLoss or FuzzyLoss", partial)
 
     def forward(self, x: Tensors, given: Given = None) -> Tensor:
         """The loss of the predictions `x` under the givens."""
         call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
         # The sides of an equation cancel, and a given may be a large integer such as a time.
-        return self.total(call, widest(call.batch.device))
+        return self._total(call, widest(call.batch.device))
 
     def violation(self, x: Tensors, given: Given = None) -> Tensor:
         """Each rule's violation, `[..., rules]`, in the order of `names`."""

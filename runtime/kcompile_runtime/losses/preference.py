@@ -61,4 +61,4 @@ class PreferenceLoss(Loss):
             finite, target.expand_as(margin), reduction="none"
         )
         wrong = certain & (target != (margin > 0))
-        return self.reduce(losses.masked_fill(certain, 0).masked_fill(wrong, inf))
+        return self._reduce(losses.masked_fill(certain, 0).masked_fill(wrong, inf))

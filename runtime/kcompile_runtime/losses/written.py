@@ -23,7 +23,7 @@ class WrittenLoss(RuleLoss):
     ones: Tensor
     weight_positions: Tensor
 
-    def cover(
+    def _cover(
         self, program: Program, indices: Sequence[int], reading: Reading, partial: bool
     ) -> None:
         """Take on these rules. Those that only a search can judge need `partial` to be left out."""
@@ -47,18 +47,18 @@ class WrittenLoss(RuleLoss):
         position = {index: place for place, index in enumerate(soft, 1)}
         positions = [position.get(at, 0) for at in covered]
         self._all_hard = not any(positions)
-        self.keep(ones=np.ones(len(positions)), weight_positions=np.array(positions, np.int64))
+        self._keep(ones=np.ones(len(positions)), weight_positions=np.array(positions, np.int64))
 
-    def rule_weights(self) -> Tensor:
+    def _rule_weights(self) -> Tensor:
         """1 for a hard rule. They take no gradient, since it could only drive them down."""
         if self._all_hard:
             return self.ones
         soft = self.rules.weights.detach()
         return torch.cat([soft.new_ones(1), soft])[self.weight_positions.to(soft.device)]
 
-    def total(self, call: Call, dtype: torch.dtype) -> Tensor:
+    def _total(self, call: Call, dtype: torch.dtype) -> Tensor:
         """The loss: the rules' weighted values, computed in `dtype`, and reduced."""
-        values = self.evaluator.values(call, dtype, self.rule_weights(), reduction=self.reduction)
+        values = self.evaluator.values(call, dtype, self._rule_weights(), reduction=self.reduction)
         return for_rows(values, call)
 
 

@@ -27,19 +27,19 @@ Numbering = dict[str, list[str]]
 
 
 class Checkpointed(WithConstants):
-    """Saves its `numbering` with its state, and holds a checkpoint to it on loading.
+    """Saves its `_numbering` with its state, and holds a checkpoint to it on loading.
 
     A checkpoint with another name at some position is refused, since the user's own layers rely on
     those positions too. One without the record, as 0.2.0 wrote it, loads by position.
     """
 
-    matched_by_name: ClassVar[Mapping[str, str]] = {}
+    _matched_by_name: ClassVar[Mapping[str, str]] = {}
     """The kinds that may move, each with the only parameter whose rows it numbers."""
     _packed: tuple[tuple[str, ...], bytes] | None = None
     _saved_names: Mapping[str, list[str]] = {}
     _in_from_pretrained = False
 
-    def numbering(self) -> Numbering:
+    def _numbering(self) -> Numbering:
         return {}
 
     def get_extra_state(self) -> Tensor:
@@ -50,7 +50,7 @@ class Checkpointed(WithConstants):
         """
         present = tuple(name for name, held in self._parameters.items() if held is not None)
         if self._packed is None or self._packed[0] != present:
-            self._packed = present, zlib.compress(json.dumps(self.numbering()).encode())
+            self._packed = present, zlib.compress(json.dumps(self._numbering()).encode())
         record = torch.from_numpy(np.frombuffer(self._packed[1], np.uint8).astype(np.float32))
         constants = (getattr(self, name) for name in self._as_made)
         beside = next(chain(self.parameters(), self.buffers(), constants), record)
@@ -65,9 +65,9 @@ class Checkpointed(WithConstants):
         self._saved_names = {}
         if record.is_meta or torch.equal(record.cpu().float(), self.get_extra_state().cpu()):
             return
-        saved, own = _unpack(record, key), self.numbering()
+        saved, own = _unpack(record, key), self._numbering()
         for kind, names in own.items():
-            if kind not in self.matched_by_name and (moves := _moves(saved.get(kind, []), names)):
+            if kind not in self._matched_by_name and (moves := _moves(saved.get(kind, []), names)):
                 raise InputError(
                     f"the checkpoint's {kind} are not those of this {type(self).__name__}: "
                     + listing(moves, 4),
@@ -76,7 +76,7 @@ class Checkpointed(WithConstants):
                 )
         self._saved_names = {
             name: saved[kind]
-            for kind, name in self.matched_by_name.items()
+            for kind, name in self._matched_by_name.items()
             if kind in saved and kind in own
         }
 
@@ -89,9 +89,9 @@ class Checkpointed(WithConstants):
         rows_by_name = defaultdict[str, deque[int]](deque)
         for row, saved_name in enumerate(saved_names):
             rows_by_name[saved_name].append(row)
-        kind = next(kind for kind, held in self.matched_by_name.items() if held == name)
+        kind = next(kind for kind, held in self._matched_by_name.items() if held == name)
         current, rows, missing = self.get_parameter(name), [], []
-        for position, own_name in enumerate(self.numbering()[kind]):
+        for position, own_name in enumerate(self._numbering()[kind]):
             if rows_by_name[own_name]:
                 rows.append(saved[rows_by_name[own_name].popleft()])
             else:
@@ -151,7 +151,7 @@ class Checkpointed(WithConstants):
         if self._in_from_pretrained:
             self._in_from_pretrained, self._saved_names = False, {}
             self.reset_parameters()
-            self.follow_parameters()
+            self._follow_parameters()
         return False
 
     @_is_hf_initialized.setter

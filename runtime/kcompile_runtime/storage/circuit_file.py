@@ -59,6 +59,7 @@ def compiled_as_data(compiled: Compiled) -> tuple[dict[str, Any], Arrays]:
             for condition in compiled.conditions
         ],
         "circuits": len(compiled.circuits),
+        "split": compiled.is_split,
         "clause_variables": int(clauses.variables) if clauses else None,
     }
     return content, {name: _narrow(array) for name, array in arrays.items()}
@@ -92,7 +93,8 @@ def compiled_from(content: dict[str, Any], stored: Arrays) -> Compiled:
         for at, (name, term, bound, rules) in enumerate(content.get("conditions", ()))
     )
     indicator_rules = arrays["indicator_rules"]
-    return Compiled(program, tuple(circuits), indicator_rules, clauses, conditions)
+    is_split = bool(content.get("split", len(circuits) > 1))  # Format 1 does not say.
+    return Compiled(program, tuple(circuits), indicator_rules, clauses, conditions, is_split)
 
 
 def _narrow(array: Ints) -> Any:

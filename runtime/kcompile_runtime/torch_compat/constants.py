@@ -22,7 +22,7 @@ class WithConstants(Picklable):
     They are made on the CPU, whatever the default device, so that a constructor can read them.
     """
 
-    is_shared: ClassVar[bool] = False
+    _is_shared: ClassVar[bool] = False
     """Whether it has users besides its parent, whose device therefore says nothing about it."""
     _start: Mapping[str, Tensor] = {}
 
@@ -30,36 +30,36 @@ class WithConstants(Picklable):
         super().__init__()
         self._as_made: dict[str, Tensor] = {}
 
-    def keep(self, **constants: Tensor | NDArray[Any]) -> None:
+    def _keep(self, **constants: Tensor | NDArray[Any]) -> None:
         """Make each an attribute."""
         for name, value in constants.items():
             self._as_made[name] = value if isinstance(value, Tensor) else torch.from_numpy(value)
             setattr(self, name, self._as_made[name])
 
-    def start_here(self, *names: str) -> None:
-        """Make the present values of these parameters or buffers their `initial_state`."""
+    def _start_here(self, *names: str) -> None:
+        """Make the present values of these parameters or buffers their `_initial_state`."""
         self._start = {name: attrgetter(name)(self).detach().clone() for name in names}
 
-    def initial_state(self) -> Mapping[str, Tensor]:
+    def _initial_state(self) -> Mapping[str, Tensor]:
         """A start for each parameter or buffer, by its key, that no child resets by itself."""
         return self._start
 
     def reset_parameters(self) -> None:
         """Give everything that is learned its starting value, as is needed after `to_empty`."""
         _reset_children(self)
-        self.initialize_own()
+        self._initialize_own()
 
     @torch.no_grad()
-    def initialize_own(self) -> None:
-        """Write `initial_state` into the tensors that it names."""
+    def _initialize_own(self) -> None:
+        """Write `_initial_state` into the tensors that it names."""
         with cpu_by_default():
-            initial = self.initial_state()
+            initial = self._initial_state()
         for key, value in initial.items():
             held = attrgetter(key)(self)
             if not _is_protected(held):
                 held.copy_(value)
 
-    def follow_parameters(self) -> None:
+    def _follow_parameters(self) -> None:
         """Move the constants to the parameters' device, from now on also after loading."""
         if _follow_parameters not in self._load_state_dict_post_hooks.values():
             self.register_load_state_dict_post_hook(_follow_parameters)  # type: ignore[no-untyped-call]
@@ -79,7 +79,7 @@ class WithConstants(Picklable):
 
 def _follow_parameters(module: nn.Module, *_keys: object) -> None:
     def move(part: nn.Module, device: torch.device) -> None:
-        if isinstance(part, WithConstants) and not part.is_shared:
+        if isinstance(part, WithConstants) and not part._is_shared:
             for name in part._as_made:
                 part._move(name, device)
             for child in part.children():

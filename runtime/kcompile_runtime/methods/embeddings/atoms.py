@@ -77,7 +77,7 @@ class Atoms(WithConstants):
             (variable.elements, variable.width, variable.kind)
             for variable in variables[len(outputs) :]
         ]
-        self.keep(owners=owners, is_bool=~table.one_hot[owners])
+        self._keep(owners=owners, is_bool=~table.one_hot[owners])
 
     def probabilities(self, rules: Rules, x: Tensors, given: Given, inputs: str) -> Tensor:
         """`[..., atoms]`, from predictions and givens as every loss takes them."""

@@ -101,7 +101,7 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
         self.dimension = dimension
         self.history: list[Epoch] = []
 
-    def numbering(self) -> Numbering:
+    def _numbering(self) -> Numbering:
         return {"columns": list(self.vocabulary.positions)}
 
     def weights(self) -> dict[str, Tensor]:
@@ -110,7 +110,7 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
 
     def trained(self) -> Self:
         """Finish training or loading: `reset_parameters` comes back to the present weights."""
-        self.start_here(*self.weights())
+        self._start_here(*self.weights())
         return self.eval()
 
     @property

@@ -73,7 +73,7 @@ class KnowledgeContext(Checkpointed):
         self.query = nn.Linear(in_features, 3 * width)
         self.width, self.hops = width, hops
         self.out_features = in_features + 3 * width
-        self.follow_parameters()
+        self._follow_parameters()
 
     def forward(self, features: Tensor, entities: Tensor) -> Tensor:
         """`[..., in_features]` and nodes `[..., n]`, padded with -100, to `[..., out_features]`."""

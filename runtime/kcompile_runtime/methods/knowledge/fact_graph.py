@@ -64,9 +64,9 @@ class FactGraph(Checkpointed):
         edges = fact_edges(as_rules(rules).program, name)
         self.name, self.arity = name, edges.arity
         self.entities, self.relations = edges.entities, edges.relations
-        self.keep(edge_index=edges.ends, edge_type=edges.types)
+        self._keep(edge_index=edges.ends, edge_type=edges.types)
 
-    def numbering(self) -> Numbering:
+    def _numbering(self) -> Numbering:
         relations = self.relations if self.arity == 3 else ()
         return {"entities": list(map(str, self.entities)), "relations": list(map(str, relations))}
 
@@ -129,7 +129,7 @@ class EdgeLists(WithConstants):
         counts = owners.flatten().bincount(minlength=nodes)
         starts = nn.functional.pad(counts.cumsum(0), (1, 0))
         edges = owners.flatten().argsort(stable=True) % max(owners.shape[1], 1)
-        self.keep(starts=starts, edges=edges)
+        self._keep(starts=starts, edges=edges)
 
     def forward(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
         """For each edge of each of the nodes: the place in `nodes`, and the edge."""

@@ -106,7 +106,7 @@ class GraftNet(Checkpointed):
             )
         if (sentences[mentions >= 0] == 0).any():
             raise InputError("a mention lies on token 0, which is padding")
-        self.keep(sentences=sentences, mentions=mentions)
+        self._keep(sentences=sentences, mentions=mentions)
 
         # Filing an edge under its end of lower degree keeps hubs cheap to have in a subgraph.
         degrees = graph.edge_index.flatten().bincount()[graph.edge_index]
@@ -121,7 +121,7 @@ class GraftNet(Checkpointed):
             _Layer(width, 2 * len(graph.relations), has_text) for _ in range(hops)
         )
         self.answer = nn.Linear(width, 1)
-        self.follow_parameters()
+        self._follow_parameters()
 
     def retrieve(self, topics: Tensor, size: int = 100, tolerance: float = 1e-5) -> Subgraphs:
         """The subgraph around each row of `topics`. Nothing here is learned: call it once.
@@ -248,7 +248,7 @@ class _Layer(WithConstants):
         self.update = nn.Linear(2 * width, width)
         self.condition = nn.Linear(width, width, bias=False)
 
-    def initial_state(self) -> dict[str, Tensor]:
+    def _initial_state(self) -> dict[str, Tensor]:
         return {"relations": torch.randn(self.relations.shape)}
 
     def forward(

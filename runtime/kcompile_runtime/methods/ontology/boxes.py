@@ -148,14 +148,14 @@ class BoxEmbedding(Checkpointed):
             culprit = concepts[np.flatnonzero(empty & points)[0] if not empty[0] else 0]
             raise UnsatisfiableError(f"the ontology has no model: {culprit} can have no member")
         class_rows = np.array([self._rows[name] for name in self.classes], np.int64)
-        self.keep(empty=empty, solid=~points[:, None], _class_rows=class_rows)
+        self._keep(empty=empty, solid=~points[:, None], _class_rows=class_rows)
         self.forms = []
         for form in FORMS:
             rows = forms.rows[form]
             rows = rows[~empty[rows[:, _PREMISES.get(form, [])]].any(1)]
             if form != "empty" and len(rows):
                 self.forms.append(form)
-                self.keep(**{f"_{form}": rows.T.copy()})
+                self._keep(**{f"_{form}": rows.T.copy()})
 
         # Corners as parameters let two boxes share a face exactly, as a definition needs.
         self.low = nn.Parameter(torch.empty(len(concepts), dimensions))
@@ -163,10 +163,10 @@ class BoxEmbedding(Checkpointed):
         self.log_scale = nn.Parameter(torch.empty(len(roles), dimensions))
         self.shift = nn.Parameter(torch.empty(len(roles), dimensions))
         self.slack = nn.Parameter(torch.empty(len(roles), dimensions))
-        self.initialize_own()
-        self.follow_parameters()
+        self._initialize_own()
+        self._follow_parameters()
 
-    def initial_state(self) -> dict[str, Tensor]:
+    def _initial_state(self) -> dict[str, Tensor]:
         centers = 0.3 * torch.randn(self.low.shape)
         return {
             "low": centers - 0.7 * self._as_made["solid"],
@@ -176,7 +176,7 @@ class BoxEmbedding(Checkpointed):
             "slack": torch.full(self.slack.shape, 0.3),
         }
 
-    def numbering(self) -> Numbering:
+    def _numbering(self) -> Numbering:
         return {"concepts": list(self.concepts), "roles": list(self.roles)}
 
     def corners(self) -> Box:

@@ -71,18 +71,18 @@ class HyperbolicHead(Checkpointed):
         in_features = check_count("in_features", in_features)
         dimensions = check_count("dimensions", dimensions, 2)
         self.rules = as_rules(rules)
-        self.keep(**taxonomy(self.rules, partial)._asdict())
+        self._keep(**taxonomy(self.rules, partial)._asdict())
         self.encoder = nn.Linear(in_features, dimensions)
         self.labels = nn.Parameter(torch.empty(self.rules.layout.width, dimensions))
         self.log_sharpness = nn.Parameter(torch.empty(()))
-        self.initialize_own()
-        self.follow_parameters()
+        self._initialize_own()
+        self._follow_parameters()
 
-    def initial_state(self) -> dict[str, Tensor]:
+    def _initial_state(self) -> dict[str, Tensor]:
         labels = _nested(self._as_made["implications"], *self.labels.shape)
         return {"labels": labels, "log_sharpness": torch.tensor(math.log(40))}
 
-    def numbering(self) -> Numbering:
+    def _numbering(self) -> Numbering:
         return {"columns": self.rules.columns}
 
     def regions(self) -> tuple[Tensor, Tensor]:
