@@ -23,14 +23,14 @@ Found = dict[Shape, dict[Labelling, int]]
 """The support of each labelling of each shape."""
 
 
-class Vocabulary(NamedTuple):
+class LabelVocabulary(NamedTuple):
     """The labels that patterns may use. `above[a, b]`: a is a strict ancestor of b."""
 
     labels: list[Hashable]
     above: Flags
 
     @classmethod
-    def frequent(cls, graphs: Graphs, parents: Parents, least: int) -> Vocabulary:
+    def frequent(cls, graphs: Graphs, parents: Parents, least: int) -> LabelVocabulary:
         """Labels that occur, or have one below them that occurs, in `least` graphs or more."""
         labels = sorted(ancestors(parents, graphs.labels), key=repr)
         present = graphs.presence() @ _covering(labels, graphs.labels, parents).T

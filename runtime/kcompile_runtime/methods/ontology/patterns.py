@@ -17,7 +17,7 @@ from kcompile_runtime.errors import InputError, check_count, check_number
 from kcompile_runtime.ir.symbols import Ints
 from kcompile_runtime.methods.ontology.hierarchy import Transformer, read_parents, warn_if_unrelated
 from kcompile_runtime.methods.ontology.matching import BitTable, Graphs, Shape
-from kcompile_runtime.methods.ontology.mining import Labelling, Search, Vocabulary
+from kcompile_runtime.methods.ontology.mining import Labelling, LabelVocabulary, Search
 from kcompile_runtime.storage.atomic_write import FilePath
 from kcompile_runtime.storage.migrations import plain_patterns
 from kcompile_runtime.torch_compat.pickling import PickledByPublicName
@@ -73,7 +73,7 @@ class GraphPatterns(PickledByPublicName, Transformer):
         ('animal', 'bowl')
     """
 
-    vocabulary_: Vocabulary
+    vocabulary_: LabelVocabulary
     patterns_: list[Pattern]
     columns_: dict[Shape, dict[Labelling, int]]
 
@@ -111,7 +111,7 @@ class GraphPatterns(PickledByPublicName, Transformer):
         state = plain_patterns(state)
         super().__setstate__(state)  # type: ignore[misc]
         if "columns_" in state:
-            self.vocabulary_ = Vocabulary(*state["vocabulary_"])
+            self.vocabulary_ = LabelVocabulary(*state["vocabulary_"])
             self.patterns_ = [Pattern(*fields) for fields in state["patterns_"]]
             self.columns_ = {Shape(*fields): at for fields, at in state["columns_"].items()}
 
@@ -163,7 +163,7 @@ class GraphPatterns(PickledByPublicName, Transformer):
         self.parents_ = read_parents(self.hierarchy, self.fact)
         warn_if_unrelated(self.parents_, graphs.labels)
         self.directed_ = graphs.directed
-        self.vocabulary_ = Vocabulary.frequent(graphs, self.parents_, least)
+        self.vocabulary_ = LabelVocabulary.frequent(graphs, self.parents_, least)
         covers, names = self.vocabulary_.covers(graphs, self.parents_), self.vocabulary_.labels
         search = Search(graphs, covers, self.vocabulary_.above, max(least, 1), self.max_candidates)
         found = search.run(self.max_edges)
