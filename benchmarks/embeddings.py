@@ -19,7 +19,7 @@ from examples.synthetic_formulas.data import random_formulas
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.methods.embeddings.atoms import Atoms, atoms_of
 from kcompile_runtime.methods.embeddings.lensr import LensrEmbedder
-from kcompile_runtime.methods.embeddings.rule_graphs import NodeType, graph_of
+from kcompile_runtime.methods.embeddings.rule_graphs import NodeType, ddnnf_graph
 from kcompile_runtime.methods.embeddings.training import TripletBatch, make_batches, run_epoch
 from kcompile_runtime.methods.embeddings.triplets import Pairs, draw_pairs, triplet_loss
 
@@ -55,7 +55,7 @@ class DenseGraph:
 
 @cache
 def dense_rules(compiled: Compiled) -> DenseGraph:
-    graph = graph_of(compiled, "ddnnf")
+    graph = ddnnf_graph(compiled)
     return DenseGraph(graph.node_type, graph.edge_index)
 
 
@@ -80,7 +80,7 @@ class DenseLensr(LensrEmbedder):
         vectors, star = self.vectors(atoms), dense_assignment(atoms.scalars)
         hubs, losses = self.type_features[star.types[:2]], []
         for compiled, *sides in zip(prepared, *pairs, strict=True):
-            graph, dense = graph_of(compiled, "ddnnf"), dense_rules(compiled)
+            graph, dense = ddnnf_graph(compiled), dense_rules(compiled)
             leaves = vectors[graph.column] * graph.sign[:, None]
             z = torch.where(graph.column[:, None] < 0, self.type_features[dense.types], leaves)
             z = dense.convolve(self, z)

@@ -11,7 +11,6 @@ from kcompile_runtime import __version__ as __version__
 if TYPE_CHECKING:
     from kcompile.api import compile as compile
     from kcompile.api import compile_text as compile_text
-    from kcompile.logic_embeddings import Embedder as Embedder
     from kcompile.logic_embeddings import EmbeddingLoss as EmbeddingLoss
     from kcompile.logic_embeddings import load_embedder as load_embedder
     from kcompile.logic_embeddings import train_embedder as train_embedder
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
     from kcompile_runtime.losses.numeric import NumericLoss as NumericLoss
     from kcompile_runtime.losses.preference import PreferenceLoss as PreferenceLoss
     from kcompile_runtime.losses.semantic import SemanticLoss as SemanticLoss
+    from kcompile_runtime.methods.embeddings.embedder import Embedder as Embedder
     from kcompile_runtime.methods.knowledge.context import KnowledgeContext as KnowledgeContext
     from kcompile_runtime.methods.knowledge.fact_graph import FactGraph as FactGraph
     from kcompile_runtime.methods.knowledge.fusion import GatedFusion as GatedFusion
@@ -48,7 +48,7 @@ _HOMES = {
     "ConceptExpansion": "kcompile_runtime.methods.ontology.expansion",
     "ConstrainedNLLLoss": "kcompile_runtime.losses.constrained",
     "DistillationLoss": "kcompile_runtime.losses.distillation",
-    "Embedder": "kcompile.logic_embeddings",
+    "Embedder": "kcompile_runtime.methods.embeddings.embedder",
     "EmbeddingLoss": "kcompile.logic_embeddings",
     "FactGraph": "kcompile_runtime.methods.knowledge.fact_graph",
     "FuzzyLoss": "kcompile_runtime.losses.fuzzy",

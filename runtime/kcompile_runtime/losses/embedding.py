@@ -20,44 +20,12 @@ from kcompile_runtime.methods.embeddings.embedder import (
     as_rule_sets,
     embeddable,
 )
-from kcompile_runtime.methods.embeddings.embedder_file import load_embedder
-from kcompile_runtime.storage.atomic_write import FilePath
 from kcompile_runtime.storage.checkpoints import Checkpointed, Numbering
 from kcompile_runtime.torch_compat.precision import without_autocast
 
 
-class EmbeddingLoss(RuleLoss, Checkpointed):
-    """The distance from the rules' embedding to a prediction's.
-
-        loss = embedder.distance(q(rules), q(prediction))
-
-    The loss keeps a frozen copy of the embedder, and embeds the rules once. It approximates what
-    `SemanticLoss` computes exactly, but one call serves a different rule set in each row.
-
-    Args:
-        rules: a `Rules`, the path of a saved one, or a list of them with the same declarations.
-        embedder: an `Embedder`, or the path of a saved one.
-        reduction: "mean", "sum" or "none".
-        inputs: what `x` holds: "logits", "probs" or "log_probs".
-        partial: accept that soft rules and rules over reals are left out.
-
-    Shape:
-        - x: `[..., columns]`, or a dict with a tensor for each output.
-        - given: a dict with a tensor for each given. It broadcasts over the batch.
-        - which: `[...]`, each row's position in a list of rule sets.
-        - Output: a scalar, or `[...]` with `reduction="none"`.
-
-    Example:
-        >>> import kcompile, torch
-        >>> rules = kcompile.compile_text('''
-        ...     output dog, animal: bool
-        ...     rule: dog -> animal
-        ... ''')
-        >>> embedder = kcompile.train_embedder(rules, dimension=8, epochs=1)
-        >>> loss = kcompile.EmbeddingLoss(rules, embedder, reduction="none", inputs="probs")
-        >>> loss(torch.tensor([[1.0, 1.0], [1.0, 0.0]])) > 0.01
-        tensor([False,  True])
-    """
+class EmbeddingDistance(RuleLoss, Checkpointed):
+    """All of `kcompile.EmbeddingLoss` but opening an embedder's file, which takes the compiler."""
 
     _fixed = ("rules",)
     centers: Tensor
@@ -67,7 +35,7 @@ class EmbeddingLoss(RuleLoss, Checkpointed):
     def __init__(
         self,
         rules: RuleSets,
-        embedder: Embedder[Any] | FilePath,
+        embedder: Embedder[Any],
         reduction: str = "mean",
         inputs: str = "logits",
         partial: bool = False,
@@ -85,7 +53,7 @@ class EmbeddingLoss(RuleLoss, Checkpointed):
                     f"rule set {position} does not declare the outputs and givens of rule set 0",
                     hint="the rows of a batch share their columns, so declare all of them in each",
                 )
-        frozen = deepcopy(embedder) if isinstance(embedder, Embedder) else load_embedder(embedder)
+        frozen = deepcopy(embedder)
         self.embedder = frozen.requires_grad_(False)
         with without_autocast(next(frozen.parameters()).device):
             self.register_buffer("centers", frozen.embed_rules(rule_sets, partial=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -25,6 +25,9 @@ from kcompile_runtime.torch_compat.constants import WithConstants
 from kcompile_runtime.torch_compat.eager import cpu_by_default
 
 _Built = TypeVar("_Built")
+
+GraphBuilder = Callable[[Compiled], Any]
+"""Gives the rules' graph, as torch-geometric's `Data`."""
 
 
 def built_once(build: Callable[[Compiled], _Built]) -> Callable[[Compiled], _Built]:

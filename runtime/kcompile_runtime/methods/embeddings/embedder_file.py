@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from kcompile_runtime.errors import InputError
+from kcompile_runtime.methods.embeddings.atoms import GraphBuilder
 from kcompile_runtime.methods.embeddings.embedder import FILE_KIND, FILE_VERSION, Embedder, Epoch
 from kcompile_runtime.methods.embeddings.encoders import make_embedder
 from kcompile_runtime.storage.atomic_write import FilePath
 from kcompile_runtime.storage.container import MALFORMED, damaged, read_container
 
 
-def load_embedder(path: FilePath) -> Embedder[Any]:
+def load_embedder(formula_graph: GraphBuilder, /, path: FilePath) -> Embedder[Any]:
     """Read and verify an embedder file. No code in the file can run.
 
     Args:
@@ -50,7 +51,9 @@ def load_embedder(path: FilePath) -> Embedder[Any]:
         # The settings allocate nothing until the stored weights are known to fit them.
         with torch.device("meta"):
             mixing = torch.empty(weights["vocabulary.mixing"].shape)
-            embedder = make_embedder(content["encoder"], names, mixing, **content["settings"])
+            embedder = make_embedder(
+                formula_graph, content["encoder"], names, mixing, **content["settings"]
+            )
         embedder.load_state_dict(weights, assign=True)
         embedder.history = [Epoch(*map(float, epoch)) for epoch in content["history"]]
         if not embedder.history:

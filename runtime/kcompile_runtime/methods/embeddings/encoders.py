@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from kcompile_runtime.errors import InputError, check_choice, check_count, did_you_mean
+from kcompile_runtime.methods.embeddings.atoms import GraphBuilder
 from kcompile_runtime.methods.embeddings.embedder import Embedder
 from kcompile_runtime.methods.embeddings.order import OrderEmbedder
 
@@ -16,7 +17,13 @@ _LENSR_OPTIONS = ("form", "typed", "regularizer")
 
 
 def make_embedder(
-    encoder: str, names: Sequence[str], mixing: Tensor, dimension: int | None, **options: Any
+    formula_graph: GraphBuilder,
+    /,
+    encoder: str,
+    names: Sequence[str],
+    mixing: Tensor,
+    dimension: int | None,
+    **options: Any,
 ) -> Embedder[Any]:
     """An untrained embedder. `names` and `mixing` are those of its `Vocabulary`."""
     check_choice("encoder", encoder, ("order", "lensr"))
@@ -34,4 +41,4 @@ def make_embedder(
     # torch-geometric takes seconds to import.
     from kcompile_runtime.methods.embeddings.lensr import LensrEmbedder
 
-    return LensrEmbedder(names, mixing, dimension, **options)
+    return LensrEmbedder(formula_graph, names, mixing, dimension, **options)

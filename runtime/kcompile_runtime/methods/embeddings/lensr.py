@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from kcompile_runtime.errors import check_choice, check_number
 from kcompile_runtime.ir.compiled import Compiled
-from kcompile_runtime.methods.embeddings.atoms import Atoms, atoms_of
+from kcompile_runtime.methods.embeddings.atoms import Atoms, GraphBuilder, atoms_of
 from kcompile_runtime.methods.embeddings.embedder import Embedder, Groups
 from kcompile_runtime.methods.embeddings.gcn import (
     GraphBatch,
@@ -46,6 +46,7 @@ class LensrEmbedder(Embedder[_Prepared]):
 
     def __init__(
         self,
+        formula_graph: GraphBuilder,
         names: Sequence[str],
         mixing: Tensor,
         dimension: int | None = None,
@@ -55,6 +56,7 @@ class LensrEmbedder(Embedder[_Prepared]):
     ) -> None:
         super().__init__(Vocabulary(names, mixing, _WIDTH), dimension or 100)
         check_choice("form", form, FORMS)
+        self._formula_graph = formula_graph
         self.form, self.typed = form, bool(typed)
         self.regularizer = check_number("regularizer", regularizer)
         # The leaf type's own feature stands for every auxiliary variable.
@@ -79,7 +81,7 @@ class LensrEmbedder(Embedder[_Prepared]):
     def prepare(self, rule_sets: Sequence[Compiled]) -> _Prepared:
         """The graphs, and each node's row among the types' features and then the names' vectors."""
         with cpu_by_default():
-            graphs = [graph_of(compiled, self.form) for compiled in rule_sets]
+            graphs = [graph_of(compiled, self.form, self._formula_graph) for compiled in rule_sets]
             batch = GraphBatch(graphs, self.type_features.device)
         known = [self.vocabulary.find(atoms_of(compiled).names) for compiled in rule_sets]
         names = nn.utils.rnn.pad_sequence(known, batch_first=True)[batch.graph, batch.column]

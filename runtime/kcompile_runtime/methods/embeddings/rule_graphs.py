@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,12 @@ from kcompile_runtime.errors import UnsupportedError
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Ints
-from kcompile_runtime.methods.embeddings.atoms import atoms_of, built_once, exact_circuit
+from kcompile_runtime.methods.embeddings.atoms import (
+    GraphBuilder,
+    atoms_of,
+    built_once,
+    exact_circuit,
+)
 
 if TYPE_CHECKING:
     from kcompile_runtime.torch_compat.geometric import Data
@@ -27,19 +31,17 @@ class NodeType(IntEnum):
     NOT = 4
 
 
-def graph_of(compiled: Compiled, form: str) -> Data:
-    """The rules' graph in one of the `BUILDERS`' forms, built on first use.
+def graph_of(compiled: Compiled, form: str, formula_graph: GraphBuilder) -> Data:
+    """The rules' graph in one of three forms, built on first use.
+
+    The compiler passes in `formula_graph`, because the rules as written must be grounded first.
 
     Node 0 is the global node. `edge_index` runs from each gate to its children; the global node's
     edges are added in batching. A leaf has the `column` of its atom, or -1 if it is auxiliary,
     and a `sign` of -1 if it is negated.
     """
-    if form not in BUILDERS:
-        raise UnsupportedError(
-            f"graphs of the form {form!r} need the compiler",
-            hint="import kcompile.logic_embeddings first",
-        )
-    return BUILDERS[form](compiled)
+    builders = {"formula": formula_graph, "cnf": cnf_graph, "ddnnf": ddnnf_graph}
+    return builders[form](compiled)
 
 
 def assemble(columns: Ints, signs: Ints, gate_types: Ints, parents: Ints, children: Ints) -> Data:
@@ -111,7 +113,3 @@ def literal_leaves(compiled: Compiled, literals: Ints) -> tuple[Ints, Ints]:
 
 def _owners(starts: Ints) -> Ints:
     return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-
-
-BUILDERS: dict[str, Callable[[Compiled], Data]] = {"cnf": cnf_graph, "ddnnf": ddnnf_graph}
-"""The compiler adds "formula", because the rules as written must be grounded first."""

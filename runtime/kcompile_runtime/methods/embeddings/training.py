@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from kcompile_runtime.errors import InputError, LimitError, check_count, check_number
 from kcompile_runtime.ir.compiled import Compiled
-from kcompile_runtime.methods.embeddings.atoms import Atoms, atoms_of
+from kcompile_runtime.methods.embeddings.atoms import Atoms, GraphBuilder, atoms_of
 from kcompile_runtime.methods.embeddings.embedder import Embedder, Epoch, RuleSets, embeddable
 from kcompile_runtime.methods.embeddings.encoders import make_embedder
 from kcompile_runtime.methods.embeddings.triplets import (
@@ -36,6 +36,8 @@ _MOST_EPOCHS = 10**6
 
 
 def train_embedder(
+    formula_graph: GraphBuilder,
+    /,
     rules: RuleSets,
     *,
     encoder: str = "order",
@@ -107,7 +109,9 @@ def train_embedder(
         cpu_by_default(),
     ):
         torch.default_generator.manual_seed(seed)
-        embedder = make_embedder(encoder, names, mixing, dimension=dimension, **lensr_options)
+        embedder = make_embedder(
+            formula_graph, encoder, names, mixing, dimension=dimension, **lensr_options
+        )
         pairs = 2 * _FEWEST_STEPS_PER_EPOCH * embedder.pairs_per_step
         batches = make_batches(embedder, training, pairs)
         checks = make_batches(embedder, held_out, 2 * embedder.pairs_per_step)

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from kcompile.logic_embeddings import formula_graph
 from kcompile_runtime.methods.embeddings.atoms import atoms_of
 from kcompile_runtime.methods.embeddings.encoders import make_embedder
 
@@ -10,7 +11,7 @@ from kcompile_runtime.methods.embeddings.encoders import make_embedder
 def untrained(rules, encoder="lensr", dimension=4, **options):
     torch.manual_seed(0)
     names = atoms_of(rules.compiled).names
-    embedder = make_embedder(encoder, names, torch.zeros(0, 0), dimension, **options)
+    embedder = make_embedder(formula_graph, encoder, names, torch.zeros(0, 0), dimension, **options)
     torch.nn.init.normal_(embedder.vocabulary.table)
     return embedder.double()
 

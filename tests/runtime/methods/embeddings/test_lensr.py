@@ -9,7 +9,7 @@ from pysat.solvers import Solver
 from torch.testing import assert_close
 
 import kcompile
-import kcompile.logic_embeddings
+from kcompile.logic_embeddings import formula_graph
 from kcompile_runtime.methods.embeddings.atoms import atoms_of
 from kcompile_runtime.methods.embeddings.gcn import GraphBatch, and_penalty, or_penalty
 from kcompile_runtime.methods.embeddings.lensr import FORMS
@@ -85,7 +85,7 @@ def test_the_layers_and_regularisers_equal_their_equations(form, typed):
     embedder = untrained(rule_sets()[0], form=form, typed=typed)
     prepared = embedder.prepare([it.compiled for it in rule_sets()])
     nodes = embedder.encode_nodes(prepared)
-    graphs = [graph_of(it.compiled, form) for it in rule_sets()]
+    graphs = [graph_of(it.compiled, form, formula_graph) for it in rule_sets()]
     dense = [dense_nodes(embedder, graph) for graph in graphs]
     for at, z in enumerate(dense):
         assert_close(nodes[prepared[0].graph == at], z[graphs[at].node_type.argsort(stable=True)])
@@ -97,7 +97,10 @@ def test_the_layers_and_regularisers_equal_their_equations(form, typed):
 
 def test_the_objective_and_its_gradient_equal_the_equations():
     compiled = rule_sets()[0].compiled
-    embedder, graph = untrained(rule_sets()[0], regularizer=0.1), graph_of(compiled, "ddnnf")
+    embedder, graph = (
+        untrained(rule_sets()[0], regularizer=0.1),
+        graph_of(compiled, "ddnnf", formula_graph),
+    )
     pairs = draw_pairs(compiled, 6)
     groups = [(atoms_of(compiled), Pairs(pairs.valid[None], pairs.invalid[None]))]
     found = embedder.objective(embedder.prepare([compiled]), groups)
@@ -130,7 +133,7 @@ def test_batch_neighbours_change_nothing(options):
 @pytest.mark.parametrize("form", FORMS)
 def test_node_order_changes_nothing(form):
     rules = rule_sets()[2]
-    embedder, graph = untrained(rules, form=form), graph_of(rules.compiled, form)
+    embedder, graph = untrained(rules, form=form), graph_of(rules.compiled, form, formula_graph)
     order = torch.randperm(graph.num_nodes)
     shuffled = Data(
         **{name: graph[name][order] for name in ("node_type", "column", "sign")},
@@ -175,8 +178,8 @@ def test_each_graph_means_the_hard_rules(case):
     compiled = kcompile.compile_text(case.text).compiled
     rows, valid = all_rows(case)
     for form in FORMS:
-        graph = graph_of(compiled, form)
-        assert graph is graph_of(compiled, form)
+        graph = graph_of(compiled, form, formula_graph)
+        assert graph is graph_of(compiled, form, formula_graph)
         found = holds(graph, rows)
         # In the CNF's graph, nothing ties an auxiliary's two literals together.
         relaxed = form == "cnf" and (graph.column[graph.node_type == NodeType.LEAF] < 0).any()
