@@ -16,6 +16,7 @@ from torch import Tensor
 import kcompile
 from benchmarks.timing import duration, race, with_gradient
 from examples.synthetic_formulas.data import random_formulas
+from kcompile.logic_embeddings import formula_graph
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.methods.embeddings.atoms import Atoms, atoms_of
 from kcompile_runtime.methods.embeddings.lensr import LensrEmbedder
@@ -107,7 +108,8 @@ def time_epoch(variables: int) -> None:
     rule_sets = [it.compiled for it in random_formulas(512, variables).rules]
     names = atoms_of(rule_sets[0]).names
     sparse, dense = (
-        kind(names, torch.zeros(0, 0), regularizer=0.1) for kind in (LensrEmbedder, DenseLensr)
+        kind(formula_graph, names, torch.zeros(0, 0), regularizer=0.1)
+        for kind in (LensrEmbedder, DenseLensr)
     )
     sparse.initialize([])
     dense.load_state_dict(sparse.state_dict())

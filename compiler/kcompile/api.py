@@ -114,12 +114,10 @@ def compile_text(
         The rules take predictions of shape `[..., len(rules.columns)]`.
 
     Example:
-        Three of the four equally likely assignments obey this rule.
-
         >>> import torch
         >>> import kcompile
         >>> rules = kcompile.compile_text("output cat, animal: bool\\nrule: cat -> animal")
-        >>> rules.log_prob(torch.zeros(1, 2)).exp()
+        >>> rules.log_prob(torch.zeros(1, 2)).exp()  # 3 of 4 assignments are valid.
         tensor([0.7500])
     """
     if not isinstance(source, str):

@@ -24,6 +24,7 @@ from kcompile_runtime.storage import migrations
 from kcompile_runtime.storage.circuit_file import FORMAT_VERSION, compiled_as_data, compiled_from
 from kcompile_runtime.storage.container import check_version
 from kcompile_runtime.torch_compat.eager import cpu_by_default
+from kcompile_runtime.torch_compat.pickling import is_ours
 
 Options = dict[str, Any]
 
@@ -56,7 +57,7 @@ _PARTIAL = {
 
 
 def public_name(module_class: type) -> str | None:
-    ours = (base for base in module_class.__mro__ if base.__module__.startswith("kcompile_runtime"))
+    ours = filter(is_ours, module_class.__mro__)
     return next((base.__name__ for base in ours if base.__name__ in _ATTRIBUTES), None)
 
 
@@ -177,7 +178,8 @@ def _embedder(
     from kcompile_runtime.methods.embeddings.embedder import Epoch
     from kcompile_runtime.methods.embeddings.encoders import make_embedder
 
-    embedder = make_embedder(encoder, names, torch.zeros(mixing_shape), **settings)
+    formula_graph = resolve_name("kcompile.logic_embeddings:formula_graph")
+    embedder = make_embedder(formula_graph, encoder, names, torch.zeros(mixing_shape), **settings)
     embedder.history = [Epoch(*epoch) for epoch in history]
     return embedder
 

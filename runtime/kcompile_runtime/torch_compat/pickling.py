@@ -44,7 +44,7 @@ class PickledByPublicName:
     """For a public class that is no module, and whose attributes are plain data."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        if not _is_ours(type(self)):
+        if not is_ours(type(self)):
             return super().__reduce_ex__(protocol)
         return Public(f"{type(self).__name__}._blank"), (), self.__getstate__()
 
@@ -61,7 +61,7 @@ class Picklable(nn.Module):
         recipes = _recipes()
         if (name := recipes.public_name(type(self))) is None:
             return super().__reduce_ex__(protocol)
-        subclass = None if _is_ours(type(self)) else type(self)
+        subclass = None if is_ours(type(self)) else type(self)
         state = _state_of(self, self.__getstate__())  # type: ignore[no-untyped-call]
         arguments = name, recipes.options_of(name, self), subclass
         return Public(f"{name}._rebuild"), arguments, state, None, None, Public(f"{name}._restore")
@@ -104,7 +104,7 @@ def _recipes() -> Any:
     return resolve_name("kcompile_runtime.recipes")
 
 
-def _is_ours(definition: Any) -> bool:
+def is_ours(definition: Any) -> bool:
     package = (getattr(definition, "__module__", None) or "").partition(".")[0]
     return package in ("kcompile", "kcompile_runtime")
 
@@ -112,14 +112,14 @@ def _is_ours(definition: Any) -> bool:
 def _is_internal(module: nn.Module | None) -> bool:
     if type(module) is nn.ModuleList:
         return any(map(_is_internal, module))
-    return _is_ours(type(module)) and _recipes().public_name(type(module)) is None
+    return is_ours(type(module)) and _recipes().public_name(type(module)) is None
 
 
 @cache
 def _our_attributes(module_class: type) -> Collection[str]:
     """The names that kcompile's classes define, or their methods assign. Others are the user's."""
     names = set[str]()
-    for base in filter(_is_ours, module_class.__mro__):
+    for base in filter(is_ours, module_class.__mro__):
         names.update(vars(base))
         for member in vars(base).values():
             method = member.fset if isinstance(member, property) else member
@@ -135,7 +135,7 @@ def _state_of(module: nn.Module, held: Mapping[str, Any]) -> State:
     attributes = {name: value for name, value in held.items() if name not in derived}
     attributes[_LOAD_HOOKS] = held[_LOAD_HOOKS].copy()
     for key, hook in held[_LOAD_HOOKS].items():
-        if _is_ours(hook):
+        if is_ours(hook):
             del attributes[_LOAD_HOOKS][key]
     state = {kind: dict(held[store]) for kind, store in _MEMBERS.items()}
     state["children"] = {
@@ -150,7 +150,7 @@ def _state_of(module: nn.Module, held: Mapping[str, Any]) -> State:
 def _put_back(module: Any, state: State) -> None:
     """Give a newly constructed module its state. Tensors are taken as they are, so ties hold."""
     held = vars(module)
-    our_hooks = [hook for hook in held[_LOAD_HOOKS].values() if _is_ours(hook)]
+    our_hooks = [hook for hook in held[_LOAD_HOOKS].values() if is_ours(hook)]
     held.update(state["attributes"])
     # torch numbers hooks from 0 in each process, so only negative keys are sure to be free.
     held[_LOAD_HOOKS].update({-1 - number: hook for number, hook in enumerate(our_hooks)})
