@@ -71,14 +71,14 @@ def dense_assignment(variables: int) -> DenseGraph:
 class DenseLensr(LensrEmbedder):
     """The same objective over bool variables, with one formula or assignment at a time."""
 
-    def prepare(self, rule_sets: Sequence[Compiled]) -> Sequence[Compiled]:
+    def _prepare(self, rule_sets: Sequence[Compiled]) -> Sequence[Compiled]:
         return rule_sets
 
-    def objective(
+    def _objective(
         self, prepared: Sequence[Compiled], groups: Sequence[tuple[Atoms, Pairs]]
     ) -> Tensor:
         ((atoms, pairs),) = groups
-        vectors, star = self.vectors(atoms), dense_assignment(atoms.scalars)
+        vectors, star = self._vectors(atoms), dense_assignment(atoms.scalars)
         hubs, losses = self.type_features[star.types[:2]], []
         for compiled, *sides in zip(prepared, *pairs, strict=True):
             graph, dense = ddnnf_graph(compiled), dense_rules(compiled)
@@ -111,11 +111,11 @@ def time_epoch(variables: int) -> None:
         kind(formula_graph, names, torch.zeros(0, 0), regularizer=0.1)
         for kind in (LensrEmbedder, DenseLensr)
     )
-    sparse.initialize([])
+    sparse._initialize([])
     dense.load_state_dict(sparse.state_dict())
     members = [(it, draw_pairs(it, 8)) for it in rule_sets[:32]]
     checks = [(it, TripletBatch(it, members)) for it in (sparse, dense)]
-    torch.testing.assert_close(*(it.objective(on.prepared, on.groups) for it, on in checks))
+    torch.testing.assert_close(*(it._objective(on.prepared, on.groups) for it, on in checks))
     for compiled in rule_sets:
         dense_rules(compiled)
     timings = []

@@ -87,7 +87,7 @@ def _computed_options(name: str, module: Any) -> Options:
             return {
                 "names": list(module.vocabulary.positions),
                 "mixing_shape": tuple(module.vocabulary.mixing.shape),
-                "settings": dict(module.settings()),
+                "settings": dict(module._settings()),
                 "history": list(map(tuple, module.history)),
             }
         case "HyperbolicHead":

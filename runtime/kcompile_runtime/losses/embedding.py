@@ -57,7 +57,7 @@ class EmbeddingDistance(RuleLoss, Checkpointed):
         self.embedder = frozen.requires_grad_(False)
         with without_autocast(next(frozen.parameters()).device):
             self.register_buffer("centers", frozen.embed_rules(rule_sets, partial=True))
-            self.register_buffer("vectors", frozen.vectors(self.atoms))
+            self.register_buffer("vectors", frozen._vectors(self.atoms))
         self._rule_sets = tuple(_summary(other.program) for other in rule_sets)
         self._start_here("centers", "vectors")
         self._follow_parameters()
@@ -74,7 +74,7 @@ class EmbeddingDistance(RuleLoss, Checkpointed):
         probabilities = self.atoms.probabilities(self.rules, x, given, self.inputs)
         # Half precision would round valid assignments away from distance 0.
         with without_autocast(probabilities.device):
-            embedded = self.embedder.encode(probabilities, self.atoms, self.vectors)
+            embedded = self.embedder._encode(probabilities, self.atoms, self.vectors)
             centers = self._centers(which, embedded.shape[:-1]).to(embedded.dtype)
             return self._reduce(self.embedder.distance(centers, embedded))
 

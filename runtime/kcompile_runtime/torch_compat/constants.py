@@ -61,9 +61,9 @@ class WithConstants(Picklable):
 
     def _follow_parameters(self) -> None:
         """Move the constants to the parameters' device, from now on also after loading."""
-        if _follow_parameters not in self._load_state_dict_post_hooks.values():
-            self.register_load_state_dict_post_hook(_follow_parameters)  # type: ignore[no-untyped-call]
-        _follow_parameters(self)
+        if _move_to_parameters not in self._load_state_dict_post_hooks.values():
+            self.register_load_state_dict_post_hook(_move_to_parameters)  # type: ignore[no-untyped-call]
+        _move_to_parameters(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for name in self._as_made:
@@ -77,7 +77,7 @@ class WithConstants(Picklable):
         setattr(self, name, (self._as_made[name] if held.is_meta else held).to(device, dtype))
 
 
-def _follow_parameters(module: nn.Module, *_keys: object) -> None:
+def _move_to_parameters(module: nn.Module, *_keys: object) -> None:
     def move(part: nn.Module, device: torch.device) -> None:
         if isinstance(part, WithConstants) and not part._is_shared:
             for name in part._as_made:

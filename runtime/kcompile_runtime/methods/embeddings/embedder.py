@@ -91,9 +91,9 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
     """
 
     encoder: ClassVar[str]
-    epochs: ClassVar[int]
-    learning_rate: ClassVar[float]
-    pairs_per_step: ClassVar[int]
+    _default_epochs: ClassVar[int]
+    _default_learning_rate: ClassVar[float]
+    _pairs_per_step: ClassVar[int]
 
     def __init__(self, vocabulary: Vocabulary, dimension: int) -> None:
         super().__init__()
@@ -104,13 +104,13 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
     def _numbering(self) -> Numbering:
         return {"columns": list(self.vocabulary.positions)}
 
-    def weights(self) -> dict[str, Tensor]:
+    def _weights(self) -> dict[str, Tensor]:
         """What its file holds."""
         return {**dict(self.named_parameters()), **dict(self.named_buffers())}
 
-    def trained(self) -> Self:
+    def _trained(self) -> Self:
         """Finish training or loading: `reset_parameters` comes back to the present weights."""
-        self._start_here(*self.weights())
+        self._start_here(*self._weights())
         return self.eval()
 
     @property
@@ -123,7 +123,7 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
 
         Soft rules and rules over reals are refused, unless `partial` accepts leaving them out.
         """
-        embedded = self.encode_rules(self.prepare(embeddable(rules, "embed_rules", partial)))
+        embedded = self._encode_rules(self._prepare(embeddable(rules, "embed_rules", partial)))
         return (
             embedded if isinstance(rules, Sequence) and not isinstance(rules, str) else embedded[0]
         )
@@ -134,7 +134,9 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
         """Predictions as `[..., dimension]`. Of `rules`, only the declarations are read."""
         rules = as_rules(rules)
         atoms = Atoms(rules.compiled).to(self.vocabulary.table.device)
-        return self.encode(atoms.probabilities(rules, x, given, inputs), atoms, self.vectors(atoms))
+        return self._encode(
+            atoms.probabilities(rules, x, given, inputs), atoms, self._vectors(atoms)
+        )
 
     @torch.no_grad()
     def separation(self, rules: Rules | FilePath, *, partial: bool = False) -> float:
@@ -144,9 +146,9 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
             pairs = draw_pairs(compiled, _CHECKED_PAIRS, far=0)
         if pairs is None:
             raise nothing_to_separate()
-        center = self.encode_rules(self.prepare([compiled]))
+        center = self._encode_rules(self._prepare([compiled]))
         atoms = Atoms(compiled).to(center.device)
-        sides = (self.encode(side.to(center), atoms, self.vectors(atoms)) for side in pairs)
+        sides = (self._encode(side.to(center), atoms, self._vectors(atoms)) for side in pairs)
         return auc(*(self.distance(center, side) for side in sides))
 
     def save(self, path: FilePath, *, force: bool = False) -> None:
@@ -155,21 +157,21 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
             check_replaceable(path, FILE_KIND)
         content = {
             "encoder": self.encoder,
-            "settings": dict(self.settings()),
+            "settings": dict(self._settings()),
             "names": list(self.vocabulary.positions),
             "history": self.history,
         }
         weights = {
-            name: held.detach().cpu().float().numpy() for name, held in self.weights().items()
+            name: held.detach().cpu().float().numpy() for name, held in self._weights().items()
         }
         write_container(path, FILE_KIND, FILE_VERSION, content, weights)
 
-    def vectors(self, atoms: Atoms) -> Tensor:
+    def _vectors(self, atoms: Atoms) -> Tensor:
         """`[atoms, width]`."""
         vectors: Tensor = self.vocabulary()
         return vectors.index_select(0, self.vocabulary.find(atoms.names))
 
-    def encode_pairs(self, groups: Groups) -> Tensor:
+    def _encode_pairs(self, groups: Groups) -> Tensor:
         """`[2, rule sets, pairs, dimension]`, the valid side first."""
         encoded = []
         for atoms, pairs in groups:
@@ -178,8 +180,8 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
             row_bytes = rows.numpy().view(np.dtype((np.void, rows.shape[1]))).ravel()
             unique = np.unique(row_bytes, return_index=True, return_inverse=True)
             first, inverse = map(torch.from_numpy, unique[1:])
-            vectors = self.vectors(atoms)
-            distinct = self.encode(rows[first].to(vectors.dtype), atoms, vectors)
+            vectors = self._vectors(atoms)
+            distinct = self._encode(rows[first].to(vectors.dtype), atoms, vectors)
             encoded.append(
                 distinct.index_select(0, inverse).unflatten(0, (2, len(pairs.valid), -1))
             )
@@ -190,34 +192,34 @@ class Embedder(Checkpointed, ABC, Generic[Prepared]):
         """From embedded rules to embedded predictions. Their leading axes broadcast."""
 
     @abstractmethod
-    def encode(self, probabilities: Tensor, atoms: Atoms, vectors: Tensor) -> Tensor:
+    def _encode(self, probabilities: Tensor, atoms: Atoms, vectors: Tensor) -> Tensor:
         """`[..., atoms]` to `[..., dimension]`, in the type of `probabilities`."""
 
     @abstractmethod
-    def prepare(self, rule_sets: Sequence[Compiled]) -> Prepared:
+    def _prepare(self, rule_sets: Sequence[Compiled]) -> Prepared:
         """The part of embedding these rule sets that training does not change."""
 
     @abstractmethod
-    def encode_rules(self, prepared: Prepared) -> Tensor:
+    def _encode_rules(self, prepared: Prepared) -> Tensor:
         """`[rule sets, dimension]`."""
 
     @abstractmethod
-    def objective(self, prepared: Prepared, groups: Groups) -> Tensor:
+    def _objective(self, prepared: Prepared, groups: Groups) -> Tensor:
         """The training loss."""
 
     @abstractmethod
-    def initialize(self, groups: Groups) -> None:
+    def _initialize(self, groups: Groups) -> None:
         """Draw the first weights, given the training pairs."""
 
-    def after_step(self, groups: Groups, learning_rate: float) -> None:
+    def _after_step(self, groups: Groups, learning_rate: float) -> None:
         """Adjust the weights after each step of the optimiser."""
 
-    def cover_rare_violations(self, rule_sets: Sequence[Compiled]) -> None:
+    def _cover_rare_violations(self, rule_sets: Sequence[Compiled]) -> None:
         """After training, add coordinates for violations that it missed, if the encoder can."""
 
-    def settings(self) -> Mapping[str, Any]:
+    def _settings(self) -> Mapping[str, Any]:
         """The constructor's keywords."""
         return {"dimension": self.dimension}
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
+        return ", ".join(f"{name}={value!r}" for name, value in self._settings().items())

@@ -60,4 +60,4 @@ def load_embedder(formula_graph: GraphBuilder, /, path: FilePath) -> Embedder[An
             raise ValueError("it records no training")
     except MALFORMED as error:
         raise damaged(path, error) from None
-    return embedder.trained()
+    return embedder._trained()

@@ -94,12 +94,12 @@ class TypedConvolution(nn.Module):
             scale * torch.randn(len(NodeType) if typed else 1, inputs, outputs)
         )
 
-    def weights(self, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    def _weights(self, dtype: torch.dtype) -> tuple[Tensor, ...]:
         """W for each node type, in their order."""
         return self.weight.to(dtype).expand(len(NodeType), -1, -1).unbind()
 
     def forward(self, z: Tensor, batch: GraphBatch) -> Tensor:
-        by_type = zip(z.split(batch.counts), self.weights(z.dtype), strict=True)
+        by_type = zip(z.split(batch.counts), self._weights(z.dtype), strict=True)
         messages = torch.cat([part @ weight for part, weight in by_type])
         spread: Tensor = _Spread.apply(messages, batch)  # type: ignore[no-untyped-call]
         return spread
@@ -116,7 +116,7 @@ def convolve_assignment(
     degree = leaves.shape[-2] + 2
     across = 1 / math.sqrt(3 * degree)
     for layer in layers:
-        of_global, of_leaf, of_and, *_ = layer.weights(leaves.dtype)
+        of_global, of_leaf, of_and, *_ = layer._weights(leaves.dtype)
         hubs = conjunction @ of_and + whole @ of_global
         whole = across * leaves.sum(-2) @ of_leaf + hubs / degree
         if layer is not layers[-1]:

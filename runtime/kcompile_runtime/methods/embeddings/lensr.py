@@ -40,9 +40,9 @@ class LensrEmbedder(Embedder[_Prepared]):
     """
 
     encoder = "lensr"
-    epochs = 20
-    learning_rate = 0.005
-    pairs_per_step = 256
+    _default_epochs = 20
+    _default_learning_rate = 0.005
+    _pairs_per_step = 256
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class LensrEmbedder(Embedder[_Prepared]):
     def distance(self, rules: Tensor, predictions: Tensor) -> Tensor:
         return (predictions - rules).square().sum(-1)
 
-    def encode(self, probabilities: Tensor, atoms: Atoms, vectors: Tensor) -> Tensor:
+    def _encode(self, probabilities: Tensor, atoms: Atoms, vectors: Tensor) -> Tensor:
         dtype = probabilities.dtype
         signed = torch.where(atoms.is_bool, 2 * probabilities - 1, probabilities)
         leaves = signed.unsqueeze(-1) * vectors.to(dtype)
@@ -78,7 +78,7 @@ class LensrEmbedder(Embedder[_Prepared]):
         layers = cast("list[TypedConvolution]", list(self.layers))
         return convolve_assignment(layers, leaves, of_and, of_global)
 
-    def prepare(self, rule_sets: Sequence[Compiled]) -> _Prepared:
+    def _prepare(self, rule_sets: Sequence[Compiled]) -> _Prepared:
         """The graphs, and each node's row among the types' features and then the names' vectors."""
         with cpu_by_default():
             graphs = [graph_of(compiled, self.form, self._formula_graph) for compiled in rule_sets]
@@ -87,7 +87,7 @@ class LensrEmbedder(Embedder[_Prepared]):
         names = nn.utils.rnn.pad_sequence(known, batch_first=True)[batch.graph, batch.column]
         return batch, torch.where(batch.column < 0, batch.types, len(NodeType) + names)
 
-    def encode_nodes(self, prepared: _Prepared) -> Tensor:
+    def _encode_nodes(self, prepared: _Prepared) -> Tensor:
         """`[nodes, dimension]`, the global nodes first."""
         batch, rows = prepared
         features = torch.cat([self.type_features, self.vocabulary()])
@@ -96,21 +96,21 @@ class LensrEmbedder(Embedder[_Prepared]):
             z = layer(z.relu() if depth else z, batch)
         return z
 
-    def encode_rules(self, prepared: _Prepared) -> Tensor:
-        return self.encode_nodes(prepared)[: prepared[0].graphs]
+    def _encode_rules(self, prepared: _Prepared) -> Tensor:
+        return self._encode_nodes(prepared)[: prepared[0].graphs]
 
-    def objective(self, prepared: _Prepared, groups: Groups) -> Tensor:
+    def _objective(self, prepared: _Prepared, groups: Groups) -> Tensor:
         """The triplet loss, plus the weighted regulariser's mean over the rule sets."""
-        batch, nodes = prepared[0], self.encode_nodes(prepared)
-        loss = triplet_loss(*self.distance(nodes[: batch.graphs, None], self.encode_pairs(groups)))
+        batch, nodes = prepared[0], self._encode_nodes(prepared)
+        loss = triplet_loss(*self.distance(nodes[: batch.graphs, None], self._encode_pairs(groups)))
         if not self.regularizer:
             return loss
         penalty = or_penalty(nodes, batch) + and_penalty(nodes, batch)
         return loss + self.regularizer * penalty / batch.graphs
 
-    def initialize(self, groups: Groups) -> None:
+    def _initialize(self, groups: Groups) -> None:
         nn.init.normal_(self.vocabulary.table, std=_WIDTH**-0.5)
 
-    def settings(self) -> Mapping[str, Any]:
+    def _settings(self) -> Mapping[str, Any]:
         own = {"form": self.form, "typed": self.typed, "regularizer": self.regularizer}
-        return {**super().settings(), **own}
+        return {**super()._settings(), **own}

@@ -32,9 +32,9 @@ class OrderEmbedder(Embedder[_Prepared]):
     """
 
     encoder = "order"
-    epochs = 10
-    learning_rate = 0.05
-    pairs_per_step = 1024
+    _default_epochs = 10
+    _default_learning_rate = 0.05
+    _pairs_per_step = 1024
 
     def __init__(self, names: Sequence[str], mixing: Tensor, dimension: int | None = None) -> None:
         dimension = dimension or min(max(2 * len(names), 256), 1024)
@@ -44,17 +44,17 @@ class OrderEmbedder(Embedder[_Prepared]):
         distance: Tensor = torch.linalg.vector_norm((predictions - rules).relu(), dim=-1)
         return distance
 
-    def encode(self, probabilities: Tensor, atoms: Atoms, vectors: Tensor) -> Tensor:
+    def _encode(self, probabilities: Tensor, atoms: Atoms, vectors: Tensor) -> Tensor:
         # An average of models is at distance 0 even if its likeliest values break a rule, so the
         # prediction is sharpened first. The part left as it was keeps a gradient when confident.
         sharp = atoms.normalize(probabilities**_SHARPNESS, (1 - probabilities) ** _SHARPNESS)
         return sharp.lerp(probabilities, _UNSHARPENED) @ vectors.to(probabilities.dtype)
 
-    def prepare(self, rule_sets: Sequence[Compiled]) -> _Prepared:
+    def _prepare(self, rule_sets: Sequence[Compiled]) -> _Prepared:
         find = self.vocabulary.find
         return [(models_of(compiled), find(atoms_of(compiled).names)) for compiled in rule_sets]
 
-    def encode_rules(self, prepared: _Prepared) -> Tensor:
+    def _encode_rules(self, prepared: _Prepared) -> Tensor:
         # Each coordinate is one max-sum pass over the circuit. The model that attains the maximum
         # gives its value and its gradient.
         vectors, tops = self.vocabulary().T, []
@@ -63,16 +63,16 @@ class OrderEmbedder(Embedder[_Prepared]):
             tops.append((models.best(weights.detach().cpu()).to(weights) * weights).sum(1))
         return torch.stack(tops)
 
-    def objective(self, prepared: _Prepared, groups: Groups) -> Tensor:
+    def _objective(self, prepared: _Prepared, groups: Groups) -> Tensor:
         """max(1 - excess, 0) for each violating assignment, in one coordinate.
 
         Valid assignments are at distance 0, so this bounds the triplet loss from above. Unlike
         that loss, it has a gradient for an assignment that is still at distance 0.
         """
-        tops = self.encode_rules(prepared).split([len(pairs.valid) for _, pairs in groups])
+        tops = self._encode_rules(prepared).split([len(pairs.valid) for _, pairs in groups])
         shortfalls = []
         for top, (atoms, pairs) in zip(tops, groups, strict=True):
-            vectors = self.vectors(atoms)
+            vectors = self._vectors(atoms)
             valid, invalid = (side.to(vectors.dtype) for side in pairs)
             with torch.no_grad():
                 chosen = _coordinates(invalid, valid, vectors, top)
@@ -81,7 +81,7 @@ class OrderEmbedder(Embedder[_Prepared]):
         return torch.cat(shortfalls).relu().mean()
 
     @torch.no_grad()
-    def initialize(self, groups: Groups) -> None:
+    def _initialize(self, groups: Groups) -> None:
         """Each coordinate starts at one change of an atom that is seen to break the rules."""
         table = self.vocabulary.table
         seen = torch.zeros(2, len(table))
@@ -98,7 +98,7 @@ class OrderEmbedder(Embedder[_Prepared]):
         table[changed_atoms, coordinates] = torch.where(turned_off, -1.0, 1.0)
 
     @torch.no_grad()
-    def after_step(self, groups: Groups, learning_rate: float) -> None:
+    def _after_step(self, groups: Groups, learning_rate: float) -> None:
         """Every stray weight raises the maximum over the models, so among many atoms the noise of
         the steps would hide each violation. Pull the weights in use towards 0, as an L1 term does.
         """
@@ -110,14 +110,14 @@ class OrderEmbedder(Embedder[_Prepared]):
         table.sub_(table.clamp(-pull, pull))
 
     @torch.no_grad()
-    def cover_rare_violations(self, rule_sets: Sequence[Compiled]) -> None:
+    def _cover_rare_violations(self, rule_sets: Sequence[Compiled]) -> None:
         """A nogood, as a coordinate, puts every assignment that holds it at 1 or further."""
         searches, columns = max(1, _MOST_SEARCHES // len(rule_sets)), []
         for compiled in rule_sets[:_MOST_SEARCHES]:
             rows, nogoods = find_violations(compiled, searches)
             if len(rows):
-                atoms, top = atoms_of(compiled), self.encode_rules(self.prepare([compiled]))
-                missed = nogoods[self.distance(top, rows @ self.vectors(atoms)) < _MISSED]
+                atoms, top = atoms_of(compiled), self._encode_rules(self._prepare([compiled]))
+                missed = nogoods[self.distance(top, rows @ self._vectors(atoms)) < _MISSED]
                 by_name = torch.zeros(len(self.vocabulary.positions), len(missed))
                 columns.append(by_name.index_copy(0, self.vocabulary.find(atoms.names), missed.T))
         if columns:

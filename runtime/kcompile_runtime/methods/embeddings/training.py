@@ -112,22 +112,24 @@ def train_embedder(
         embedder = make_embedder(
             formula_graph, encoder, names, mixing, dimension=dimension, **lensr_options
         )
-        pairs = 2 * _FEWEST_STEPS_PER_EPOCH * embedder.pairs_per_step
+        pairs = 2 * _FEWEST_STEPS_PER_EPOCH * embedder._pairs_per_step
         batches = make_batches(embedder, training, pairs)
-        checks = make_batches(embedder, held_out, 2 * embedder.pairs_per_step)
-        embedder.initialize([group for batch in batches for group in batch.groups])
-        rate = learning_rate or embedder.learning_rate
-        _fit(embedder, batches, checks, epochs or embedder.epochs, patience, rate, progress)
+        checks = make_batches(embedder, held_out, 2 * embedder._pairs_per_step)
+        embedder._initialize([group for batch in batches for group in batch.groups])
+        rate = learning_rate or embedder._default_learning_rate
+        _fit(
+            embedder, batches, checks, epochs or embedder._default_epochs, patience, rate, progress
+        )
         if dimension is None:
-            embedder.cover_rare_violations(training)
-    return embedder.trained()
+            embedder._cover_rare_violations(training)
+    return embedder._trained()
 
 
 class TripletBatch:
     """Rule sets that are embedded together, each with the same number of pairs."""
 
     def __init__(self, embedder: Embedder[Any], members: Sequence[tuple[Compiled, Pairs]]) -> None:
-        self.prepared = embedder.prepare([compiled for compiled, _ in members])
+        self.prepared = embedder._prepare([compiled for compiled, _ in members])
         self.rule_sets, self.pairs = len(members), len(members[0][1].valid)
         self.groups: list[tuple[Atoms, Pairs]] = []
         for _, run in groupby(members, lambda member: atoms_of(member[0]).names):
@@ -145,8 +147,8 @@ class TripletBatch:
 
     def distances(self, embedder: Embedder[Any]) -> Tensor:
         """`[2, rule sets, pairs]`, for the valid and then the invalid assignments."""
-        rules = embedder.encode_rules(self.prepared).unsqueeze(1)
-        return embedder.distance(rules, embedder.encode_pairs(self.groups))
+        rules = embedder._encode_rules(self.prepared).unsqueeze(1)
+        return embedder.distance(rules, embedder._encode_pairs(self.groups))
 
 
 def make_batches(
@@ -172,11 +174,11 @@ def run_epoch(
     for step in torch.randperm(steps).tolist():
         batch = batches[step % len(batches)]
         optimizer.zero_grad()
-        groups = batch.draw(embedder.pairs_per_step)
-        loss = embedder.objective(batch.prepared, groups)
+        groups = batch.draw(embedder._pairs_per_step)
+        loss = embedder._objective(batch.prepared, groups)
         loss.backward()
         optimizer.step()
-        embedder.after_step(groups, optimizer.param_groups[0]["lr"])
+        embedder._after_step(groups, optimizer.param_groups[0]["lr"])
         total += loss.item()
     return total / steps
 

@@ -78,7 +78,7 @@ class KnowledgeContext(Checkpointed):
     def forward(self, features: Tensor, entities: Tensor) -> Tensor:
         """`[..., in_features]` and nodes `[..., n]`, padded with -100, to `[..., out_features]`."""
         check_scores(features)
-        entities = self.graph.read_nodes(entities, "entities")
+        entities = self.graph._read_nodes(entities, "entities")
         batch, size = features.shape[:-1], self.query.in_features
         if features.shape[-1:] != (size,):
             raise InputError(f"features must have shape [..., {size}], not {list(features.shape)}")
@@ -103,9 +103,9 @@ class KnowledgeContext(Checkpointed):
         meaning = f"relations of '{graph.name}'"
         relations = read_numbers(relations, "relations", meaning, len(graph.relations), False)
         scores: Tensor = self.transe(
-            graph.read_nodes(heads, "heads", padded=False),
+            graph._read_nodes(heads, "heads", padded=False),
             relations.to(graph.edge_type.device),
-            graph.read_nodes(tails, "tails", padded=False),
+            graph._read_nodes(tails, "tails", padded=False),
         )
         return scores
 

@@ -88,7 +88,7 @@ class FactGraph(Checkpointed):
             return self.edge_type.new_zeros(0, 0)
         return pad_sequence(rows, True, UNKNOWN).to(self.edge_type.device)
 
-    def read_nodes(self, nodes: Tensor, role: str, padded: bool = True) -> Tensor:
+    def _read_nodes(self, nodes: Tensor, role: str, padded: bool = True) -> Tensor:
         """A user's tensor of nodes, checked and on this graph's device."""
         meaning = f"entities of '{self.name}'"
         numbers = read_numbers(nodes, role, meaning, len(self.entities), padded)

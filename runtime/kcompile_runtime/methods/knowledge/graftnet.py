@@ -98,7 +98,7 @@ class GraftNet(Checkpointed):
         if sentences is None or mentions is None:
             raise InputError("linked text needs both sentences and mentions")
         sentences = self._read_tokens(sentences, "sentences").cpu()
-        mentions = graph.read_nodes(mentions, "mentions")
+        mentions = graph._read_nodes(mentions, "mentions")
         if mentions.shape != sentences.shape:
             raise InputError(
                 f"mentions must have the shape of sentences, {list(sentences.shape)}, "
@@ -130,7 +130,7 @@ class GraftNet(Checkpointed):
         """
         size = check_count("size", size)
         tolerance = check_number("tolerance", tolerance, most=1)
-        topics = self.graph.read_nodes(topics, "topics")
+        topics = self.graph._read_nodes(topics, "topics")
         if topics.dim() != 2:
             raise InputError(f"topics must have shape [questions, n], not {list(topics.shape)}")
         return self._retriever(topics, size, tolerance)
@@ -143,7 +143,7 @@ class GraftNet(Checkpointed):
         if len(questions) != len(subgraphs):
             raise InputError(f"got {len(questions)} questions but {len(subgraphs)} subgraphs")
         subgraphs = subgraphs.to(questions.device)
-        present = self.graph.read_nodes(subgraphs.nodes, "subgraphs") >= 0
+        present = self.graph._read_nodes(subgraphs.nodes, "subgraphs") >= 0
         read_numbers(subgraphs.sentences, "subgraphs", "sentences", len(self.sentences), True)
         links = self._link(subgraphs, present)
 
@@ -160,7 +160,7 @@ class GraftNet(Checkpointed):
         A question with none counts as 0.
         """
         logits = self(questions, subgraphs)
-        right = subgraphs.mark(self.graph.read_nodes(answers, "answers")).to(logits)
+        right = subgraphs.mark(self.graph._read_nodes(answers, "answers")).to(logits)
         losses = -(right * logits.log_softmax(1)).sum(1) / right.sum(1).clamp(min=1)
         total: Tensor = losses.sum()
         return total / max(len(losses), 1)

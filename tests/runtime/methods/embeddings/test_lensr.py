@@ -83,8 +83,8 @@ def dense_penalties(graph, z):
 def test_the_layers_and_regularisers_equal_their_equations(form, typed):
     # With 4 coordinates, some and-nodes have more children than that and some have fewer.
     embedder = untrained(rule_sets()[0], form=form, typed=typed)
-    prepared = embedder.prepare([it.compiled for it in rule_sets()])
-    nodes = embedder.encode_nodes(prepared)
+    prepared = embedder._prepare([it.compiled for it in rule_sets()])
+    nodes = embedder._encode_nodes(prepared)
     graphs = [graph_of(it.compiled, form, formula_graph) for it in rule_sets()]
     dense = [dense_nodes(embedder, graph) for graph in graphs]
     for at, z in enumerate(dense):
@@ -103,7 +103,7 @@ def test_the_objective_and_its_gradient_equal_the_equations():
     )
     pairs = draw_pairs(compiled, 6)
     groups = [(atoms_of(compiled), Pairs(pairs.valid[None], pairs.invalid[None]))]
-    found = embedder.objective(embedder.prepare([compiled]), groups)
+    found = embedder._objective(embedder._prepare([compiled]), groups)
     z = dense_nodes(embedder, graph)
     near, far = (
         torch.stack([(dense_prediction(embedder, row) - z[0]).square().sum() for row in side])
@@ -142,7 +142,7 @@ def test_node_order_changes_nothing(form):
     )
     batch = GraphBatch([shuffled], CPU)
     rows = torch.where(batch.column < 0, batch.types, len(NodeType) + batch.column)
-    assert_close(embedder.encode_rules((batch, rows)), embedder.embed_rules([rules], partial=True))
+    assert_close(embedder._encode_rules((batch, rows)), embedder.embed_rules([rules], partial=True))
 
 
 def test_a_wide_and_node_needs_no_square_of_its_fan_in():

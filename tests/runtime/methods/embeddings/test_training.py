@@ -162,7 +162,7 @@ def test_the_file_round_trips_without_code(encoder, tmp_path):
     embedder.save(path)
     assert torch.load(path, weights_only=True)["format"] == "kcompile embedder"
     loaded, x = kcompile.load_embedder(path), torch.randn(4, 6)
-    assert (loaded.history, loaded.settings()) == (embedder.history, embedder.settings())
+    assert (loaded.history, loaded._settings()) == (embedder.history, embedder._settings())
     losses = [kcompile.EmbeddingLoss(rules_for(), it)(x, GIVEN) for it in (path, embedder)]
     assert losses[0] == losses[1]
 

@@ -64,7 +64,7 @@ def test_errors_name_the_cause():
         graph.nodes(["ann"])
     for wrong in (torch.tensor([5]), torch.tensor([-1]), torch.tensor([1.0]), ["ann"]):
         with pytest.raises(kcompile.InputError, match="entities of 'likes'"):
-            graph.read_nodes(wrong, "topics")
+            graph._read_nodes(wrong, "topics")
 
 
 def test_only_graph_networks_import_torch_geometric():
