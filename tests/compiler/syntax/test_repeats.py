@@ -22,7 +22,7 @@ BAD = ["rule: x[{}] ->", "rule: (x[{}]", "rule: a b{}", "rule: x[{}] ?", "rule: 
 
 
 def parse(text):
-    return [it.tree for it in syntax.parse(syntax.Source(text, "f", Path()), lambda: None)]
+    return [it.tree for it in syntax.parse(syntax.SourceText(text, "f", Path()), lambda: None)]
 
 
 def written(forms):
