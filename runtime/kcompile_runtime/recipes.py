@@ -50,8 +50,12 @@ _ATTRIBUTES = {
 """Every public module, with the options that it keeps as attributes of the same name."""
 
 _PARTIAL = {
-    *("SemanticLoss", "ConstrainedNLLLoss", "DistillationLoss", "FuzzyLoss", "NumericLoss"),
-    *("EmbeddingLoss", "HyperbolicHead"),
+    "SemanticLoss",
+    "ConstrainedNLLLoss",
+    "DistillationLoss",
+    "FuzzyLoss",
+    "NumericLoss",
+    "HyperbolicHead",
 }
 """`partial` only silences a refusal, which the module has passed when it was first made."""
 
@@ -167,6 +171,9 @@ def _arguments(name: str, options: Options) -> Options:
                 options[text] = torch.from_numpy(options[text])
             rules = _rules_of([_fact(**options_of("FactGraph", graph))])
             return {"rules": rules, "fact": graph.name, **options}
+        case "EmbeddingLoss":  # The real embedder comes with the state, and may be on any device.
+            blank = _embedder(**options_of("Embedder", options["embedder"]))
+            return {**options, "embedder": blank, "partial": True}
         case "GatedFusion":  # All its layers come with the state.
             return {"expert": nn.Identity(), "features": 1, "expert_features": 1}
     return {**options, "partial": True} if name in _PARTIAL else options

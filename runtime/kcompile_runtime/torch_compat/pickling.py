@@ -15,7 +15,7 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any, Self, SupportsIndex
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 State = dict[str, Any]
@@ -131,7 +131,11 @@ def _our_attributes(module_class: type) -> Collection[str]:
 
 def _state_of(module: nn.Module, held: Mapping[str, Any]) -> State:
     constants = held.get("_as_made", {})
-    derived = {*_our_attributes(type(module)), *constants, *_MEMBERS.values(), "_modules"}
+    # Pruning leaves a plain tensor under the name of one of our parameters.
+    ours = (
+        name for name in _our_attributes(type(module)) if not isinstance(held.get(name), Tensor)
+    )
+    derived = {*ours, *constants, *_MEMBERS.values(), "_modules"}
     attributes = {name: value for name, value in held.items() if name not in derived}
     attributes[_LOAD_HOOKS] = held[_LOAD_HOOKS].copy()
     for key, hook in held[_LOAD_HOOKS].items():
@@ -160,7 +164,7 @@ def _put_back(module: Any, state: State) -> None:
             other.pop(name, None)
         held[store][name] = member
 
-    for name in state["attributes"]:  # Pruning turns a parameter into an attribute.
+    for name in state["attributes"]:
         held["_parameters"].pop(name, None)
     for kind, store in _MEMBERS.items():
         for name, tensor in state[kind].items():
