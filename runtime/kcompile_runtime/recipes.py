@@ -113,7 +113,7 @@ def _computed_options(name: str, module: Any) -> Options:
 
 
 def construct(name: str, options: Mapping[str, Any], subclass: type | None) -> Any:
-    module_class = subclass or resolve_name(f"kcompile:{name}")
+    module_class: Any = subclass or resolve_name(f"kcompile:{name}")
     if name == "Embedder":
         module = _undisturbing(lambda: _embedder(**options))
         module.__class__ = subclass or type(module)

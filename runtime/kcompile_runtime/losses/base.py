@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from kcompile_runtime.errors import InputError, check_choice
@@ -14,12 +13,12 @@ from kcompile_runtime.ir.omissions import circuit_omission, omission
 from kcompile_runtime.ir.program import Rule
 from kcompile_runtime.rules import Rules, as_rules
 from kcompile_runtime.storage.atomic_write import FilePath
-from kcompile_runtime.torch_compat.constants import WithConstants
+from kcompile_runtime.torch_compat.constants import KeepsPrecision
 
 _CHOICES = {"reduction": ("mean", "sum", "none"), "inputs": INPUTS}
 
 
-class Loss(WithConstants):
+class Loss(KeepsPrecision):
     """A value for each row, and a reduction over the rows."""
 
     _fixed: ClassVar[tuple[str, ...]] = ()
@@ -31,7 +30,7 @@ class Loss(WithConstants):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Every loss takes its rules first, and nothing else that is fixed is an attribute.
-        if name in self._fixed and self._modules.get("rules", value) is not value:
+        if name in self._fixed and getattr(self, "rules", value) is not value:
             hint = f"make a new {type(self).__name__}"
             raise InputError(f"{name} cannot change once the loss is made", hint=hint)
         super().__setattr__(name, self._checked(name, value))
@@ -44,18 +43,6 @@ class Loss(WithConstants):
 
     def _reduce(self, losses: Tensor) -> Tensor:
         return reduced(losses, self.reduction)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Casting a model to half precision does not round what its loss holds fixed."""
-        held = (*self.buffers(), *self.parameters())
-        fixed = {tensor for tensor in held if not tensor.requires_grad}
-
-        def unrounded(tensor: Tensor) -> Tensor:
-            cast = fn(tensor)
-            is_rounded = cast.dtype.itemsize < min(tensor.dtype.itemsize, torch.float32.itemsize)
-            return tensor.to(cast.device) if is_rounded and tensor in fixed else cast
-
-        return super()._apply(unrounded, recurse)
 
 
 class RuleLoss(Loss):

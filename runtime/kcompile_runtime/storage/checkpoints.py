@@ -48,7 +48,7 @@ class Checkpointed(WithConstants):
         It has a float for each byte, so that averaging checkpoints, or casting them to half
         precision, leaves it readable.
         """
-        present = tuple(name for name, held in self._parameters.items() if held is not None)
+        present = tuple(name for name, _ in self.named_parameters(recurse=False))
         if self._packed is None or self._packed[0] != present:
             self._packed = present, zlib.compress(json.dumps(self._numbering()).encode())
         record = torch.from_numpy(np.frombuffer(self._packed[1], np.uint8).astype(np.float32))

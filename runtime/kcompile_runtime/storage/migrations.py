@@ -193,7 +193,8 @@ def _tensors(name: str, state: Attributes) -> Iterator[tuple[str, Any]]:
 def _state(old: Attributes, own: set[str] | None = None) -> Attributes:
     """Of an internal child, for which `own` is None, only torch's attributes are kept."""
     transient = old["_non_persistent_buffers_set"]  # 0.1.0 held its constants as such buffers.
-    constants = set(old.get("_as_made", transient if own is None else transient & own))
+    as_buffers: set[str] = transient if own is None else transient & own
+    constants = set(old.get("_as_made", as_buffers))
     stores = {"_parameters", "_buffers", "_modules", "_as_made"}
     kept = old.keys() - stores - own if own is not None else filter(_is_torchs, old)
     attributes = {name: old[name] for name in kept}
@@ -226,7 +227,7 @@ def _constant(old: Attributes, name: str) -> Any:
 
 def _computed_options(name: str, old: Attributes) -> Attributes:
     def array(constant: str) -> Any:
-        return old.get("_as_made", old["_buffers"])[constant].cpu().numpy()
+        return (old.get("_as_made") or old["_buffers"])[constant].cpu().numpy()
 
     children, parameters = old["_modules"], old["_parameters"]
     match name:

@@ -77,6 +77,21 @@ class WithConstants(Picklable):
         setattr(self, name, (self._as_made[name] if held.is_meta else held).to(device, dtype))
 
 
+class KeepsPrecision(WithConstants):
+    """Casting it to half precision does not round the tensors that it holds fixed."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        held = (*self.buffers(), *self.parameters())
+        fixed = {tensor for tensor in held if not tensor.requires_grad}
+
+        def unrounded(tensor: Tensor) -> Tensor:
+            cast = fn(tensor)
+            is_rounded = cast.dtype.itemsize < min(tensor.dtype.itemsize, torch.float32.itemsize)
+            return tensor.to(cast.device) if is_rounded and tensor in fixed else cast
+
+        return super()._apply(unrounded, recurse)
+
+
 def _move_to_parameters(module: nn.Module, *_keys: object) -> None:
     def move(part: nn.Module, device: torch.device) -> None:
         if isinstance(part, WithConstants) and not part._is_shared:

@@ -130,10 +130,11 @@ def _our_attributes(module_class: type) -> Collection[str]:
 
 
 def _state_of(module: nn.Module, held: Mapping[str, Any]) -> State:
+    module_class: type = type(module)
     constants = held.get("_as_made", {})
     # Pruning leaves a plain tensor under the name of one of our parameters.
     ours = (
-        name for name in _our_attributes(type(module)) if not isinstance(held.get(name), Tensor)
+        name for name in _our_attributes(module_class) if not isinstance(held.get(name), Tensor)
     )
     derived = {*ours, *constants, *_MEMBERS.values(), "_modules"}
     attributes = {name: value for name, value in held.items() if name not in derived}

@@ -100,16 +100,16 @@ class GraphPatterns(PickledByPublicName, Transformer):
 
     def __getstate__(self) -> dict[str, Any]:
         """With tuples in place of internal classes."""
-        state = dict(super().__getstate__())  # type: ignore[call-overload]
+        state = dict(super().__getstate__())
         if "columns_" in state:
             state["vocabulary_"] = tuple(self.vocabulary_)
             state["patterns_"] = list(map(tuple, self.patterns_))
             state["columns_"] = {astuple(shape): at for shape, at in self.columns_.items()}
-        return state  # type: ignore[no-any-return]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = plain_patterns(state)
-        super().__setstate__(state)  # type: ignore[misc]
+        super().__setstate__(state)
         if "columns_" in state:
             self.vocabulary_ = LabelVocabulary(*state["vocabulary_"])
             self.patterns_ = [Pattern(*fields) for fields in state["patterns_"]]
