@@ -72,8 +72,8 @@ def options_of(name: str, module: Any) -> Options:
 
 def _computed_options(name: str, module: Any) -> Options:
     def array(constant: str) -> Any:
-        """As made: the module may be on the meta device."""
-        return module._as_made[constant].cpu().numpy()
+        held = getattr(module, constant)
+        return (module._as_made[constant] if held.is_meta else held).cpu().numpy()
 
     match name:
         case "Rules":

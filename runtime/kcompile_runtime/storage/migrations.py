@@ -227,7 +227,8 @@ def _constant(old: Attributes, name: str) -> Any:
 
 def _computed_options(name: str, old: Attributes) -> Attributes:
     def array(constant: str) -> Any:
-        return (old.get("_as_made") or old["_buffers"])[constant].cpu().numpy()
+        held = _constant(old, constant)
+        return (old["_as_made"][constant] if held.is_meta else held).cpu().numpy()
 
     children, parameters = old["_modules"], old["_parameters"]
     match name:

@@ -171,6 +171,12 @@ def test_pruned_and_parametrized_modules_behave_as_torch_has_them():
         reloaded(loss)
 
 
+def test_edges_that_the_user_replaced_are_kept():
+    graph = kcompile.FactGraph(rules(), "near")
+    graph.edge_index = graph.edge_index.flip(0)
+    assert_close(reloaded(graph).edge_index, graph.edge_index)
+
+
 def test_a_pickle_of_a_later_format_asks_for_an_upgrade():
     rebuild, (name, options, subclass), *_ = rules().__reduce_ex__(2)
     with pytest.raises(kcompile.ArtifactError, match="upgrade"):
