@@ -34,7 +34,7 @@ def test_saving_loses_nothing_and_repeats_itself(tmp_path_factory, case):
     loaded.save(folder / "second.pt")
     assert (folder / "first.pt").read_bytes() == (folder / "second.pt").read_bytes()
     assert loaded.model_count() == case.model_count and loaded.columns == rules.columns
-    bodies = ([repr(rule.body) for rule in it.program.rules] for it in (rules, loaded))
+    bodies = ([repr(rule.body) for rule in each.program.rules] for each in (rules, loaded))
     assert next(bodies) == next(bodies)
 
 
@@ -65,16 +65,16 @@ def test_damage_is_refused_or_harmless(saved, place, flip):
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        ("circuit0.children", lambda it: it.astype(np.int64) + 10**6),
-        ("circuit0.children", lambda it: -it - 1),
-        ("circuit0.children", lambda it: it[:-1]),
-        ("circuit0.children", lambda it: it.astype(float)),
-        ("circuit0.starts", lambda it: it[::-1]),
-        ("circuit0.sizes", lambda it: it + 1),
-        ("circuit0.is_or", lambda it: it[:0]),
-        ("indicator_rules", lambda it: it + 50),
-        ("clauses.literals", lambda it: it * 0),
-        ("fact0", lambda it: it + 9),
+        ("circuit0.children", lambda array: array.astype(np.int64) + 10**6),
+        ("circuit0.children", lambda array: -array - 1),
+        ("circuit0.children", lambda array: array[:-1]),
+        ("circuit0.children", lambda array: array.astype(float)),
+        ("circuit0.starts", lambda array: array[::-1]),
+        ("circuit0.sizes", lambda array: array + 1),
+        ("circuit0.is_or", lambda array: array[:0]),
+        ("indicator_rules", lambda array: array + 50),
+        ("clauses.literals", lambda array: array * 0),
+        ("fact0", lambda array: array + 9),
     ],
 )
 def test_a_right_checksum_does_not_excuse_a_wrong_structure(saved, tmp_path, name, change):

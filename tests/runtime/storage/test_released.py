@@ -21,9 +21,9 @@ def test_a_circuit_of_format_1_opens_whole(tmp_path):
     log_probs = old.log_prob(X, GIVEN, partial=True)
     assert log_probs.tolist() == pytest.approx([-3.983246357009, -2.241104096337])
     assert old.columns == new.columns
-    assert [it.text for it in old.program.rules] == [it.text for it in new.program.rules]
+    assert [rule.text for rule in old.program.rules] == [rule.text for rule in new.program.rules]
     for loss in (kcompile.SemanticLoss, kcompile.NumericLoss):
-        assert_close(*(loss(it, partial=True)(X, GIVEN) for it in (old, new)))
+        assert_close(*(loss(version, partial=True)(X, GIVEN) for version in (old, new)))
     assert str(old.report(X, GIVEN)) == str(new.report(X, GIVEN))
 
 

@@ -73,7 +73,9 @@ def test_gradients_may_come_in_batches(name):
 def test_second_derivatives(name):
     function, x = query(name), logits(0)
     assert torch.autograd.gradgradcheck(function, x)
-    assert_close(*(hessian(lambda x: function(x).sum(), x, vectorize=it) for it in (True, False)))
+    assert_close(
+        *(hessian(lambda x: function(x).sum(), x, vectorize=batched) for batched in (True, False))
+    )
 
 
 @every_query
@@ -103,4 +105,4 @@ def test_vmap_inside_torch_compile(name):
     function, x = query(name), torch.stack([logits(0), logits(1)]).detach()
     torch.compiler.reset()
     mapped = torch.compile(torch.vmap(lambda x: function(x)), fullgraph=True, backend="aot_eager")
-    assert_close(mapped(x), torch.stack([function(it) for it in x]))
+    assert_close(mapped(x), torch.stack([function(row) for row in x]))

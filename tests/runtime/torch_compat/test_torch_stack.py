@@ -136,7 +136,7 @@ def test_threads_do_not_change_a_bit(request, extreme):
     expected = rules.marginals(x)
     request.getfixturevalue("two_threads")
     with ThreadPoolExecutor(4) as pool:
-        assert all(torch.equal(it, expected) for it in pool.map(rules.marginals, [x] * 8))
+        assert all(torch.equal(found, expected) for found in pool.map(rules.marginals, [x] * 8))
 
 
 class InWorker:
@@ -153,7 +153,7 @@ def test_data_loader_workers_can_use_the_rules(two_threads):
     rules, x = kcompile.compile_text(LARGE), logits(100, 300).detach()
     rules.marginals(x.repeat(5, 1))
     loader = DataLoader([x, x], num_workers=1, collate_fn=InWorker(rules), timeout=120)
-    assert [torch.equal(it, rules.log_prob(x)) for it in loader] == [True, True]
+    assert [torch.equal(found, rules.log_prob(x)) for found in loader] == [True, True]
 
 
 def test_a_step_on_a_device_reads_no_value():
@@ -193,7 +193,8 @@ print(*{"lark", "pysdd", "pysat", "torch_geometric", "networkx"} & set(sys.modul
 
 def test_a_repeated_call_notices_every_change():
     either, both = (
-        kcompile.compile_text(f"output a, b: bool\nrule: a {it} b") for it in ("or", "and")
+        kcompile.compile_text(f"output a, b: bool\nrule: a {connective} b")
+        for connective in ("or", "and")
     )
     loss, x = kcompile.SemanticLoss(either), logits(2, 2)
 
@@ -203,7 +204,7 @@ def test_a_repeated_call_notices_every_change():
             expected = rows.mean() if loss.reduction == "mean" else rows.sum()
             assert_close(value, expected)
             assert_close(
-                *(torch.autograd.grad(it, x, retain_graph=True) for it in (value, expected))
+                *(torch.autograd.grad(total, x, retain_graph=True) for total in (value, expected))
             )
 
     for other in (x, x.T, x.double(), x[:1], x[0], x.half(), x + 1000, x - 1000):
