@@ -51,16 +51,18 @@ def own_compilation(name: str, data: Path) -> kcompile.Rules:
 
 
 def klay_loss(
-    file: Path, device: str = "cpu", compiled: bool = False
+    file: Path, device: str = "cpu", compiled: bool = False, own_graphs: bool = True
 ) -> Callable[[Tensor], Tensor]:
-    """Semantic loss on logits. `compiled` is KLay's own `torch.compile`, with CUDA graphs."""
+    """Semantic loss on logits. `compiled` is KLay's own `torch.compile`, with CUDA graphs.
+
+    Without `own_graphs` it is compiled without them, so that a whole step can be captured.
+    """
     import klay
 
     circuit = klay.Circuit()
     read = circuit.add_sdd_from_file if file.suffix == ".sdd" else circuit.add_d4_from_file
     read(str(file))
-    if compiled:
-        # Otherwise earlier circuits count against the limit on recompilations.
-        torch.compiler.reset()
-    module = circuit.to_torch_module(compile=compiled).to(device)
+    module = circuit.to_torch_module(compile=compiled and own_graphs).to(device)
+    if compiled and not own_graphs:
+        module = torch.compile(module)
     return lambda x: -module(logsigmoid(x), logsigmoid(-x)).mean()

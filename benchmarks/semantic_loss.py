@@ -17,7 +17,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data sets")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--device", default="cpu")
     parser.add_argument("--kernel", default="auto")
     parser.add_argument("--eager", action="store_true", help="skip KLay's slow compilation")
     options = parser.parse_args()
@@ -29,14 +28,16 @@ def main() -> None:
     for name, file in SDDS.items():
         sdd = options.data / file
         rules = {"same": kcompile.compile(sdd), "own": own_compilation(name, options.data)}
-        losses = {"eager": klay_loss(sdd, options.device)}
+        losses = {"eager": klay_loss(sdd)}
         if not options.eager:
-            losses["compiled"] = klay_loss(sdd, options.device, compiled=True)
+            # Otherwise earlier circuits count against the limit on recompilations.
+            torch.compiler.reset()
+            losses["compiled"] = klay_loss(sdd, compiled=True)
         for source, it in rules.items():
             it.kernel = options.kernel
-            losses[source] = kcompile.SemanticLoss(it).to(options.device)
+            losses[source] = kcompile.SemanticLoss(it)
         for batch in (1, 128, 1024):
-            x = torch.randn(batch, len(rules["same"].columns), device=options.device)
+            x = torch.randn(batch, len(rules["same"].columns))
             steps = {contender: with_gradient(loss, x) for contender, loss in losses.items()}
             for step in steps.values():
                 torch.testing.assert_close(step(), steps["eager"](), rtol=1e-5, atol=1e-5)

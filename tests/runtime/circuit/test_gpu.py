@@ -76,7 +76,7 @@ def test_programs_build(task, capability):
 
     from kcompile_runtime.circuit.gpu.triton_program import Specialization, build
 
-    built = build(Specialization(task, "logits", 4, 256), GPUTarget("cuda", capability, 32))
+    built = build(Specialization(task, "logits", 4), GPUTarget("cuda", capability, 32))
     assert built.asm["cubin"] and "bar" in built.asm["ptx"]
 
 

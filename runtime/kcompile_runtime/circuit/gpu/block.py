@@ -17,10 +17,11 @@ from kcompile_runtime.circuit.gpu.packed_plan import (
     LAYER_START,
     NODE_RECORD,
     NODE_RECORDS,
+    THREADS,
     Field,
     VariableField,
 )
-from kcompile_runtime.circuit.gpu.triton_source import Name, TritonCode, Type
+from kcompile_runtime.circuit.gpu.triton_source import Array, Name, TritonCode, Type
 from kcompile_runtime.circuit.interface import Combine, Index, Number, Parts, Task, Visit
 from kcompile_runtime.circuit.numbers import Tier, count_parts
 from kcompile_runtime.circuit.plan import FIRST_LEAF, Source
@@ -30,22 +31,20 @@ from kcompile_runtime.circuit.traced import Accumulator, Chooser, TracedMachine,
 class Seating:
     """Which row and lane each thread has, and where the tile's memory is."""
 
-    def __init__(self, code: TritonCode, threads: int, item: Type) -> None:
+    def __init__(self, code: TritonCode, item: Type) -> None:
         def argument(name: str, of: Type = Type.INT64) -> Name:
             return Name(code, name, of)
 
         self.code, self.row_bits = code, argument("row_bits", Type.INT32)
-        self.lane_bits = (threads.bit_length() - 1) - self.row_bits
+        self.lane_bits = (THREADS.bit_length() - 1) - self.row_bits
         self.lanes, self.rows = 1 << self.lane_bits, 1 << self.row_bits
         self.lane, self.seat = code.thread >> self.row_bits, code.thread & (self.rows - 1)
-        self.table = code.pointer("table", Type.INT32)
+        self.table = Array(argument("table"), Type.INT32)
         self.header = [code.load(self.table, at) for at in range(NODE_RECORDS)]
-        self.slots, self.marks = (
-            code.pointer("slots", Type.FLOAT64),
-            code.pointer("marks", Type.INT32),
-        )
+        self.slots = Array(argument("slots"), Type.FLOAT64)
+        self.marks = Array(argument("marks"), Type.INT32)
         self.scores, self.direction, self.results = (
-            code.pointer(name, item) for name in ("scores", "direction", "results")
+            Array(argument(name), item) for name in ("scores", "direction", "results")
         )
         self.wants_columns = argument("results") != 0
         # Threads beyond the last row repeat it, and store nothing outside the scratch memory.

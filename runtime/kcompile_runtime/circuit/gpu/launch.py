@@ -24,7 +24,6 @@ from kcompile_runtime.circuit.numbers import Tier, count_parts
 from kcompile_runtime.circuit.plan import Plan
 from kcompile_runtime.errors import LimitError, UnsupportedError
 
-THREADS = 256
 _BLOCKS_FOR_A_PROCESSOR = 2
 _MOST_ROW_BITS = 5
 _MOST_SCRATCH_BYTES = 2**30
@@ -48,7 +47,6 @@ class TritonKernel:
             )
         self._device, self._slots = device, plan.backward.end
         self._table = torch.from_numpy(make_table(plan)).to(device)
-        self._widths = np.concatenate([np.diff(plan.forward.layers), np.diff(plan.backward.layers)])
         self._processors = 1
         if not self._is_interpreted:
             self._processors = torch.cuda.get_device_properties(device).multi_processor_count
@@ -64,7 +62,7 @@ class TritonKernel:
             self._runners[job] = self._prepare(job)
         return self._runners[job]
 
-    def grid(self, rows: int, row_bytes: int) -> Grid:
+    def _grid(self, rows: int, row_bytes: int) -> Grid:
         """As few rows for a block as lets the card hold all the blocks at once."""
         resident = self._processors * _BLOCKS_FOR_A_PROCESSOR
         row_bits = min(((rows - 1) // resident).bit_length(), _MOST_ROW_BITS)
@@ -82,14 +80,12 @@ class TritonKernel:
         row_bytes = number_bytes + 4 * self._slots * job.task.descends
         if row_bytes > _MOST_BLOCK_BYTES:
             raise LimitError("the circuit is too large for the triton kernel", hint="use the CPU")
-        blocks, row_bits = self.grid(job.rows, row_bytes)
+        blocks, row_bits = self._grid(job.rows, row_bytes)
         block_start, block_bytes = _aligned(8 * blocks), _aligned(row_bytes << row_bits)
         layout = block_start, block_bytes, number_bytes << row_bits
         (scale_bits,) = struct.unpack("q", struct.pack("d", outcome.scale))
         settings = job.rows, row_bits, job.seed, scale_bits, int(outcome.zero_infinity)
-        launch = self._launcher(
-            Specialization(job.task, job.inputs, job.dtype.itemsize, THREADS), blocks
-        )
+        launch = self._launcher(Specialization(job.task, job.inputs, job.dtype.itemsize), blocks)
         scratch_size = (block_start + blocks * block_bytes) // job.dtype.itemsize
         table, is_wide = self._table.data_ptr(), int(dtype is torch.float64)
         shape = () if outcome.summed else (job.rows,)
@@ -144,6 +140,9 @@ class TritonKernel:
             compiled = _built(shape, index)[blocks, 1, 1]
 
         def launch(stream: int, *arguments: int) -> None:
+            if torch.cuda.current_device() == index:
+                compiled(*arguments, stream=stream)
+                return
             with torch.cuda.device(index):
                 compiled(*arguments, stream=stream)
 

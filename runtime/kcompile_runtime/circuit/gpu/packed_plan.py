@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from kcompile_runtime.circuit.plan import ZERO, Plan, Source
 
-ARITY = 2
+ARITY = 4
 """Every node is padded to this many terms, so that a thread issues all its loads at once."""
-MOST_THREADS = 1024
+THREADS = 256
+"""In a block. They read ahead, so as many empty node records follow the last."""
 
 
 class Field(IntEnum):
@@ -44,7 +45,7 @@ class VariableField(IntEnum):
 
 
 def make_table(plan: Plan) -> NDArray[np.int32]:
-    nodes = np.full((plan.backward.end - plan.forward.first + MOST_THREADS, NODE_RECORD), ZERO)
+    nodes = np.full((plan.backward.end - plan.forward.first + THREADS, NODE_RECORD), ZERO)
     for sweep in (plan.forward, plan.backward):
         first, arities = sweep.first - plan.forward.first, np.diff(sweep.starts)
         owners = first + np.repeat(np.arange(sweep.nodes), arities)
@@ -63,6 +64,6 @@ def make_table(plan: Plan) -> NDArray[np.int32]:
 
     adjoints = NODE_RECORDS + nodes.size
     header = [plan.columns, plan.root, plan.forward.first, plan.forward.nodes]
-    header += [len(nodes) - MOST_THREADS, adjoints, adjoints + len(plan.adjoints), 0]
+    header += [len(nodes) - THREADS, adjoints, adjoints + len(plan.adjoints), 0]
     sections = [nodes.ravel(), plan.adjoints, np.concatenate(variables).ravel()]
     return np.concatenate([header, np.cumsum(counts), *sections]).astype(np.int32)

@@ -11,13 +11,14 @@ import triton
 import triton.language as tl
 
 from kcompile_runtime.circuit.gpu.block import Block, Seating
+from kcompile_runtime.circuit.gpu.packed_plan import THREADS
 from kcompile_runtime.circuit.gpu.triton_source import Name, TritonCode, Type
 from kcompile_runtime.circuit.interface import Task
 from kcompile_runtime.circuit.numbers import tiers_for
 from kcompile_runtime.circuit.tasks import run_task
 from kcompile_runtime.circuit.variable_math import Formulas
 
-WARP = 32
+_WARP = 32
 
 
 class Specialization(NamedTuple):
@@ -26,7 +27,6 @@ class Specialization(NamedTuple):
     task: Task
     inputs: str
     itemsize: int
-    threads: int
 
 
 class Launch(NamedTuple):
@@ -128,8 +128,8 @@ def store_sum(
 
 
 def _trace_tile(shape: Specialization) -> list[str]:
-    code = TritonCode(shape.threads, precise=shape.itemsize == 8)
-    seating = Seating(code, shape.threads, Type.FLOAT64 if shape.itemsize == 8 else Type.FLOAT32)
+    code = TritonCode(THREADS, shape.itemsize == 8, triton.knobs.runtime.interpret)
+    seating = Seating(code, Type.FLOAT64 if shape.itemsize == 8 else Type.FLOAT32)
     scale, zero_infinity = (
         Name(code, "scale", Type.FLOAT64),
         Name(code, "zero_infinity", Type.INT64),
@@ -156,7 +156,7 @@ def traced_program(shape: Specialization) -> Any:
         arguments=", ".join(Launch._fields),
         # The interpreter gives a small integer 32 bits.
         widened="\n    ".join(f"{name} = {name}.to(tl.int64)" for name in Launch._fields),
-        threads=shape.threads,
+        threads=THREADS,
     )
     # Triton reads a function's source through `inspect`, which looks in this cache.
     filename = f"kcompile-{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
@@ -171,6 +171,4 @@ def traced_program(shape: Specialization) -> Any:
 def build(shape: Specialization, target: Any = None) -> Any:
     """Compile for the current card, or for a `GPUTarget`. Triton caches the result on disk."""
     source = triton.compiler.ASTSource(traced_program(shape), dict.fromkeys(Launch._fields, "i64"))
-    return triton.compile(
-        source, target, {"num_warps": shape.threads // WARP, "enable_fp_fusion": True}
-    )
+    return triton.compile(source, target, {"num_warps": THREADS // _WARP, "enable_fp_fusion": True})

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from kcompile_runtime.circuit.generated_math import Code
 
@@ -18,6 +18,10 @@ class Type(StrEnum):
     INT64 = "tl.int64"
     FLOAT32 = "tl.float32"
     FLOAT64 = "tl.float64"
+
+
+_PTX = {Type.INT32: ("b32", "r"), Type.FLOAT32: ("f32", "f"), Type.FLOAT64: ("f64", "d")}
+"""A type's name in an instruction, and the letter of its registers."""
 
 
 def _operator(symbol: str, swap: bool = False, gives: Type | None = None) -> Callable[..., Name]:
@@ -75,6 +79,17 @@ class Name:
         return self if of is self.type else self.code.define(f"{self.text}.to({of})", of)
 
 
+class Array(NamedTuple):
+    start: Name
+    item: Type
+
+    def address(self, index: Name | int) -> str:
+        size = 8 if self.item in (Type.INT64, Type.FLOAT64) else 4
+        offset = index.to(Type.INT64) * size if isinstance(index, Name) else index * size
+        address: Name = self.start + offset
+        return address.text
+
+
 class MutableName:
     """A name that is assigned again. Triton carries it through loops and branches."""
 
@@ -93,8 +108,9 @@ class TritonCode(Code):
 
     has_cheap_branches = False
 
-    def __init__(self, threads: int, precise: bool) -> None:
+    def __init__(self, threads: int, precise: bool, is_interpreted: bool) -> None:
         super().__init__(precise)
+        self._is_interpreted = is_interpreted
         self.lines: list[str] = []
         self._threads, self._depth, self._numbers = threads, 1, count()
         self.thread = self.define(f"tl.arange(0, {threads})", Type.INT32)
@@ -152,16 +168,23 @@ class TritonCode(Code):
         names = (side.name if isinstance(side, MutableName) else side for side in (left, right))
         yield from self._block(f"while {' < '.join(name.text for name in names)}:")
 
-    def pointer(self, address: str, of: Type) -> Name:
-        """Adding to a pointer moves it by whole elements."""
-        return self.define(f"{address}.to(tl.pointer_type({of}))", of)
+    def load(self, array: Array, index: Name | int) -> Name:
+        address, of = array.address(index), array.item
+        if self._is_interpreted:
+            return self.define(f"tl.load({address}.to(tl.pointer_type({of})))", of)
+        kind, register = _PTX[of]
+        return self._ptx(f"ld.global.{kind} $0, [$1];", f"={register},l", address, of)
 
-    def load(self, pointer: Name, index: Name | int) -> Name:
-        return self.define(f"tl.load({pointer.text} + {_spelled(index, Type.INT32)})", pointer.type)
-
-    def store(self, pointer: Name, index: Name, value: Name, mask: Name) -> None:
-        stored = value.to(pointer.type).text
-        self.write(f"tl.store({pointer.text} + {index.text}, {stored}, {mask.text})")
+    def store(self, array: Array, index: Name, value: Name, mask: Name) -> None:
+        address, of = array.address(index), array.item
+        stored = value.to(of).text
+        if self._is_interpreted:
+            self.write(f"tl.store({address}.to(tl.pointer_type({of})), {stored}, {mask.text})")
+            return
+        kind, register = _PTX[of]
+        store = f"{{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.{kind} [$1], $2; }}"
+        arguments = f"{address}, {stored}, {mask.to(Type.INT32).text}"
+        self._ptx(store, f"=r,l,{register},r", arguments, Type.INT32)
 
     def barrier(self) -> None:
         """After it, each thread sees what the program's others have stored."""
@@ -169,6 +192,11 @@ class TritonCode(Code):
 
     def from_thread(self, vector: Name, thread: Name) -> Name:
         return self.define(f"tl.gather({vector.text}, {thread.text}, 0)", vector.type)
+
+    def _ptx(self, text: str, constraints: str, arguments: str, of: Type) -> Name:
+        """`tl.load` and `tl.store` would make the program take 4 times as long to compile."""
+        call = f'"{text}", "{constraints}", [{arguments}], {of}, False, 1'
+        return self.define(f"tl.inline_asm_elementwise({call})", of)
 
     def _block(self, heading: str) -> Iterator[None]:
         self.write(heading)

@@ -1,0 +1,104 @@
+"""Loss and gradient on a CUDA card, beside KLay with CUDA graphs and beside our other kernels."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import kcompile
+from benchmarks.circuits import SDDS, klay_loss, own_compilation
+from benchmarks.timing import duration, print_header, print_row, race, with_gradient
+
+BATCHES = (1, 128, 1024)
+
+
+def captured(loss: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+    """A whole step as one CUDA graph."""
+    step, graph, side = with_gradient(loss, x), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    with torch.cuda.graph(graph, stream=side):
+        value = step()
+
+    def replay(keep_alive: object = step) -> Tensor:
+        graph.replay()
+        return value
+
+    return replay
+
+
+def time_cell(name: str, batch: int, data: Path, ready: Any, turn: Any) -> dict[str, float]:
+    """The cells compile side by side, which takes KLay minutes, and are then timed in turn."""
+    try:
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        sdd, own = data / SDDS[name], own_compilation(name, data)
+        x = torch.randn(batch, len(own.columns), device="cuda")
+        loss, layered = kcompile.SemanticLoss(own), own_compilation(name, data)
+        layered.kernel = "torch"
+        losses = {
+            "KLay": klay_loss(sdd, "cuda", compiled=True),
+            "ours": loss,
+            "same SDD": kcompile.SemanticLoss(kcompile.compile(sdd)),
+            "torch": kcompile.SemanticLoss(layered),
+            "CPU": lambda x: on_cpu(x.cpu()).cuda(),
+        }
+        on_cpu = kcompile.SemanticLoss(own)
+        steps = {contender: with_gradient(function, x) for contender, function in losses.items()}
+        steps["KLay graph"] = captured(klay_loss(sdd, "cuda", compiled=True, own_graphs=False), x)
+        steps["our graph"] = captured(loss, x)
+        expected = klay_loss(sdd, "cuda")(x)
+        for step in [*steps.values()] * 3:
+            torch.testing.assert_close(step(), expected, rtol=1e-4, atol=1e-4)
+        steps["floor"] = with_gradient(torch.sum, x)
+    except BaseException:
+        ready.abort()
+        raise
+    ready.wait()
+    with turn:
+        return race(steps)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of public data sets")
+    data = parser.parse_args().data
+    cells = [(name, batch) for name in SDDS for batch in BATCHES]
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(cells), context) as pool:
+        shared = data, manager.Barrier(len(cells)), manager.Lock()
+        jobs = [pool.submit(time_cell, *cell, *shared) for cell in cells]
+        # Every process stays until all are timed, since leaving would disturb the card.
+        errors = [error for job in jobs if (error := job.exception())]
+        if errors:
+            raise ExceptionGroup("some cells failed", errors)
+        timings = [job.result() for job in jobs]
+
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    ratios = {"ours": "KLay", "same SDD": "KLay", "our graph": "KLay graph"}
+    columns = ["KLay", "ours", "same SDD", "KLay graph", "our graph", "torch", "CPU", "floor"]
+    print_header("rules", "batch", *columns)
+    for cell, seconds in zip(cells, timings, strict=True):
+        shown = {column: duration(seconds[column]) for column in columns}
+        for ours, peer in ratios.items():
+            shown[ours] += f" ({seconds[peer] / seconds[ours]:.1f})"
+        print_row(*cell, *shown.values())
+    means = {
+        ours: f"({geometric_mean(seconds[peer] / seconds[ours] for seconds in timings):.1f})"
+        for ours, peer in ratios.items()
+    }
+    print_row("geometric mean", "", *(means.get(column, "") for column in columns))
+
+
+if __name__ == "__main__":
+    main()
