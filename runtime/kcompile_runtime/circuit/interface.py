@@ -226,7 +226,8 @@ class Machine(Protocol):
     def descend(self) -> None:
         """Mark the leaves of the best assignment, or of a drawn one."""
 
-    def set_value(self, value: Real) -> None: ...
+    def set_value(self, value: Real, is_labelled: Real | None = None) -> None:
+        """With a target, `is_labelled` tells the rows for which it says anything."""
 
     def if_held(self, held: Real, rest: Callable[[], None]) -> None:
         """Go on where the arithmetic holds; other rows start again in a wider one."""

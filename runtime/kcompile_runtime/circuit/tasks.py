@@ -65,8 +65,8 @@ def _finish_likelihood(machine: Machine, formulas: Formulas, root: Number, offse
     def finish() -> None:
         ratio = numbers.times(numbers.times(restricted, numbers.inverse(root)), observed.mass)
         value = _at_most_zero(formulas, numbers.log(ratio) + observed.log_scale)
-        has_gradient = observed.known > 0.0
-        value = where(has_gradient, value, 0.0)
+        has_gradient = is_labelled = observed.known > 0.0
+        value = where(is_labelled, value, 0.0)
         if not numbers.in_range:
             is_possible = numbers.small_log(ratio) + offset > -inf
             has_gradient = has_gradient & is_possible
@@ -77,7 +77,7 @@ def _finish_likelihood(machine: Machine, formulas: Formulas, root: Number, offse
                 could_hold = (numbers.small_log(root) + offset > -inf) & (observed.certain == 0.0)
                 is_refused = is_refused | (could_hold & ~is_possible)
             value = where(is_refused, inf, value) + formulas.filler(offset)
-        machine.set_value(value)
+        machine.set_value(value, is_labelled)
 
         def find_columns() -> None:
             machine.backward(restricted)

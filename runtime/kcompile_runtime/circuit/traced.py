@@ -56,7 +56,7 @@ class TracedMachine(ABC):
         self.store(SEED, self.numbers.inverse(root))
         self.sweep_backward()
 
-    def set_value(self, value: Real) -> None:
+    def set_value(self, value: Real, is_labelled: Real | None = None) -> None:
         self.value.set(value)
         self.finished.set(self._code.real(1.0))
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from kcompile_runtime.circuit.cpu.numba_entry import entry_point
 from kcompile_runtime.circuit.cpu.tape import Header, make_tape
 from kcompile_runtime.circuit.cpu.tile import Variant
-from kcompile_runtime.circuit.interface import Job, Runner, labelled_rows
+from kcompile_runtime.circuit.interface import Job, Runner
 from kcompile_runtime.circuit.numbers import Tier, count_parts, tiers_for
 from kcompile_runtime.circuit.plan import Plan
 
@@ -27,7 +27,7 @@ _WORK_FOR_A_THREAD = 1_500_000
 """Tape entries times rows. Less takes about as long as waking a thread."""
 _ROWS_FOR_NUMPY = 400
 
-Attempt = Callable[[Tensor, Tensor | None, "array[float]", Tensor, float], bool]
+Attempt = Callable[[Tensor, Tensor | None, "array[float]", Tensor], bool]
 """Fills the values and the results from the scores. False if the arithmetic does not hold."""
 
 
@@ -54,27 +54,29 @@ class NativeKernel:
         """On a small circuit, Python costs more than the kernel, so a call does little else."""
         rows, wants_columns, outcome = job.rows, job.wants_columns, job.outcome
         summed, dtype = outcome.summed, outcome.dtype or torch.float64
-        # The last entry is the counter from which threads claim rows.
-        blank = array("d", bytes(8 * rows + 8))
+        # Two integers follow the values: the next row for a thread, and the unlabelled rows.
+        blank = array("d", bytes(8 * rows + 16))
         cheapest, *wider = tiers_for(job.task, job.dtype.itemsize)
         first_attempt = self._attempt(job, cheapest)
         add_up: Callable[[Any], Any] = sum if rows < _ROWS_FOR_NUMPY else np.add.reduce
 
         def run(scores: Tensor, direction: Tensor | None) -> tuple[Tensor, Tensor]:
             results = torch.empty_like(scores) if wants_columns else scores.new_empty(0)
-            values, scale = blank[:], outcome.scale
-            if outcome.per_labelled_row and direction is not None:
-                scale /= max(int(labelled_rows(direction)), 1)
-            if not first_attempt(scores, direction, values, results, scale):
+            values = blank[:]
+            if not first_attempt(scores, direction, values, results):
                 for tier in wider:
                     # Redoing the whole batch keeps the result independent of the threads' shares.
                     values = blank[:]
-                    if self._attempt(job, tier)(scores, direction, values, results, scale):
+                    if self._attempt(job, tier)(scores, direction, values, results):
                         break
-            values[-1] = 0.0
+            if values[-1] and outcome.per_labelled_row:
+                correction = rows / max(rows - int(np.frombuffer(values, np.int64)[-1]), 1)
+                np.frombuffer(values)[:] *= correction
+                results.mul_(correction)
+            values[-2] = values[-1] = 0.0
             if summed:
                 return torch.scalar_tensor(add_up(values), dtype=dtype, device=_CPU), results
-            return torch.frombuffer(values, dtype=torch.float64)[:-1].to(dtype, copy=True), results
+            return torch.frombuffer(values, dtype=torch.float64)[:-2].to(dtype, copy=True), results
 
         return run
 
@@ -88,6 +90,8 @@ class NativeKernel:
             size = variant.scratch_bytes(self._slots, self._columns)
             self._variants[variant] = entry_point(variant), size
         (function, size), spare = self._variants[variant], self._spare
+        # Nearly always every row has a label, so the kernel assumes that.
+        scale = job.outcome.scale / (max(rows, 1) if job.outcome.per_labelled_row else 1)
         seed, zero_infinity = job.seed, int(job.outcome.zero_infinity)
 
         def work_off(
@@ -95,7 +99,6 @@ class NativeKernel:
             direction: Tensor | None,
             values: array[float],
             results: Tensor,
-            scale: float,
         ) -> bool:
             try:
                 scratch = spare.pop()

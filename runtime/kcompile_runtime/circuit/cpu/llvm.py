@@ -93,6 +93,11 @@ class Value:
     def store(self, value: Value) -> None:
         self.builder.store(value.raw, self._pointer(value.type), align=1)
 
+    def fetch_and_add(self, amount: Value) -> Value:
+        """Add to the integer at this address, atomically, and give what it was."""
+        pointer = self._pointer(amount.type)
+        return self.wrap(self.builder.atomic_rmw("add", pointer, amount.raw, "monotonic"))
+
     def prefetch(self) -> None:
         """Start to bring this address into the second cache. It need not be valid."""
         pointer, (read, second_level, data) = self._pointer(ir.IntType(8)), map(INT32, (0, 2, 1))

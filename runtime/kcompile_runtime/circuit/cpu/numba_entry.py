@@ -11,7 +11,7 @@ from typing import Any
 from numba import types
 from numba.extending import intrinsic
 
-from kcompile_runtime.circuit.cpu.llvm import INT64, Value
+from kcompile_runtime.circuit.cpu.llvm import Value
 from kcompile_runtime.circuit.cpu.tile import Arguments, Tile, Variant
 from kcompile_runtime.circuit.interface import Task
 from kcompile_runtime.circuit.jit import jit
@@ -34,8 +34,8 @@ def _run_tile(_context: Any, name: Any, arguments: Any) -> Any:
 @intrinsic
 def _fetch_and_add(_context: Any, address: Any, amount: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        counter = builder.inttoptr(values[0], INT64.as_pointer())
-        return builder.atomic_rmw("add", counter, values[1], "monotonic")
+        address, amount = (Value(builder, value) for value in values)
+        return address.fetch_and_add(amount).raw
 
     return types.int64(types.int64, types.int64), generate
 

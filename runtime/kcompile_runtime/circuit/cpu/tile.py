@@ -88,6 +88,22 @@ class Tile(TracedMachine):
             self.if_columns_wanted(lambda: self.rows.scatter(self.results, arguments.results))
         return finished.cast("zext", INT64)
 
+    def set_value(self, value: Value, is_labelled: Value | None = None) -> None:
+        """Rows without a label are counted behind the values, after the threads' counter."""
+        super().set_value(value)
+        if is_labelled is None:
+            return
+        code, arguments = self.code, self.arguments
+        unlabelled = code.bits(~is_labelled & (self._row_numbers() < code.splat(arguments.rows)))
+        count = unlabelled.wrap(code.builder.ctpop(unlabelled.raw)).cast("zext", INT64)
+        with code.when(count > 0):
+            (arguments.values + (arguments.rows + 1) * 8).fetch_and_add(count)
+
+    def _row_numbers(self) -> Value:
+        code = self.code
+        lanes = Value(code.builder, code.words(list(range(code.lanes))))
+        return code.splat(self.arguments.first_row) + lanes
+
     def entry(self, place: Value) -> Value:
         return (self.arguments.tape + place * _ENTRY).load(INT32).cast("zext", INT64)
 
@@ -110,9 +126,7 @@ class Tile(TracedMachine):
     ) -> Value:
         code, arguments, key = self.code, self.arguments, None
         if self.task is Task.SAMPLE:
-            lanes = Value(code.builder, code.words(list(range(code.lanes))))
-            last = code.splat(arguments.rows - 1)
-            rows = code.minimum(code.splat(arguments.first_row) + lanes, last)
+            rows = code.minimum(self._row_numbers(), code.splat(arguments.rows - 1))
             key = (rows << 32) + code.splat(arguments.seed + slot)
         chooser = Chooser(code, self.numbers, total, key)
         with code.loop(0, count) as position:

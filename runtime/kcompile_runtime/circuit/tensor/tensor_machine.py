@@ -106,7 +106,7 @@ class TensorMachine:
             parts = tuple(torch.cat([combined, part[2 * half :]]) for combined, part in pairs)
         return tuple(part[0] for part in parts)
 
-    def set_value(self, value: Tensor) -> None:
+    def set_value(self, value: Tensor, is_labelled: Tensor | None = None) -> None:
         self.value = value
 
     def if_held(self, held: Tensor, rest: Callable[[], None]) -> None:
