@@ -37,7 +37,7 @@ oldest-check:
 # On a machine with a CUDA card: make gpu-check DATA=the/folder/of/data/sets
 gpu-check: install
 	$(BIN)/python -c "import torch; print(torch.cuda.get_device_name())"
-	$(BIN)/python -m pytest --quiet tests/runtime
+	$(BIN)/python -m pytest --quiet --numprocesses auto --dist worksteal -m gpu tests
 	$(BIN)/python -m pip install --quiet klaycircuits
-	$(BIN)/python -m benchmarks.semantic_loss $(DATA) --device cuda --kernel torch
-	$(BIN)/python -m benchmarks.semantic_loss $(DATA) --device cuda --kernel triton
+	$(BIN)/python -m benchmarks.gpu $(DATA)
+	$(BIN)/python -m benchmarks.gpu_queries $(DATA)

@@ -9,7 +9,7 @@ import torch
 
 import kcompile
 
-ON_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ON_GPU = pytest.mark.gpu
 KERNELS = [
     pytest.param(("numba", "cpu"), id="numba"),
     pytest.param(("torch", "cpu"), id="torch"),
