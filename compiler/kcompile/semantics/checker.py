@@ -11,6 +11,7 @@ from kcompile.semantics.declarations import Declarations
 from kcompile.semantics.defines import Define, check_depth
 from kcompile.semantics.expression_context import Context
 from kcompile.semantics.expressions import check
+from kcompile.semantics.factor_statements import check_factors
 from kcompile.semantics.foreign_includes import include_rules
 from kcompile.semantics.includes import over
 from kcompile.semantics.indices import check_indices
@@ -34,7 +35,7 @@ def check_program(
     includes = [statement for statement in statements if statement.tree.data == "include"]
     included: dict[int, Iterable[Rule]] = {}
     for statement in statements:
-        if statement.tree.data not in ("rule", "include"):
+        if statement.tree.data not in ("rule", "include", "factor"):
             declarations.add(statement)
         elif statement.tree.data == "include" and not over(statement):
             included[id(statement)] = include_rules(statement, symbols, log)
@@ -56,10 +57,11 @@ def check_program(
             rules += included[id(statement)]
         elif statement.tree.data == "rule":
             rules.append(_rule(statement, symbols, named))
+    factors = check_factors(statements, declarations)
     known = symbols.program
     variables = {name: known.variables[name] for name in symbols.names if name in known.variables}
     facts = {name: known.facts[name] for name in symbols.names if name in known.facts}
-    return Program(known.domains, facts, variables, tuple(_renamed(rules, named)))
+    return Program(known.domains, facts, variables, tuple(_renamed(rules, named)), factors)
 
 
 def _work_out(symbols: Symbols) -> None:

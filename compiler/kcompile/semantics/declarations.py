@@ -165,7 +165,7 @@ class Declarations:
             return meaning.of
         return self.symbols.unnamed_domain(self._values(meaning))
 
-    def _axis(self, node: Node, source: SourceText) -> Domain | Fact:
+    def axis(self, node: Node, source: SourceText) -> Domain | Fact:
         meaning = resolved(self._check(node, source))
         if isinstance(meaning, Whole):
             return meaning.of
@@ -186,7 +186,7 @@ class Declarations:
         if role is Role.HIDDEN and kind is Kind.REAL:
             raise SourceError("a hidden variable cannot be real", span, "make it an output")
         variable = Variable(
-            name, role, kind, tuple(self._axis(axis, source) for axis in axes), domain
+            name, role, kind, tuple(self.axis(axis, source) for axis in axes), domain
         )
         for axis in variable.axes:
             if any(column in self.symbols.scales for column in columns_of(axis)):
@@ -291,7 +291,7 @@ class Declarations:
         return Column(domain.name, domain)
 
     def _column_domain(self, node: Node, source: SourceText) -> Domain:
-        domain = self._axis(node, source)
+        domain = self.axis(node, source)
         if isinstance(domain, Fact) or domain.values is None:
             raise SourceError("a fact's column must be a domain with values", source.span(node))
         return domain

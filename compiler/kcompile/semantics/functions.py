@@ -199,9 +199,11 @@ def _length(arguments: Arguments, span: Span, names: KnownNames) -> TypedTerm:
         if whole.is_set:
             raise SourceError("len takes no set, whose items may repeat", whole.span, "use [...]")
         return number(len(whole.items), span)
-    if not isinstance(whole, Whole) or whole.of.size is None:
-        cause = "len takes a sized domain, a fact, a list or a whole array"
+    if not isinstance(whole, Whole):
+        cause = "len takes a domain, a fact, a list or a whole array"
         raise SourceError(cause, whole.span, "to count what holds, write count(...)")
+    if whole.of.size is None:
+        return TypedTerm(Term(Op.LENGTH, (), whole.of.name, span), Sort.INTEGER, span)
     return number(whole.of.size, span)
 
 

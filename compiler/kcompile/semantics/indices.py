@@ -20,9 +20,9 @@ def check_indices(body: Term, program: Program) -> None:
 
 
 def is_sized(terms: Iterable[Term], program: Program) -> bool:
-    """Whether the terms neither walk nor index an unsized domain."""
+    """Whether the terms neither walk, index nor measure an unsized domain."""
     for term in walk(terms):
-        if term.op is Op.FOR_DOMAIN or term.op is Op.POSITION:
+        if term.op in (Op.FOR_DOMAIN, Op.POSITION, Op.LENGTH):
             name = term.value[1] if term.op is Op.FOR_DOMAIN else term.value
             if program.domains[name].size is None:
                 return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from kcompile.semantics.meanings import (
@@ -106,18 +106,20 @@ def select(array: Array, added: Sequence[Meaning]) -> TypedTerm | Array:
 
 
 def element(variable: Variable, indices: list[Meaning], span: Span) -> TypedTerm:
-    places = []
     remaining = iter(indices)
-    for axis in variable.axes:
-        if isinstance(axis, Fact):
-            codes = tuple(_index_code(next(remaining), domain) for domain in axis.domains)
-            places.append(Term(Op.ROW, codes, axis.name, span))
-        else:
-            index = next(remaining)
-            places.append(Term(Op.POSITION, (_index_code(index, axis),), axis.name, index.span))
+    places = [place_on(axis, remaining, span) for axis in variable.axes]
     sort = Sort.REAL if variable.kind is Kind.REAL else Sort.BOOL
     term = Term(Op.VARIABLE, tuple(places), variable.name, span)
     return TypedTerm(term, type_of(variable.domain) if variable.domain else sort, span)
+
+
+def place_on(axis: Domain | Fact, indices: Iterator[Meaning], span: Span) -> Term:
+    """The position on an axis that the next index picks, or for a fact the next few."""
+    if isinstance(axis, Fact):
+        codes = tuple(_index_code(next(indices), domain) for domain in axis.domains)
+        return Term(Op.ROW, codes, axis.name, span)
+    index = next(indices)
+    return Term(Op.POSITION, (_index_code(index, axis),), axis.name, index.span)
 
 
 def _index_code(index: Meaning, domain: Domain) -> Term:

@@ -13,6 +13,8 @@ from lark import Lark, Token, Tree
 from kcompile.syntax.syntax_errors import STATEMENTS
 
 _KEYWORDS = frozenset(map(str.upper, STATEMENTS))
+_UNRESERVED = frozenset({"FACTOR"})
+"""Each may be a name or start a statement, so a run that has one may be several statements."""
 _LONGEST_SHAPE = 128
 
 
@@ -20,8 +22,9 @@ def without_repeats(tokens: Iterator[Token], lark: Lark, trees: list[Any]) -> It
     """The tokens, less the statements of a known shape, whose trees are added to `trees`."""
     templates: dict[tuple[str, ...], Any] = {}
     follows_known = False
-    for run, is_whole in _runs(tokens):
+    for run, is_run_whole in _runs(tokens):
         shape = tuple([token.type for token in run])
+        is_whole = is_run_whole and _UNRESERVED.isdisjoint(shape)
         is_known = is_whole and shape in templates
         # A new statement is only known to be valid once the parser has taken the token after it.
         if is_known and follows_known:

@@ -58,6 +58,7 @@ _HABITS = {
     r"^\s*const\b.*=\s*\{[^}]*:": "write a table as 'fact price(Item, real) = {(tea, 2.5)}'",
     r"^\s*domain\s+\w+\s*(?::|=[^(\[{]*,)": "write 'domain Tag = {a, b}'",
     r"^\s*define\b[^=]*:": "write '=' before the definition",
+    r"^\s*factor\s+\w+\s*[:(=]": "list the table's axes: 'factor start[Tag]: tag[0]'",
     r"^\s*fact\s+\w+\s*(?:=|from|\([^)]*:)": "list the columns' domains: 'fact edge(Node, Node)'",
     r"""["']\s+columns\s*(?:[^\s(].*|$)""": "write 'columns (child, parent)'",
     r"^\s*[A-Z_]+(?=\s*=\s*[-\d.\[])": "write 'const' before it",
@@ -176,10 +177,9 @@ def _hint(
     if token in RESERVED and "NAME" in accepted:
         return f"'{token}' is reserved; as a name, write it in quotes: \"{token}\""
     if "RULE" in accepted and starts_line:
-        usual = (
-            f"a statement starts with {', '.join(STATEMENTS[:-1])} or rule, as in 'rule: a -> b'"
-        )
-        return did_you_mean(_OTHER_STATEMENTS.get(token, token[:40]), STATEMENTS) or usual
+        starts = (*STATEMENTS[:-1], "factor", "rule")
+        usual = f"a statement starts with {', '.join(starts[:-1])} or rule, as in 'rule: a -> b'"
+        return did_you_mean(_OTHER_STATEMENTS.get(token, token[:40]), starts) or usual
     if previous is None:
         return None
     if previous.type == "NUMBER" and previous.end_pos == token.start_pos and token.type in _FACTORS:

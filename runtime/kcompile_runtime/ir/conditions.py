@@ -102,7 +102,7 @@ def with_conditions(
     found = tuple(conditions.values())
     facts = program.facts | {each.name: each.instances for each in found if each.bound}
     variables = program.variables | {each.name: each.variable for each in found}
-    return Program(program.domains, facts, variables, tuple(rules)), found
+    return replace(program, facts=facts, variables=variables, rules=tuple(rules)), found
 
 
 def substituted(roots: Sequence[Term], substitute: Callable[[Term], Term | None]) -> list[Term]:

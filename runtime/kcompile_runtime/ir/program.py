@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from kcompile_runtime.errors import Span
@@ -30,6 +30,47 @@ class Rule:
 
 
 @dataclass(frozen=True, eq=False)
+class Factor:
+    """A table of scores. Each instance multiplies a weight by exp of the entry that it selects.
+
+    An axis of None is `bool`, and its index is a formula. Any other has a static POSITION or ROW,
+    or a VARIABLE whose values it has. `body` is `EACH(*binders, ENTRY(condition, *indices))`.
+    """
+
+    name: str
+    axes: tuple[Domain | Fact | None, ...]
+    body: Term
+    span: Span
+    text: str = ""
+
+    @property
+    def binders(self) -> tuple[Term, ...]:
+        return self.body.args[:-1]
+
+    @property
+    def condition(self) -> Term:
+        """What a `where` asks of the variables. An instance in which it fails selects nothing."""
+        return self.body.args[-1].args[0]
+
+    @property
+    def indices(self) -> tuple[Term, ...]:
+        return self.body.args[-1].args[1:]
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis, with -1 for an unsized one."""
+        sizes = (2 if axis is None else axis.size for axis in self.axes)
+        return tuple(-1 if size is None else size for size in sizes)
+
+    @property
+    def sized(self) -> bool:
+        return -1 not in self.shape
+
+    def __str__(self) -> str:
+        return f"'{self.name}' ({Span(self.span.file, self.span.line)})"
+
+
+@dataclass(frozen=True, eq=False)
 class Program:
     """Declarations by name, in their order, and the rules. Terms refer to them by name."""
 
@@ -37,6 +78,7 @@ class Program:
     facts: dict[str, Fact]
     variables: dict[str, Variable]
     rules: tuple[Rule, ...]
+    factors: dict[str, Factor] = field(default_factory=dict)
 
     def __deepcopy__(self, _memo: object) -> Program:
         """A program never changes, so copies of a module share it."""

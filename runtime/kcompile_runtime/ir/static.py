@@ -158,6 +158,8 @@ def _evaluate(term: Term, scope: Scope, known: dict[Term, Any]) -> Any:
         return term.value
     if term.op is Op.BOUND:
         return scope.codes[term.value]
+    if term.op is Op.LENGTH:
+        return scope.sizes[term.value]
     if term not in known:
         if term.op in _AGGREGATES:
             known[term] = _aggregate(term, scope).reshape(scope.shape)

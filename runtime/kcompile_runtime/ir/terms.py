@@ -18,6 +18,7 @@ class Op(StrEnum):
     TRUTH = "truth"  # (); a bool
     NUMBER = "number"  # (); an int, or a Fraction for a decimal. A named value is its code.
     BOUND = "bound"  # (); the name that an enclosing binder gave. Yields a code.
+    LENGTH = "length"  # (); the name of an unsized domain. Yields the row's length along it.
     VARIABLE = "variable"  # a POSITION or ROW for each axis; the variable's name
     POSITION = "position"  # (code,); a domain's name. Out of range is an error.
     ROW = "row"  # a code for each column; a fact's name. A missing tuple is an error.
@@ -59,6 +60,7 @@ class Op(StrEnum):
     PATH = "path"  # (EACH edge's use, EACH node's mark); the name of the fact of edges
     INCREASING = "increasing"  # (y, x)
     DECREASING = "decreasing"  # (y, x)
+    ENTRY = "entry"  # (condition, an index for each axis); only in the EACH of a factor
     CIRCUIT = "circuit"  # (); the whole body of a rule that was read as a circuit
 
     # Binders apply from left to right, and never rebind a name that is in scope.

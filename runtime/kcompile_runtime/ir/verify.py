@@ -12,7 +12,7 @@ from kcompile_runtime.ir.clauses import STRUCTURAL, Clauses
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.conditions import Condition
 from kcompile_runtime.ir.gate_graph import Circuit
-from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.program import Factor, Program
 from kcompile_runtime.ir.symbols import Ints, Kind, Role
 from kcompile_runtime.ir.terms import MAX_DEPTH, Op, Term, free_names, walk
 
@@ -28,7 +28,7 @@ _ARITIES = {
     op: arity
     for arity, ops in enumerate(
         (
-            (Op.TRUTH, Op.NUMBER, Op.BOUND, Op.CIRCUIT, Op.FOR_DOMAIN, Op.FOR_FACT),
+            (Op.TRUTH, Op.NUMBER, Op.BOUND, Op.LENGTH, Op.CIRCUIT, Op.FOR_DOMAIN, Op.FOR_FACT),
             (Op.POSITION, Op.RECODE, Op.NEGATE, Op.NOT, Op.WHERE),
             (
                 *(Op.MULTIPLY, Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO, Op.IMPLIES, Op.IFF),
@@ -51,6 +51,8 @@ def verify(compiled: Compiled) -> None:
     program = compiled.program
     _verify_symbols(program)
     _verify_rules(program, [condition.term for condition in compiled.conditions])
+    for factor in program.factors.values():
+        _verify_factor(factor, program)
     for condition in compiled.conditions:
         _verify_condition(condition, program)
     soft = [at for at, rule in enumerate(program.rules) if rule.weight is not None]
@@ -131,6 +133,19 @@ def _verify_rules(program: Program, conditions: list[Term]) -> None:
         ensure(whole and not free_names(rule.body, unbound), "a rule is not a closed formula")
 
 
+def _verify_factor(factor: Factor, program: Program) -> None:
+    body = factor.body
+    for term in walk([body]):
+        ensure(term.depth <= MAX_DEPTH and _fits(term, program), "a malformed term in a factor")
+    texts = (factor.name, factor.text, factor.span.file)
+    ensure(all(isinstance(text, str) for text in texts), "a factor's name is not text")
+    is_closed = body.op is Op.EACH and body.args[-1].op is Op.ENTRY and not free_names(body, {})
+    ensure(is_closed and len(factor.indices) == len(factor.axes), "a malformed factor")
+    for axis, index in zip(factor.axes, factor.indices, strict=True):
+        is_place = axis and index.op in (Op.POSITION, Op.ROW) and index.value == axis.name
+        ensure(axis is None or is_place or index.op is Op.VARIABLE, "a factor's index")
+
+
 def _verify_condition(condition: Condition, program: Program) -> None:
     term, bound, codes = condition.term, condition.bound, condition.codes
     named = isinstance(condition.name, str) and condition.name not in program.variables
@@ -164,6 +179,8 @@ def _fits(term: Term, program: Program) -> bool:
             return [arg.op in (Op.POSITION, Op.ROW) and arg.value for arg in args] == axes
         case Op.POWER:
             return term.static
+        case Op.LENGTH:
+            return program.domains[value].size is None
         case Op.POSITION:
             return value in program.domains and term.static
         case Op.ROW | Op.FACT:

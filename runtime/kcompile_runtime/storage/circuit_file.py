@@ -13,7 +13,7 @@ from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.conditions import Condition
 from kcompile_runtime.ir.gate_graph import Circuit
-from kcompile_runtime.ir.program import Program, Rule
+from kcompile_runtime.ir.program import Factor, Program, Rule
 from kcompile_runtime.ir.symbols import Domain, Fact, Ints, Kind, Role, Variable
 from kcompile_runtime.ir.terms import Op, Term, walk
 from kcompile_runtime.ir.verify import ensure, verify
@@ -49,6 +49,7 @@ def compiled_as_data(compiled: Compiled) -> tuple[dict[str, Any], Arrays]:
         arrays[f"condition{at}"] = condition.codes
     roots = [
         *(rule.body for rule in program.rules),
+        *(factor.body for factor in program.factors.values()),
         *(condition.term for condition in compiled.conditions),
     ]
     numbers = {term: at for at, term in enumerate(walk(roots))}
@@ -140,6 +141,17 @@ def _program_as_data(program: Program, numbers: dict[Term, int]) -> dict[str, An
             ]
             for rule in program.rules
         ],
+        "factors": [
+            [
+                factor.name,
+                [axis and [isinstance(axis, Fact), axis.name] for axis in factor.axes],
+                numbers[factor.body],
+                _file_name(factor.span),
+                factor.span.line,
+                factor.text,
+            ]
+            for factor in program.factors.values()
+        ],
     }
 
 
@@ -180,7 +192,17 @@ def _program_from_data(content: dict[str, Any], arrays: Arrays, terms: list[Term
         Rule(name, terms[body], weight, Span(file, line), text)
         for name, body, weight, file, line, text in content["rules"]
     )
-    return Program(domains, facts, variables, rules)
+    factors = {
+        name: Factor(
+            name,
+            tuple(axis and (facts if axis[0] else domains)[axis[1]] for axis in axes),
+            terms[body],
+            Span(file, line),
+            text,
+        )
+        for name, axes, body, file, line, text in content.get("factors", ())
+    }
+    return Program(domains, facts, variables, rules, factors)
 
 
 def _terms_from_data(content: dict[str, Any]) -> list[Term]:
