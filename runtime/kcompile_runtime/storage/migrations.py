@@ -67,7 +67,7 @@ _PICKLED_NAMES = {
     "ontology.matching": "Shape",
     "ontology.mining": "Vocabulary",
     "ontology.patterns": "GraphPatterns Pattern",
-    "report": "Report",
+    "report": "Report RuleCount",
     "rules": "Rules",
     "scores": "Columns",
     "tensors": "Layout",
@@ -129,6 +129,8 @@ class _EmbedderStandIn:
 def _former(module: str, name: str) -> Any:
     if name not in _PICKLED_NAMES[module.partition(".")[2]].split():
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    if name == "RuleCount":  # A report's rows, which users read.
+        return resolve_name("kcompile_runtime.queries.report:RuleCount")
     if name in _PUBLIC:
         return resolve_name(f"kcompile:{name}")
     return _EmbedderStandIn if name.endswith("Embedder") else _StandIn

@@ -1,5 +1,6 @@
 """Files that a release wrote still open, and give the numbers that the release gave."""
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -79,3 +80,20 @@ def test_modules_that_0_2_0_pickled_give_what_they_gave_and_save_it():
         fresh = BUILDERS[kind](NAMES)
         fresh.load_state_dict(module.state_dict())
         assert_close((result(kind, module), result(kind, fresh)), (expected, expected))
+
+
+def test_split_rules_that_0_2_0_pickled_stay_split():
+    old = torch.load(RELEASED / "split_and_reports_0_2_0.pt", weights_only=False)
+    for loss in (old["loss"], pickle.loads(pickle.dumps(old["loss"]))):
+        assert not loss.rules.exact
+        assert_close(loss(old["x"]), old["losses"])
+        assert_close(loss.rules.predict(old["x"]), old["best"])
+
+
+@pytest.mark.parametrize("state", ["fresh", "shown"])
+def test_a_report_that_0_2_0_pickled_reads_the_same(state):
+    old = torch.load(RELEASED / "split_and_reports_0_2_0.pt", weights_only=False)
+    for report in (old[state], pickle.loads(pickle.dumps(old[state]))):
+        assert str(report) == old["text"]
+        assert [rule.rate for rule in report] == [0.5, 0.5, 0.0]
+        assert report.valid.tolist() == [False, False]
