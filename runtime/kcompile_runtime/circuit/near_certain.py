@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kcompile_runtime.circuit.interface import AS_COMPUTED, Job, Kernel, Runner, Task, Variables
-from kcompile_runtime.circuit.limbs import shortfalls
+from kcompile_runtime.circuit.limbs import LEAST_LOG_UNIT, shortfalls
 from kcompile_runtime.circuit.numbers import Floats
 from kcompile_runtime.circuit.plan import FIRST_LEAF, Plan, Source
 from kcompile_runtime.circuit.tensor.tensor_machine import TensorGroup, TensorMachine, groups_on
@@ -22,6 +23,8 @@ from kcompile_runtime.errors import UnsupportedError
 _TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-8}
 """The relative error that a row may keep."""
 _ROUNDINGS_BESIDE_THE_VARIABLES = 8
+_EXP_ERROR = {torch.float32: 2.0**-27, torch.float64: 2.0**-52}
+"""The relative error of a kernel's exponential."""
 
 
 class NearCertain:
@@ -30,6 +33,7 @@ class NearCertain:
     def __init__(self, plan: Plan) -> None:
         variables = sum(run.variables for run in plan.runs)
         self._plan, self._rounding = plan, 2.0**-53 * (variables + _ROUNDINGS_BESIDE_THE_VARIABLES)
+        self._indicators = sum(run.variables for run in plan.runs if run.source is Source.INDICATOR)
 
     def prepare(self, kernel: Kernel, job: Job) -> Runner:
         job = job._replace(task=Task.LOG_PROB)
@@ -49,15 +53,26 @@ class NearCertain:
                 hint='negate SemanticLoss(rules, reduction="none")',
             )
         values, results = usual(scores, direction)
-        bound = self._rounding / _TOLERANCE[job.dtype]
-        if len(values) and not scores.is_meta and not values.abs().min().item() > bound:
-            rows = (values.abs() <= bound).nonzero()[:, 0]
+        if not scores.is_meta and (is_doubtful := values.abs() <= self._bound(scores)).any():
+            rows = is_doubtful.nonzero()[:, 0]
             mended, gradient = self._mend(job, scores[rows].cpu())
             values[rows] = mended.to(values)
             if job.wants_columns:
                 results[rows] = gradient.to(results)
         factor = job.outcome.scale
         return job.outcome.of(values), results if factor == 1.0 else results.mul_(factor)
+
+    def _bound(self, scores: Tensor) -> Tensor | float:
+        """The size up to which a row's value may have more than the tolerated error."""
+        tolerance = _TOLERANCE[scores.dtype]
+        if not self._indicators:
+            return self._rounding / tolerance
+        # A negative weight's exponential scales the root, and its size is added back to the log.
+        negative = scores[:, -self._indicators :].clamp(max=0)
+        log_unit = negative.sum(1)
+        error = self._rounding + _EXP_ERROR[scores.dtype] * (negative < 0).sum(1)
+        bound = ((error - 2.0**-52 * log_unit) / tolerance).clamp(max=1)
+        return bound.masked_fill(log_unit < LEAST_LOG_UNIT, -1)
 
     def _mend(self, job: Job, scores: Tensor) -> tuple[Tensor, Tensor]:
         plan, scores = self._plan, scores.double()
@@ -69,12 +84,10 @@ class NearCertain:
         machine = TensorMachine(groups, job, leaves.stop + leaf_count, scores, None, gradient)
         formulas = Formulas(job.task, job.inputs, Floats(machine.functions, dual=False), 1.0)
 
-        def weigh(variable: Variables) -> tuple[Tensor] | None:
-            offset = formulas.weigh(variable)
-            return None if offset is None else (offset,)
+        def weigh(variable: Variables) -> None:
+            formulas.weigh(variable)
 
-        start = (machine.functions.real(0.0),)
-        (offset,) = machine.fold_variables(weigh, start, lambda a, b: (a[0] + b[0],))
+        machine.fold_variables(weigh, (), lambda *_: ())
         slots = machine.slots[:, 0]
         anchors = torch.full_like(slots[: leaves.stop], -1, dtype=torch.int64)
         for group in groups:
@@ -83,8 +96,11 @@ class NearCertain:
                 anchors[group.leaves] -= FIRST_LEAF
         weights, by_row = (part[leaves].T.contiguous().numpy() for part in (slots, anchors))
         smallest = torch.finfo(job.dtype).smallest_normal * torch.finfo(job.dtype).eps
-        missing, derivatives = map(torch.from_numpy, shortfalls(plan, weights, by_row, smallest))
+        # The indicators come last, each with a leaf for broken and then one for holding.
+        holding = np.arange(leaf_count - 2 * self._indicators + 1, leaf_count, 2)
+        found = shortfalls(plan, weights, by_row, holding, smallest)
+        missing, derivatives = map(torch.from_numpy, found)
         slots[leaves.stop :] = derivatives.T / (1.0 - missing)
-        log_z = (-missing).log1p() + offset
+        log_z = (-missing).log1p() + 0.0  # The sum turns -0.0 into 0.0.
         machine.fold_variables(lambda variable: formulas.finish(variable, log_z), (), lambda *_: ())
         return log_z, gradient

@@ -41,7 +41,8 @@ class SplitEngine(Engine):
         total = reduce(torch.add, [row_values(call, task, scores.matrix) for call in calls])
         if self.columns.indicator_count:
             # Each circuit adds the size of a negative weight, whether it has the rule or not.
-            weights = self.columns.of_indicators(scores.matrix).to(total)
+            # Only the one that has it gives a gradient, so taking the rest back must give none.
+            weights = self.columns.of_indicators(scores.matrix.detach()).to(total)
             total = total + (len(calls) - 1) * weights.clamp(max=0).sum(1)
         return outcome.of(total.masked_fill(total == -inf, -inf))  # No gradient there.
 
