@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from fractions import Fraction
 from functools import partial
 from itertools import combinations
 from threading import Thread
@@ -28,6 +29,8 @@ _FLOW_BITS = 29
 # HiGHS proves its optimum to 1e-6, so the greatest cost is scaled to this.
 _COST_SCALE = 1e6
 _WIDEST_RANGE = 1e3
+_DROWNED = 1e-8
+"""A cost below this share of the greatest has too few digits left for HiGHS."""
 _TIME_LIMIT, _INFEASIBLE = 1, 2
 
 
@@ -128,6 +131,29 @@ class _IntegerProgram:
         self._constraint = LinearConstraint(matrix, least, most)
 
     def __call__(self, costs: Costs, deadline: float) -> Truths | None:
+        from scipy.optimize import LinearConstraint
+
+        constraints = [self._constraint]
+        best = self._cheapest(costs, constraints, deadline)
+        # Where a huge cost has to be paid, hold that payment and weigh the small costs alone.
+        remaining = costs
+        while best is not None:
+            prices = np.where(remaining < np.inf, remaining, 0)
+            paid = np.where(best, prices[1], prices[0]).max(initial=0)
+            is_small = prices < paid * _DROWNED
+            if not prices[is_small].any():
+                break
+            # No optimum pays a cost above its total, so such a cost need not set the scale.
+            large = np.where(is_small, 0, np.minimum(prices / paid, len(best)))
+            row = large[1] - large[0]
+            constraints.append(LinearConstraint(row[None], -np.inf, row @ best + _DROWNED))
+            remaining = np.where(is_small, remaining, np.where(remaining < np.inf, 0, np.inf))
+            other = self._cheapest(remaining, constraints, deadline)
+            if other is not None and _exact_cost(costs, other) < _exact_cost(costs, best):
+                best = other
+        return best
+
+    def _cheapest(self, costs: Costs, constraints: list[Any], deadline: float) -> Truths | None:
         from scipy.optimize import Bounds
 
         allowed = costs < np.inf
@@ -136,7 +162,8 @@ class _IntegerProgram:
             scale = prices.max() or 1.0
             objective = (prices[1] - prices[0]) / scale * _COST_SCALE
             bounds = Bounds(~allowed[0] * 1.0, allowed[1] * 1.0)
-            result = in_new_thread(partial(self._search, objective, bounds, _remaining(deadline)))
+            search = partial(self._search, objective, bounds, constraints, _remaining(deadline))
+            result = in_new_thread(search)
             if result.status == _INFEASIBLE:
                 return None
             if result.status == _TIME_LIMIT:
@@ -144,13 +171,16 @@ class _IntegerProgram:
             if not result.success:
                 raise LimitError(f"the solver found no most probable answer: {result.message}")
             truths = result.x > 0.5
-            total = np.where(truths, prices[1], prices[0]).sum()
+            with np.errstate(over="ignore"):
+                total = np.where(truths, prices[1], prices[0]).sum()
             if not 0 < total < scale / _WIDEST_RANGE:
                 return np.asarray(truths)
             # A huge cost, such as a masked logit's, drowned the others. No optimum pays it.
             allowed &= costs <= total
 
-    def _search(self, objective: NDArray[np.float64], bounds: Any, seconds: float) -> Any:
+    def _search(
+        self, objective: NDArray[np.float64], bounds: Any, constraints: list[Any], seconds: float
+    ) -> Any:
         from scipy.optimize import milp
 
         constraint, deadline = self._constraint, time.monotonic() + seconds
@@ -158,7 +188,7 @@ class _IntegerProgram:
         def run(presolve: bool, seconds: float) -> Any:
             options = {"mip_rel_gap": 0, "time_limit": seconds, "presolve": presolve}
             return milp(
-                objective, integrality=1, bounds=bounds, constraints=constraint, options=options
+                objective, integrality=1, bounds=bounds, constraints=constraints, options=options
             )
 
         def is_model(x: NDArray[np.float64]) -> bool:
@@ -173,6 +203,10 @@ class _IntegerProgram:
         if result.success and not is_model(result.x):
             raise LimitError("the solver's most probable answer breaks a rule")
         return result
+
+
+def _exact_cost(costs: Costs, truths: Truths) -> Fraction:
+    return sum(map(Fraction, np.where(truths, costs[1], costs[0]).tolist()), Fraction())
 
 
 def in_new_thread(job: Callable[[], Any]) -> Any:
