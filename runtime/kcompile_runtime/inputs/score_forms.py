@@ -67,13 +67,14 @@ def exact_logits(scores: Tensor, inputs: str, is_bool: Tensor) -> Tensor:
     return torch.where(is_bool, log_true - log_false, log_true)
 
 
-def finite_logits(scores: Tensor, inputs: str, is_bool: Tensor) -> Tensor:
-    """The same, but finite and with finite gradients, even for a probability of 0 or 1."""
+def differentiable_logits(scores: Tensor, inputs: str, is_bool: Tensor) -> Tensor:
+    """The same, but a probability of 0 or 1 has a gradient of 0 in place of NaN."""
     if inputs == "logits":
-        return _finite(scores)
-    log_true = bool_log_probs(scores, inputs)
+        return scores
+    exact = exact_logits(scores.detach(), inputs, is_bool)
+    log_true = safe_log(scores) if inputs == "probs" else scores
     log_false = bool_log_probs(scores, inputs, complement=True)
-    return torch.where(is_bool, log_true - log_false, log_true)
+    return torch.where(exact.isinf(), exact, torch.where(is_bool, log_true - log_false, log_true))
 
 
 def _finite(logits: Tensor) -> Tensor:

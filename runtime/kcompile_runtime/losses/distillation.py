@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from kcompile_runtime.circuit.interface import Task
-from kcompile_runtime.direct.execution.spaces import LOGARITHMIC, PLAIN
+from kcompile_runtime.direct.execution.spaces import PLAIN, extreme
 from kcompile_runtime.errors import InputError, UnsupportedError, check_count, check_number
-from kcompile_runtime.inputs.score_forms import LOG_ZERO, finite_logits
+from kcompile_runtime.inputs.score_forms import differentiable_logits
 from kcompile_runtime.inputs.scores import Columns, Scores
 from kcompile_runtime.inputs.tensors import (
     UNKNOWN,
@@ -30,8 +30,6 @@ from kcompile_runtime.rules import Form, Rules, engine_of
 from kcompile_runtime.storage.atomic_write import FilePath
 from kcompile_runtime.storage.checkpoints import Checkpointed
 
-# Beyond any true loss, and short of what stands for log 0 even after that is scaled down.
-_INFINITE = 1e15
 _SUM_TOLERANCE = 0.02  # Enough for probabilities that were stored in bfloat16.
 
 
@@ -149,32 +147,34 @@ class DistillationLoss(RuleLoss, Checkpointed):
         share: Tensor | float = self.imitation
         if self.decay is not None:
             share = (1 - self.decay ** self.epoch.to(logits)).clamp_max(self.imitation)
-        student = self._log_chances(logits if temperature == 1 else logits / temperature)
+        student = self._log_chances(_cooled(logits, temperature))
         if expert is None:
             taught, constant = self._teacher(scores, given, logits.detach())
         else:
             taught, constant = self._expert(scores, expert)
             self.rules.layout.add_givens(Batch(), given, [])  # Checks the names.
-        taught, losses = taught * (share * temperature**2), constant * (share * temperature**2)
+        scale = share * temperature**2
+        taught, losses = taught * scale, _weighted(torch.ones_like(constant) * scale, constant)
         if target is not None:
             labels = self.columns.target(target, scores)
             if isinstance(target, Tensor):
                 self.rules.layout.assignments(target, partial=True)  # Checks the values.
                 if self._has_choices and (not can_inspect(labels) or (labels == UNKNOWN).any()):
-                    losses = losses - (1 - share) * self._log_candidates(logits, labels)
+                    masses = self._log_candidates(logits, labels)
+                    losses = losses - _weighted(torch.ones_like(masses) * (1 - share), masses)
             labelled = torch.stack([labels == 1, labels == 0]).to(logits.dtype) * (1 - share)
             if temperature == 1:
                 taught = taught + labelled
             else:
-                losses = losses - (labelled * self._log_chances(logits)).sum((0, 2))
+                losses = losses - _weighted(labelled, self._log_chances(logits)).sum((0, 2))
             if expert is None and self.rules.weights.requires_grad and torch.is_grad_enabled():
                 losses = losses + self._weight_gradient(scores, labels, given)
-        losses = losses - (taught * student).sum((0, 2))
-        losses = losses.masked_fill(losses > _INFINITE, 0 if self.zero_infinity else inf)
+        losses = losses - _weighted(taught, student).sum((0, 2))
+        losses = losses.masked_fill(losses == inf, 0 if self.zero_infinity else inf)
         return self._reduce(losses.reshape(scores.shape))
 
     def _teacher(self, scores: Scores, given: Given, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The weights of `_log_chances`, and for each row 0, or a huge loss if it is impossible."""
+        """The weights of `_log_chances`, and for each row 0, or inf if it is impossible."""
         flat = self._for_rules(scores, self.temperature)
         with torch.no_grad():
             yes = self.columns.read(
@@ -185,8 +185,8 @@ class DistillationLoss(RuleLoss, Checkpointed):
             if not can_inspect(suspect) or suspect.any():
                 suspect = ~engine_of(self.rules).is_possible(flat, given).reshape(-1)
         # The teacher excludes what the student does, though 1 - yes may not round to 0.
-        no = (1 - yes).masked_fill(logits > _INFINITE, 0)
-        return torch.stack([yes, no]), suspect.to(yes.dtype) * -LOG_ZERO
+        no = (1 - yes).masked_fill(logits == inf, 0)
+        return torch.stack([yes, no]), yes.new_zeros(len(yes)).masked_fill(suspect, inf)
 
     def _expert(self, scores: Scores, expert: Tensors) -> tuple[Tensor, Tensor]:
         """The weights of `_log_chances`, and minus each row's entropy."""
@@ -203,8 +203,8 @@ class DistillationLoss(RuleLoss, Checkpointed):
         totals = PLAIN.scattered(chances.T, variables, self._elements).T[:, variables]
         whole = is_bool | ((totals - 1).abs() <= _SUM_TOLERANCE)
         require(whole, totals, "the expert's probabilities must sum to 1 over a variable's values")
-        logs = self._log_chances(self._logits(chances, "probs") / self.temperature)
-        return logs.exp(), (logs.exp() * logs).sum((0, 2))
+        logs = self._log_chances(_cooled(self._logits(chances, "probs"), self.temperature))
+        return logs.exp(), _weighted(logs.exp(), logs).sum((0, 2))
 
     def _weight_gradient(self, scores: Scores, labels: Tensor, given: Given) -> Tensor:
         """0, with the gradient that -log q(labels) has for the soft rules' weights."""
@@ -225,11 +225,11 @@ class DistillationLoss(RuleLoss, Checkpointed):
         engine_of(self.rules).require(
             "DistillationLoss without an expert", Task.MARGINALS, partial=True
         )
-        logits = self.columns.as_logits(scores.matrix.detach(), self.inputs) / temperature
+        logits = _cooled(self.columns.as_logits(scores.matrix.detach(), self.inputs), temperature)
         return self.columns.for_user(logits, scores).detach()
 
     def _logits(self, matrix: Tensor, inputs: str) -> Tensor:
-        return finite_logits(matrix, inputs, self.columns.is_bool.to(matrix.device))
+        return differentiable_logits(matrix, inputs, self.columns.is_bool.to(matrix.device))
 
     def _log_chances(self, logits: Tensor) -> Tensor:
         """`[2, rows, columns]`: log P(the column), and log P(false) for a bool or else 0."""
@@ -237,12 +237,20 @@ class DistillationLoss(RuleLoss, Checkpointed):
         if not self._has_choices:
             return bools
         variables, is_bool = self._indices(logits.device)
-        totals = LOGARITHMIC.scattered(logits.T, variables, self._elements).index_select(
-            0, variables
-        )
-        return torch.where(
-            is_bool, bools, torch.stack([logits - totals.T, torch.zeros_like(logits)])
-        )
+        _, gaps, log_totals = self._below_top(logits)
+        choices = gaps - log_totals.index_select(0, variables).T
+        return torch.where(is_bool, bools, torch.stack([choices, torch.zeros_like(logits)]))
+
+    def _below_top(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each variable's top logit, the columns' gaps to it, and log Σ exp(gap).
+
+        They stay apart, so that a huge top absorbs no digits. The sum is 1 if all are -inf.
+        """
+        variables, _ = self._indices(logits.device)
+        tops = extreme(logits.detach().T, variables, self._elements, greatest=True)
+        gaps = torch.where(logits == inf, 0, logits - tops.index_select(0, variables).T)
+        totals = PLAIN.scattered(gaps.exp().T, variables, self._elements)
+        return tops, gaps, (totals + (totals == 0)).log()
 
     def _log_candidates(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Each row's log-probability of the choices that its labels narrow down but leave open."""
@@ -251,9 +259,26 @@ class DistillationLoss(RuleLoss, Checkpointed):
         unknown, zeros, ones = (
             PLAIN.scattered(mark.to(logits), variables, self._elements) > 0 for mark in marks
         )
-        logs = self._log_chances(logits)[0].masked_fill(labels != UNKNOWN, LOG_ZERO)
-        masses = LOGARITHMIC.scattered(logs.T, variables, self._elements)
+        logs = self._log_chances(logits)[0].masked_fill(labels != UNKNOWN, -inf)
+        tops, _, log_totals = self._below_top(logs)
+        is_possible = PLAIN.scattered((logs != -inf).T.to(logs), variables, self._elements) > 0
+        masses = torch.where(is_possible, tops + log_totals, -inf)
         return torch.where(unknown & zeros & ~ones, masses, 0).sum(0)
 
     def _indices(self, device: torch.device) -> tuple[Tensor, Tensor]:
         return self.columns.variables.to(device), self.columns.is_bool.to(device)
+
+
+def _weighted(weights: Tensor, logs: Tensor) -> Tensor:
+    """Their product, where 0 times an infinity is 0."""
+    return weights * logs.masked_fill((weights == 0) & logs.isinf(), 0)
+
+
+def _cooled(logits: Tensor, temperature: float) -> Tensor:
+    """Divided by the temperature. A finite mask stays finite, and so rules nothing out."""
+    if temperature >= 1:
+        return logits if temperature == 1 else logits / temperature
+    scaled, largest = logits / temperature, torch.finfo(logits.dtype).max
+    overflows = scaled.isinf() & logits.isfinite()
+    slope = (logits - logits.detach()) / temperature
+    return torch.where(overflows, logits.sign() * largest + slope, scaled)
