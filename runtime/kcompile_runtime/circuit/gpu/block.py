@@ -21,7 +21,7 @@ from kcompile_runtime.circuit.gpu.packed_plan import (
     Field,
     VariableField,
 )
-from kcompile_runtime.circuit.gpu.triton_source import Array, Name, TritonCode, Type
+from kcompile_runtime.circuit.gpu.triton_source import DeviceArray, Name, TritonCode, Type
 from kcompile_runtime.circuit.interface import Combine, Index, Number, Parts, Task, Visit
 from kcompile_runtime.circuit.numbers import Tier, count_parts
 from kcompile_runtime.circuit.plan import FIRST_LEAF, Source
@@ -39,12 +39,12 @@ class Seating:
         self.lane_bits = (THREADS.bit_length() - 1) - self.row_bits
         self.lanes, self.rows = 1 << self.lane_bits, 1 << self.row_bits
         self.lane, self.seat = code.thread >> self.row_bits, code.thread & (self.rows - 1)
-        self.table = Array(argument("table"), Type.INT32)
+        self.table = DeviceArray(argument("table"), Type.INT32)
         self.header = [code.load(self.table, at) for at in range(NODE_RECORDS)]
-        self.slots = Array(argument("slots"), Type.FLOAT64)
-        self.marks = Array(argument("marks"), Type.INT32)
+        self.slots = DeviceArray(argument("slots"), Type.FLOAT64)
+        self.marks = DeviceArray(argument("marks"), Type.INT32)
         self.scores, self.direction, self.results = (
-            Array(argument(name), item) for name in ("scores", "direction", "results")
+            DeviceArray(argument(name), item) for name in ("scores", "direction", "results")
         )
         self.wants_columns = argument("results") != 0
         # Threads beyond the last row repeat it, and store nothing outside the scratch memory.

@@ -79,7 +79,7 @@ class Name:
         return self if of is self.type else self.code.define(f"{self.text}.to({of})", of)
 
 
-class Array(NamedTuple):
+class DeviceArray(NamedTuple):
     start: Name
     item: Type
 
@@ -168,14 +168,14 @@ class TritonCode(Code):
         names = (side.name if isinstance(side, MutableName) else side for side in (left, right))
         yield from self._block(f"while {' < '.join(name.text for name in names)}:")
 
-    def load(self, array: Array, index: Name | int) -> Name:
+    def load(self, array: DeviceArray, index: Name | int) -> Name:
         address, of = array.address(index), array.item
         if self._is_interpreted:
             return self.define(f"tl.load({address}.to(tl.pointer_type({of})))", of)
         kind, register = _PTX[of]
         return self._ptx(f"ld.global.{kind} $0, [$1];", f"={register},l", address, of)
 
-    def store(self, array: Array, index: Name, value: Name, mask: Name) -> None:
+    def store(self, array: DeviceArray, index: Name, value: Name, mask: Name) -> None:
         address, of = array.address(index), array.item
         stored = value.to(of).text
         if self._is_interpreted:
