@@ -30,7 +30,7 @@ _by_key: WeakValueDictionary[str, CircuitEvaluator] = WeakValueDictionary()
 
 
 class CircuitEvaluator:
-    """Equal circuits share one. Its `key` stands for variable in a custom operator's arguments."""
+    """Equal circuits share one. Its `key` stands for it in a custom operator's arguments."""
 
     def __init__(self, key: str, circuit: Circuit, runs: tuple[Run, ...]) -> None:
         self.key, self.circuit, self.runs = key, circuit, runs
