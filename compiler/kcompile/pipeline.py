@@ -8,6 +8,7 @@
 | `encode`                | a `Cnf`: clauses, sums and paths                    |
 | `to_clauses`            | plain clauses, for the SAT solver                   |
 | `compile_cnf`           | circuits, each component's shrunk by the `PASSES`   |
+| `with_queries`          | the same stages again, for each query's circuit     |
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from kcompile.cnf.conflict import require_satisfiable, unsatisfiable_error
 from kcompile.cnf.encode import encode
 from kcompile.cnf.plain_clauses import to_clauses
 from kcompile.grounding.grounder import ground
+from kcompile.query_circuits import with_queries
 from kcompile.semantics.read_program import (
     Constants,
     Labels,
@@ -80,6 +82,13 @@ def compile_program(
     if not circuit or why_no_circuit(program):
         return Compiled(program)
     budget = budget or Budget()
+    compiled = _compile_rules(program, budget, backend, split)
+    if not program.queries:
+        return compiled
+    return with_queries(compiled, budget, lambda tied: _compile_rules(tied, budget, backend, False))
+
+
+def _compile_rules(program: Program, budget: Budget, backend: str, split: bool) -> Compiled:
     budget.rules = program.rules
     budget.can_be_fuzzy = lambda: not any(needs_search(program, rule) for rule in program.rules)
     logic, conditions = with_known_conditions(program, budget.ground_size, budget.check)

@@ -66,6 +66,10 @@ class Grounder:
         self.frames.work_on(index)
         return self._formulas(*self.frames.outermost(self.program.rules[index]))
 
+    def number(self, term: Term) -> Sum:
+        """The value of a term that reads no bound name."""
+        return self._sums(term, self.frames.root)[0]
+
     def _formulas(self, term: Term, frame: GroundFrame) -> list[Formula]:
         known = frame.formulas.get(term)
         if known is None:

@@ -15,12 +15,12 @@ from kcompile.semantics.factor_statements import check_factors
 from kcompile.semantics.foreign_includes import include_rules
 from kcompile.semantics.includes import over
 from kcompile.semantics.indices import check_indices
-from kcompile.semantics.meanings import constant, formula, resolved
+from kcompile.semantics.meanings import Sort, constant, formula, named_domain, resolved, scalar
 from kcompile.semantics.symbol_table import Symbols
 from kcompile.support.read_log import ReadLog
 from kcompile.syntax.parser import Statement, spelling
 from kcompile_runtime.errors import SourceError, Span
-from kcompile_runtime.ir.program import Program, Rule
+from kcompile_runtime.ir.program import Program, Query, Rule
 from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.ir.terms import Op, Term, walk
 
@@ -58,10 +58,12 @@ def check_program(
         elif statement.tree.data == "rule":
             rules.append(_rule(statement, symbols, named))
     factors = check_factors(statements, declarations)
+    queries = [_query(each, symbols) for each in statements if each.tree.data == "query"]
     known = symbols.program
     variables = {name: known.variables[name] for name in symbols.names if name in known.variables}
     facts = {name: known.facts[name] for name in symbols.names if name in known.facts}
-    return Program(known.domains, facts, variables, tuple(_renamed(rules, named)), factors)
+    by_name = {query.name: query for query in queries}
+    return Program(known.domains, facts, variables, tuple(_renamed(rules, named)), factors, by_name)
 
 
 def _work_out(symbols: Symbols) -> None:
@@ -112,6 +114,19 @@ def _rule(statement: Statement, symbols: Symbols, named: dict[str, Span]) -> Rul
         whole = Term(Op.AND, (body, Term(Op.TRUTH, (), True, span)), None, span)
         return replace(rule, body=check_depth(whole, span))
     return rule
+
+
+def _query(statement: Statement, symbols: Symbols) -> Query:
+    _, token, _ = statement.tree.children
+    source, span = statement.source, statement.span
+    symbols.start_statement()
+    value = scalar(check(token, Context(symbols, source, {})))
+    check_indices(check_depth(value.term, span), symbols.program)
+    text = source.one_line(token.end_pos, statement.end).removeprefix("=").strip()
+    is_formula, is_whole = value.type is Sort.BOOL, value.type is not Sort.REAL
+    return Query(
+        spelling(token), value.term, None, span, text, is_formula, is_whole, named_domain(value)
+    )
 
 
 def _renamed(rules: Iterable[Rule], named: Mapping[str, Span]) -> Iterator[Rule]:

@@ -81,6 +81,7 @@ class Declarations:
             "domain": self._domain,
             "fact": self._fact,
             "define": self._define,
+            "query": self._query,
         }
         is_list = tree.data == "const" and getattr(tree.children[2], "data", None) == "collection"
         maker = self._list if is_list else makers[tree.data]
@@ -139,6 +140,11 @@ class Declarations:
         return Define(
             name, names, lambda local: check(body, Context(self.symbols, statement.source, local))
         )
+
+    def _query(self, name: str, statement: Statement) -> Define:
+        """To other statements, a query is a define."""
+        context = Context(self.symbols, statement.source, {})
+        return Define(name, (), lambda _: check(statement.tree.children[2], context))
 
     def _domain(self, name: str, statement: Statement) -> Domain:
         source, span = statement.source, statement.span

@@ -13,7 +13,7 @@ from lark import Lark, Token, Tree
 from kcompile.syntax.syntax_errors import STATEMENTS
 
 _KEYWORDS = frozenset(map(str.upper, STATEMENTS))
-_UNRESERVED = frozenset({"FACTOR"})
+_UNRESERVED = frozenset({"FACTOR", "QUERY"})
 """Each may be a name or start a statement, so a run that has one may be several statements."""
 _LONGEST_SHAPE = 128
 

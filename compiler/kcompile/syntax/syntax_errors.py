@@ -58,6 +58,7 @@ _HABITS = {
     r"^\s*const\b.*=\s*\{[^}]*:": "write a table as 'fact price(Item, real) = {(tea, 2.5)}'",
     r"^\s*domain\s+\w+\s*(?::|=[^(\[{]*,)": "write 'domain Tag = {a, b}'",
     r"^\s*define\b[^=]*:": "write '=' before the definition",
+    r"^\s*query\s+\w+\s*[:(\[]": "a query is one value: 'query total = sum(d)'",
     r"^\s*factor\s+\w+\s*[:(=]": "list the table's axes: 'factor start[Tag]: tag[0]'",
     r"^\s*fact\s+\w+\s*(?:=|from|\([^)]*:)": "list the columns' domains: 'fact edge(Node, Node)'",
     r"""["']\s+columns\s*(?:[^\s(].*|$)""": "write 'columns (child, parent)'",
@@ -177,7 +178,7 @@ def _hint(
     if token in RESERVED and "NAME" in accepted:
         return f"'{token}' is reserved; as a name, write it in quotes: \"{token}\""
     if "RULE" in accepted and starts_line:
-        starts = (*STATEMENTS[:-1], "factor", "rule")
+        starts = (*STATEMENTS[:-1], "factor", "query", "rule")
         usual = f"a statement starts with {', '.join(starts[:-1])} or rule, as in 'rule: a -> b'"
         return did_you_mean(_OTHER_STATEMENTS.get(token, token[:40]), starts) or usual
     if previous is None:

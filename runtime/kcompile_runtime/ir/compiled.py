@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from fractions import Fraction
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Ints, Role, Variable
 from kcompile_runtime.ir.variable_table import VariableTable
 
+MAX_QUERY_VALUES = 100_000
+
 
 class Mode(StrEnum):
     """How the circuits hold the rules, which decides the engine that answers."""
@@ -23,6 +26,19 @@ class Mode(StrEnum):
     """One circuit holds them all."""
     SPLIT = "split"
     """Each circuit holds only some."""
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledQuery:
+    """A query's possible codes in ascending order, and rules in which it is the last output.
+
+    `joint` also has the program's own rules, unless they were split. `alone` has none of them, and
+    is there only if evaluating the query takes a search.
+    """
+
+    values: tuple[int | Fraction, ...]
+    joint: Compiled | None
+    alone: Compiled | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +57,7 @@ class Compiled:
     clauses: Clauses | None = None
     conditions: tuple[Condition, ...] = ()
     is_split: bool = False
+    queries: dict[str, CompiledQuery] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if len(self.circuits) > 1 and not self.is_split:

@@ -30,6 +30,18 @@ class Rule:
 
 
 @dataclass(frozen=True, eq=False)
+class Query(Rule):
+    """A named value, which constrains nothing. It has no weight, and its body may be a number.
+
+    It `is_whole` unless it may have a fraction. With a `domain`, it is one of those named values.
+    """
+
+    is_formula: bool = False
+    is_whole: bool = True
+    domain: Domain | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Factor:
     """A table of scores. Each instance multiplies a weight by exp of the entry that it selects.
 
@@ -79,6 +91,7 @@ class Program:
     variables: dict[str, Variable]
     rules: tuple[Rule, ...]
     factors: dict[str, Factor] = field(default_factory=dict)
+    queries: dict[str, Query] = field(default_factory=dict)
 
     def __deepcopy__(self, _memo: object) -> Program:
         """A program never changes, so copies of a module share it."""

@@ -70,6 +70,14 @@ def verify(compiled: Compiled) -> None:
             verify_circuit(circuit)
     if compiled.clauses:
         _verify_clauses(compiled.clauses, len(program.rules))
+    for name, query in compiled.queries.items():
+        ensure(name in program.queries and query.values, "a circuit has no query")
+        for tied in filter(None, (query.joint, query.alone)):
+            verify(tied)
+            *outputs, value = tied.table.outputs
+            ensure(tied.exact and value.width == len(query.values), "a query's values")
+            own = [output.name for output in compiled.table.outputs]
+            ensure([output.name for output in outputs] == own, "a query has other outputs")
 
 
 def verify_circuit(circuit: Circuit) -> None:
@@ -122,10 +130,11 @@ def _verify_symbols(program: Program) -> None:
 
 def _verify_rules(program: Program, conditions: list[Term]) -> None:
     unbound: dict[Term, frozenset[str]] = {}
-    for term in walk([*(rule.body for rule in program.rules), *conditions]):
+    statements = [*program.rules, *program.queries.values()]
+    for term in walk([*(rule.body for rule in statements), *conditions]):
         ensure(term.depth <= MAX_DEPTH, "a rule nests too deeply")
         ensure(_fits(term, program), f"a malformed {term.op} term")
-    for rule in program.rules:
+    for rule in statements:
         texts = (rule.name, rule.text, rule.span.file)
         ensure(all(isinstance(text, str) for text in texts), "a rule's name is not text")
         ensure(rule.weight is None or math.isfinite(rule.weight), "a weight is not finite")

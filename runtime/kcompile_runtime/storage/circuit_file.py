@@ -10,10 +10,10 @@ import numpy as np
 
 from kcompile_runtime.errors import Span
 from kcompile_runtime.ir.clauses import Clauses
-from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.compiled import Compiled, CompiledQuery
 from kcompile_runtime.ir.conditions import Condition
 from kcompile_runtime.ir.gate_graph import Circuit
-from kcompile_runtime.ir.program import Factor, Program, Rule
+from kcompile_runtime.ir.program import Factor, Program, Query, Rule
 from kcompile_runtime.ir.symbols import Domain, Fact, Ints, Kind, Role, Variable
 from kcompile_runtime.ir.terms import Op, Term, walk
 from kcompile_runtime.ir.verify import ensure, verify
@@ -49,6 +49,7 @@ def compiled_as_data(compiled: Compiled) -> tuple[dict[str, Any], Arrays]:
         arrays[f"condition{at}"] = condition.codes
     roots = [
         *(rule.body for rule in program.rules),
+        *(query.body for query in program.queries.values()),
         *(factor.body for factor in program.factors.values()),
         *(condition.term for condition in compiled.conditions),
     ]
@@ -63,7 +64,32 @@ def compiled_as_data(compiled: Compiled) -> tuple[dict[str, Any], Arrays]:
         "split": compiled.is_split,
         "clause_variables": int(clauses.variables) if clauses else None,
     }
+    content["query_circuits"] = [
+        _query_as_data(name, query, f"query{at}.", arrays)
+        for at, (name, query) in enumerate(compiled.queries.items())
+    ]
     return content, {name: _narrow(array) for name, array in arrays.items()}
+
+
+def _query_as_data(name: str, query: CompiledQuery, prefix: str, arrays: Arrays) -> list[Any]:
+    """Adds the arrays of the query's circuits, under the prefix."""
+    contents: list[Any] = [None, None]
+    for at, tied in enumerate((query.joint, query.alone)):
+        if tied:
+            contents[at], own = compiled_as_data(tied)
+            arrays.update({f"{prefix}{at}.{key}": array for key, array in own.items()})
+    return [name, [[value.numerator, value.denominator] for value in query.values], contents]
+
+
+def _query_from_data(values: Any, contents: Any, prefix: str, arrays: Arrays) -> CompiledQuery:
+    def tied(at: int) -> Compiled | None:
+        start = f"{prefix}{at}."
+        own = {key[len(start) :]: array for key, array in arrays.items() if key.startswith(start)}
+        ensure(not (contents[at] and contents[at]["query_circuits"]), "a query has queries")
+        return compiled_from(contents[at], own) if contents[at] else None
+
+    ensure(all(bottom > 0 for _, bottom in values), "a query's value is no number")
+    return CompiledQuery(tuple(Fraction(*pair) for pair in values), tied(0), tied(1))
 
 
 def read_artifact(path: FilePath) -> Compiled:
@@ -95,7 +121,13 @@ def compiled_from(content: dict[str, Any], stored: Arrays) -> Compiled:
     )
     indicator_rules = arrays["indicator_rules"]
     is_split = bool(content.get("split", len(circuits) > 1))  # Format 1 does not say.
-    return Compiled(program, tuple(circuits), indicator_rules, clauses, conditions, is_split)
+    queries = {
+        name: _query_from_data(values, contents, f"query{at}.", arrays)
+        for at, (name, values, contents) in enumerate(content.get("query_circuits", ()))
+    }
+    return Compiled(
+        program, tuple(circuits), indicator_rules, clauses, conditions, is_split, queries=queries
+    )
 
 
 def _narrow(array: Ints) -> Any:
@@ -140,6 +172,19 @@ def _program_as_data(program: Program, numbers: dict[Term, int]) -> dict[str, An
                 rule.text,
             ]
             for rule in program.rules
+        ],
+        "queries": [
+            [
+                query.name,
+                numbers[query.body],
+                _file_name(query.span),
+                query.span.line,
+                query.text,
+                query.is_formula,
+                query.is_whole,
+                query.domain and query.domain.name,
+            ]
+            for query in program.queries.values()
         ],
         "factors": [
             [
@@ -202,7 +247,13 @@ def _program_from_data(content: dict[str, Any], arrays: Arrays, terms: list[Term
         )
         for name, axes, body, file, line, text in content.get("factors", ())
     }
-    return Program(domains, facts, variables, rules, factors)
+    queries = {
+        name: Query(
+            name, terms[body], None, Span(file, line), text, *sort, named and domains[named]
+        )
+        for name, body, file, line, text, *sort, named in content.get("queries", ())
+    }
+    return Program(domains, facts, variables, rules, factors, queries)
 
 
 def _terms_from_data(content: dict[str, Any]) -> list[Term]:

@@ -1,0 +1,143 @@
+"""Compiles each query as one more output, which a rule ties to the query's expression."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+
+from kcompile.grounding.ground_sums import Number, Sum
+from kcompile.grounding.grounder import ground
+from kcompile.support.bit_masks import bits
+from kcompile.support.budget import Budget, checked
+from kcompile_runtime.direct.lowering.connectives import needs_search
+from kcompile_runtime.errors import SourceError
+from kcompile_runtime.ir.compiled import MAX_QUERY_VALUES, Compiled, CompiledQuery
+from kcompile_runtime.ir.program import Program, Query, Rule
+from kcompile_runtime.ir.symbols import Domain, Kind, Role, Variable
+from kcompile_runtime.ir.terms import Op, Term
+
+Compile = Callable[[Program], Compiled]
+
+_WIDEST_BIT_SET = 2**24
+_LARGEST_CODE = 2**62
+
+
+def with_queries(compiled: Compiled, budget: Budget, compile_rules: Compile) -> Compiled:
+    """A query over reals, or with too many values, gets no circuit and can only be evaluated."""
+    program = compiled.program
+    found = {
+        name: _compile_query(query, compiled, budget, compile_rules)
+        for name, query in program.queries.items()
+        if not program.is_numeric(query)
+    }
+    return replace(compiled, queries={name: each for name, each in found.items() if each})
+
+
+def _compile_query(
+    query: Query, compiled: Compiled, budget: Budget, compile_rules: Compile
+) -> CompiledQuery | None:
+    program = compiled.program
+    hidden = [each for each in program.with_role(Role.HIDDEN) if each.name in query.variables]
+    freed = {each.name: replace(each, role=Role.OUTPUT) for each in hidden}
+    no_rules = Program(program.domains, program.facts, program.variables | freed, ())
+    values: tuple[Number, ...] | None = (0, 1)
+    are_attained = query.is_formula
+    if not query.is_formula:
+        number = ground(replace(no_rules, rules=(query,)), budget).number(query.body)
+        values = _sums(number, budget)
+        are_attained = all(isinstance(operand, int) for operand in number.tables)
+    if values is None or max(map(abs, values)) * _unit(values) > _LARGEST_CODE:
+        return None
+
+    def tied(rules: Program, values: tuple[Number, ...]) -> Compiled:
+        return replace(compile_rules(_with_value(rules, query, values)), clauses=None)
+
+    alone = None
+    if not are_attained:
+        alone = tied(no_rules, values)
+        if (attained := _attained(alone, values)) != values:
+            values, alone = attained, None
+    is_searched = not hidden and needs_search(program, query)
+    if is_searched:
+        alone = alone or tied(no_rules, values)
+    if not compiled.exact:
+        return CompiledQuery(values, None, alone if is_searched else None)
+    is_alone = not (program.rules or program.factors or hidden)
+    joint = alone if alone and is_alone else tied(program, values)
+    if hidden and joint.model_count() != compiled.model_count():
+        raise SourceError(
+            f"the query '{query.name}' uses the hidden variable '{hidden[0].name}', "
+            "and the outputs and givens do not determine its value",
+            query.span,
+            "add a rule that fixes it, or make it an output",
+        )
+    return CompiledQuery(values, joint, alone if is_searched else None)
+
+
+def _sums(number: Sum, budget: Budget) -> tuple[Number, ...] | None:
+    """Each total of an entry from each table, in ascending order. None if they are too many."""
+    tables = [sorted(set(table)) for table in checked(number.tables.values(), budget)]
+    least = number.constant + sum(table[0] for table in tables)
+    unit = _unit(tuple(entry for table in tables for entry in table))
+    steps = [[int((entry - table[0]) * unit) for entry in table] for table in tables]
+    if sum(table[-1] for table in steps) <= _WIDEST_BIT_SET:
+        mask = 1
+        for table in steps:
+            earlier = mask
+            for step in checked(table, budget):
+                mask |= earlier << step
+        if mask.bit_count() > MAX_QUERY_VALUES:
+            return None
+        reached = set(bits(mask))
+    else:
+        reached = {0}
+        for table in steps:
+            before = list(reached)
+            for step in checked(table, budget):
+                reached.update([total + step for total in before])
+                if len(reached) > MAX_QUERY_VALUES:
+                    return None
+    totals = (least + Fraction(total, unit) for total in sorted(reached))
+    return tuple(total if total.denominator > 1 else int(total) for total in totals)
+
+
+def _unit(values: tuple[Number, ...]) -> int:
+    """The least factor that makes them all whole."""
+    return math.lcm(*{value.denominator for value in values})
+
+
+def _with_value(program: Program, query: Query, values: tuple[Number, ...]) -> Program:
+    """The program with a last output that has the query's value, in whole units."""
+    name, unit = f"query {query.name}", _unit(values)
+    while name in program.variables or name in program.domains:
+        name += "'"
+    codes = tuple(int(value * unit) for value in values)
+    is_range = codes[-1] - codes[0] + 1 == len(codes)
+    domain = Domain(name, range(codes[0], codes[-1] + 1) if is_range else codes)
+    value, body = Term(Op.VARIABLE, (), name), query.body
+    if query.is_formula:
+        tie = Term(Op.IFF, (Term(Op.EQUAL, (value, Term(Op.NUMBER, (), 1))), body))
+    else:
+        scaled = body if unit == 1 else Term(Op.MULTIPLY, (body, Term(Op.NUMBER, (), unit)))
+        tie = Term(Op.EQUAL, (scaled, value))
+    return replace(
+        program,
+        domains=program.domains | {name: domain},
+        variables=program.variables | {name: Variable(name, Role.OUTPUT, Kind.CHOICE, (), domain)},
+        rules=(*program.rules, Rule(name, tie, None, query.span, query.text)),
+        queries={},
+    )
+
+
+def _attained(alone: Compiled, values: tuple[Number, ...]) -> tuple[Number, ...]:
+    """The other variables fix the value, so each model's way through the circuit has its leaf."""
+    if len(values) == 1:
+        return values
+    [circuit] = alone.circuits
+    variable = sum(output.elements for output in alone.table.outputs) - 1
+    leaves = circuit.first_leaves[variable] + np.arange(len(values))
+    return tuple(values[at] for at in np.flatnonzero(np.isin(leaves, circuit.children)))

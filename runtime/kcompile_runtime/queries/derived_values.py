@@ -1,0 +1,120 @@
+"""The values that a `query` statement can take, and the one that it takes on an assignment."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from kcompile_runtime.direct.execution.block_inputs import Call
+from kcompile_runtime.direct.lowering.connectives import needs_search
+from kcompile_runtime.direct.lowering.crisp import EXACT_IN_SINGLE, CrispLowering
+from kcompile_runtime.direct.lowering.stages import Value
+from kcompile_runtime.direct.rule_evaluator import Evaluator
+from kcompile_runtime.engines.engine import Engine
+from kcompile_runtime.errors import InputError, UnsupportedError
+from kcompile_runtime.inputs.tensors import Batch, Given, Tensors
+from kcompile_runtime.ir.program import Program, Query
+from kcompile_runtime.ir.symbols import Kind
+from kcompile_runtime.ir.terms import Term
+from kcompile_runtime.queries.value_engines import compiled_query, query_named, value_engine
+from kcompile_runtime.torch_compat.precision import widest
+
+_evaluators: WeakKeyDictionary[Engine, dict[str, _AsWritten]] = WeakKeyDictionary()
+
+
+def values(engine: Engine, name: str) -> list[Any]:
+    query = query_named(engine, name)
+    if query.is_formula:
+        return [False, True]
+    codes = compiled_query(engine, query, "values").values
+    if query.domain:
+        return [query.domain.label(int(code)) for code in codes]
+    return list(map(int if query.is_whole else float, codes))
+
+
+def evaluate(engine: Engine, y: Tensors, name: str, given: Given) -> Tensor:
+    """Bools for a formula, int64 for integers and named values' positions, and else floats."""
+    query, program = query_named(engine, name), engine.compiled.program
+    batch = engine.layout.assignments(y)
+    if needs_search(program, query):
+        numbers = _by_circuit(engine, query, batch, given)
+    else:
+        known = _evaluators.setdefault(engine, {})
+        if name not in known:
+            known[name] = _AsWritten(program, query)
+        numbers = known[name].numbers(engine, batch, given)
+    whole = torch.int64 if query.is_whole else widest(batch.device)
+    return numbers.to(torch.bool if query.is_formula else whole).reshape(batch.shape)
+
+
+class _AsWritten:
+    """Works a query out from its expression, exactly."""
+
+    def __init__(self, program: Program, query: Query) -> None:
+        self._has_reals = program.is_numeric(query)
+        if self._has_reals and not query.is_formula:
+            raise UnsupportedError(f"the query '{query.name}' is a real number", query.span)
+        self._units: dict[tuple[int, ...], int] = {}
+        self._is_formula = query.is_formula
+        self._evaluator = Evaluator(replace(program, rules=(query,)), [0], self._reading)
+
+    def _reading(self, program: Program, sizes: Mapping[str, int]) -> CrispLowering:
+        if self._is_formula:
+            return CrispLowering(program, sizes)
+        return _NumberLowering(program, sizes, self._units)
+
+    def numbers(self, engine: Engine, batch: Batch, given: Given) -> Tensor:
+        evaluator, call = self._evaluator, Call(batch)
+        evaluator.add_givens(engine.layout, batch, given)
+        sizes = evaluator.sizes(call)
+        is_large = evaluator.prepared(sizes).largest > EXACT_IN_SINGLE
+        with torch.no_grad():
+            units = evaluator.values(call, torch.float64 if is_large else widest(batch.device))
+        return units / self._units.get(sizes, 1)
+
+
+class _NumberLowering(CrispLowering):
+    """A rule here is a number, counted in units whose size it notes in `units`."""
+
+    def __init__(
+        self, program: Program, sizes: Mapping[str, int], units: dict[tuple[int, ...], int]
+    ) -> None:
+        super().__init__(program, sizes)
+        self._units, self._sizes = units, tuple(sizes.values())
+
+    def root(self, body: Term) -> Value:
+        number = self.exact(body, self.top)
+        self._units[self._sizes] = number.unit
+        return number.value
+
+
+def _by_circuit(engine: Engine, query: Query, batch: Batch, given: Given) -> Tensor:
+    """The one value that the query's circuit allows beside each assignment."""
+    stored = compiled_query(engine, query, "evaluate")
+    tied = value_engine(engine, query, "evaluate", with_rules=stored.alone is None)
+    certain = {}
+    for output in engine.layout.outputs:
+        known = batch.tensors[output.name]
+        is_choice = output.kind is Kind.CHOICE
+        certain[output.name] = (one_hot(known, output.width) if is_choice else known).float()
+    shape = (*batch.shape, len(stored.values))
+    certain[tied.layout.outputs[-1].name] = torch.ones(shape, device=batch.device)
+    columns = tied.columns
+    matrix = columns.with_zero_weights(columns.read(certain, given, "probs", None).matrix.detach())
+    log_weights, answers = tied.predict(columns.as_logits(matrix, "probs"), torch.inf)
+    if (broken := log_weights == -torch.inf).any():
+        raise InputError(
+            f"row {int(broken.nonzero()[0])} breaks a hard rule, so the hidden variables "
+            f"of the query '{query.name}' have no value",
+            hint="keep the rows for which `satisfied` is true",
+        )
+    positions = answers[:, columns.count - shape[-1] : columns.count].argmax(1)
+    numbers = list(map(int if query.is_whole else float, stored.values))
+    dtype = torch.int64 if query.is_whole else widest(batch.device)
+    return torch.tensor(numbers, dtype=dtype, device=batch.device)[positions]
