@@ -13,11 +13,12 @@ from kcompile_runtime.circuit.interface import Task
 from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.engines.selection import make_engine
 from kcompile_runtime.errors import InputError, UnsupportedError
+from kcompile_runtime.inputs.column_axis import columns_at, columns_last, scores_last
 from kcompile_runtime.inputs.scores import Scores
 from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.ir import description
 from kcompile_runtime.ir.compiled import Compiled
-from kcompile_runtime.queries import decoding, probabilities
+from kcompile_runtime.queries import best_answers, conditioning, decoding, probabilities
 from kcompile_runtime.queries.fact_edges import geometric_graph
 from kcompile_runtime.queries.model_count import count_models
 from kcompile_runtime.queries.report import Report
@@ -53,6 +54,9 @@ class Rules(Checkpointed):
         inputs: what `x` holds: "logits", "probs" or "log_probs".
         partial: leave out the rules that a query cannot honour. Otherwise they raise
             `UnsupportedError`.
+        known: a partial assignment to condition on, written as a target is, with -100 for
+            unknown. A dict may leave outputs out. It broadcasts over the batch.
+        dim: the axis of a flat tensor that holds the columns, as in `[B, C, H, W]`.
 
     Attributes:
         exact: whether one circuit holds the rules. It is false for split rules.
@@ -186,11 +190,17 @@ class Rules(Checkpointed):
         return count_models(self._engine, partial)
 
     def log_prob(
-        self, x: Tensors, given: Given = None, *, inputs: str = "logits", partial: bool = False
+        self,
+        x: Tensors,
+        given: Given = None,
+        *,
+        inputs: str = "logits",
+        partial: bool = False,
+        dim: int = -1,
     ) -> Tensor:
         r"""log Z = log Σ_y p(y) w(y): without soft rules, log P(the rules hold). Differentiable.
 
-        `x`, `given`, `inputs` and `partial` are as in `Rules`.
+        `x`, `given`, `inputs`, `partial` and `dim` are as in `Rules`.
 
         Shape:
             - x: `[..., columns]`, or a dict with a tensor for each output.
@@ -202,15 +212,22 @@ class Rules(Checkpointed):
             >>> rules.log_prob(torch.zeros(2)).exp()
             tensor(0.7500)
         """
-        scores = self._read("log_prob", Task.RELATIVE_LOG_PROB, x, given, inputs, partial)
+        scores = self._read("log_prob", Task.RELATIVE_LOG_PROB, x, given, inputs, partial, dim)
         return probabilities.log_prob(self._engine, scores)
 
     def marginals(
-        self, x: Form, given: Given = None, *, inputs: str = "logits", partial: bool = False
+        self,
+        x: Form,
+        given: Given = None,
+        *,
+        inputs: str = "logits",
+        partial: bool = False,
+        known: Tensors | None = None,
+        dim: int = -1,
     ) -> Form:
         r"""Each column's probability given the rules: Σ_y q(y) y. Differentiable.
 
-        `x`, `given`, `inputs` and `partial` are as in `Rules`.
+        `x`, `given`, `inputs`, `partial`, `known` and `dim` are as in `Rules`.
 
         Shape:
             - x: `[..., columns]`, or a dict with a tensor for each output.
@@ -222,15 +239,51 @@ class Rules(Checkpointed):
             >>> rules.marginals(torch.zeros(2))
             tensor([0.3333, 0.6667])
         """
-        scores = self._read("marginals", Task.MARGINALS, x, given, inputs, partial)
-        return cast(Form, probabilities.marginals(self._engine, scores, x))
+        scores = self._read("marginals", Task.MARGINALS, x, given, inputs, partial, dim, known)
+        return cast(Form, columns_at(probabilities.marginals(self._engine, scores, x), dim))
+
+    def marginal_logits(
+        self,
+        x: Form,
+        given: Given = None,
+        *,
+        inputs: str = "logits",
+        partial: bool = False,
+        known: Tensors | None = None,
+        dim: int = -1,
+    ) -> Form:
+        r"""The marginals as logits: log-odds for a bool, log-probabilities for a choice.
+
+        They feed any torch loss. They and their gradient stay exact where a marginal would round
+        to 0 or 1, so only an impossible or a certain value is infinite.
+        `x`, `given`, `inputs`, `partial`, `known` and `dim` are as in `Rules`.
+
+        Shape:
+            - x: `[..., columns]`, or a dict with a tensor for each output.
+            - Output: the same as `x`.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> rules.marginal_logits(torch.tensor([0.0, -900.0]))
+            tensor([-900.0000, -899.3068])
+        """
+        task = Task.MARGINAL_LOGITS
+        scores = self._read("marginal_logits", task, x, given, inputs, partial, dim, known)
+        return cast(Form, columns_at(probabilities.marginal_logits(self._engine, scores, x), dim))
 
     def entropy(
-        self, x: Tensors, given: Given = None, *, inputs: str = "logits", partial: bool = False
+        self,
+        x: Tensors,
+        given: Given = None,
+        *,
+        inputs: str = "logits",
+        partial: bool = False,
+        dim: int = -1,
     ) -> Tensor:
         r"""The entropy given the rules, -Σ_y q(y) log q(y), in nats. Differentiable.
 
-        `x`, `given`, `inputs` and `partial` are as in `Rules`.
+        `x`, `given`, `inputs`, `partial` and `dim` are as in `Rules`.
 
         Shape:
             - x: `[..., columns]`, or a dict with a tensor for each output.
@@ -242,15 +295,21 @@ class Rules(Checkpointed):
             >>> rules.entropy(torch.zeros(2)).exp()  # Three answers are equally likely.
             tensor(3.)
         """
-        scores = self._read("entropy", Task.ENTROPY, x, given, inputs, partial)
+        scores = self._read("entropy", Task.ENTROPY, x, given, inputs, partial, dim)
         return probabilities.entropy(self._engine, scores)
 
     def expected_violations(
-        self, x: Tensors, given: Given = None, *, inputs: str = "logits", partial: bool = False
+        self,
+        x: Tensors,
+        given: Given = None,
+        *,
+        inputs: str = "logits",
+        partial: bool = False,
+        dim: int = -1,
     ) -> Tensor:
         r"""How many instances of each soft rule are broken, on average under q. Differentiable.
 
-        `x`, `given`, `inputs` and `partial` are as in `Rules`.
+        `x`, `given`, `inputs`, `partial` and `dim` are as in `Rules`.
 
         Shape:
             - x: `[..., columns]`, or a dict with a tensor for each output.
@@ -262,7 +321,7 @@ class Rules(Checkpointed):
             >>> rules.expected_violations(torch.zeros(1))
             tensor([0.1192])
         """
-        scores = self._read("expected_violations", Task.MARGINALS, x, given, inputs, partial)
+        scores = self._read("expected_violations", Task.MARGINALS, x, given, inputs, partial, dim)
         return probabilities.expected_violations(self._engine, scores, len(self.weights))
 
     def predict(
@@ -273,10 +332,12 @@ class Rules(Checkpointed):
         inputs: str = "logits",
         timeout: float = 60.0,
         partial: bool = False,
+        known: Tensors | None = None,
+        dim: int = -1,
     ) -> Form:
         r"""The most probable assignment given the rules: argmax_y q(y).
 
-        `x`, `given`, `inputs` and `partial` are as in `Rules`.
+        `x`, `given`, `inputs`, `partial`, `known` and `dim` are as in `Rules`.
         A row that has no valid assignment raises `InputError`.
 
         Args:
@@ -292,8 +353,69 @@ class Rules(Checkpointed):
             >>> rules.predict({"a": torch.tensor(1.0), "b": torch.tensor(-2.0)})
             {'a': tensor(0), 'b': tensor(0)}
         """
-        scores = self._read("predict", Task.PREDICT, x, given, inputs, partial)
-        return cast(Form, decoding.predict(self._engine, scores, x, timeout))
+        scores = self._read("predict", Task.PREDICT, x, given, inputs, partial, dim, known)
+        return cast(Form, columns_at(decoding.predict(self._engine, scores, x, timeout), dim))
+
+    def top_k(
+        self,
+        x: Form,
+        k: int,
+        given: Given = None,
+        *,
+        inputs: str = "logits",
+        partial: bool = False,
+        known: Tensors | None = None,
+        dim: int = -1,
+    ) -> tuple[Form, Tensor]:
+        r"""The k most probable distinct valid assignments y, best first, and each log q(y).
+
+        Past a row's last valid assignment, the answer is -100 and its log-probability -inf. The
+        log-probabilities are differentiable. `x`, `given`, `inputs`, `partial`, `known` and `dim`
+        are as in `Rules`.
+
+        Args:
+            k: how many to find for each row.
+
+        Shape:
+            - x: `[..., columns]`, or a dict with a tensor for each output.
+            - Output: answers as those of `predict`, with a leading axis of length `k`, and
+              `[k, ...]`.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> answers, log_probs = rules.top_k(torch.tensor([2.0, -1.0]), 2)
+            >>> answers.tolist(), log_probs.exp()
+            ([[1.0, 1.0], [0.0, 0.0]], tensor([0.6652, 0.2447]))
+        """
+        scores = self._read("top_k", Task.LIKELIHOOD, x, given, inputs, partial, dim, known)
+        answers, log_probs = best_answers.top_k(self._engine, scores, x, k)
+        return cast(Form, columns_at(answers, dim, 1)), log_probs
+
+    def allowed(
+        self,
+        known: Tensors | None = None,
+        given: Given = None,
+        *,
+        partial: bool = False,
+        dim: int = -1,
+    ) -> dict[str, Tensor]:
+        r"""For each value of each discrete output, whether some valid assignment has it.
+
+        It needs no scores, and nothing is rounded. A row whose `known` breaks the rules allows
+        no value. `known`, `given`, `partial` and `dim` are as in `Rules`.
+
+        Shape:
+            - Output: a dict of bools `[..., *shape, values]`, with false and true for a bool.
+
+        Example:
+            >>> import kcompile
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> rules.allowed({"a": 1})
+            {'a': tensor([False,  True]), 'b': tensor([False,  True])}
+        """
+        self._engine.require("allowed", Task.MARGINAL_LOGITS, partial)
+        return conditioning.allowed(self._engine, columns_last(known, dim), given)
 
     def sample(
         self,
@@ -304,10 +426,12 @@ class Rules(Checkpointed):
         *,
         inputs: str = "logits",
         partial: bool = False,
+        known: Tensors | None = None,
+        dim: int = -1,
     ) -> Form:
         r"""Independent, exact samples given the rules: y ~ q.
 
-        `x`, `given`, `inputs` and `partial` are as in `Rules`.
+        `x`, `given`, `inputs`, `partial`, `known` and `dim` are as in `Rules`.
 
         Args:
             n: how many to draw for each row.
@@ -324,15 +448,18 @@ class Rules(Checkpointed):
             >>> samples.shape, rules.satisfied(samples).all()
             (torch.Size([100, 4, 2]), tensor(True))
         """
-        scores = self._read("sample", Task.SAMPLE, x, given, inputs, partial)
-        return cast(Form, decoding.sample(self._engine, scores, x, n, generator))
+        scores = self._read("sample", Task.SAMPLE, x, given, inputs, partial, dim, known)
+        return cast(
+            Form, columns_at(decoding.sample(self._engine, scores, x, n, generator), dim, 1)
+        )
 
-    def satisfied(self, y: Tensors, given: Given = None) -> Tensor:
+    def satisfied(self, y: Tensors, given: Given = None, *, dim: int = -1) -> Tensor:
         r"""Whether each assignment obeys the hard rules, those over reals included.
 
         Args:
             y: assignments, as `predict` gives them.
             given: the observed variables' values, by name.
+            dim: the axis of a flat `y` that holds the columns.
 
         Shape:
             - y: `[..., columns]`, or a dict with each output's values.
@@ -346,13 +473,15 @@ class Rules(Checkpointed):
         """
         from kcompile_runtime.queries.verdicts import satisfied
 
-        return satisfied(self._engine, y, given)
+        return satisfied(self._engine, columns_last(y, dim), given)
 
-    def report(self, x: Tensors, given: Given = None, *, inputs: str = "logits") -> Report:
+    def report(
+        self, x: Tensors, given: Given = None, *, inputs: str = "logits", dim: int = -1
+    ) -> Report:
         r"""How often the network's own decisions break each rule.
 
         A decision is an output's likeliest value, taken alone. An integer `x` holds assignments.
-        `given` and `inputs` are as in `Rules`.
+        `given`, `inputs` and `dim` are as in `Rules`.
 
         Shape:
             - x: `[..., columns]`, or a dict with a tensor for each output.
@@ -365,13 +494,15 @@ class Rules(Checkpointed):
         """
         from kcompile_runtime.queries.verdicts import report
 
-        return report(self._engine, x, given, inputs)
+        return report(self._engine, scores_last(x, dim), given, inputs)
 
-    def project(self, x: Form, given: Given = None, *, partial: bool = False) -> Form:
+    def project(
+        self, x: Form, given: Given = None, *, partial: bool = False, dim: int = -1
+    ) -> Form:
         r"""The nearest real outputs that meet the hard linear equations A y = b. Differentiable.
 
-        It is argmin ‖y - x‖ over those y. Discrete outputs pass through. `given` and `partial`
-        are as in `Rules`.
+        It is argmin ‖y - x‖ over those y. Discrete outputs pass through. `given`, `partial`
+        and `dim` are as in `Rules`.
 
         Shape:
             - x: `[..., columns]`, or a dict with a tensor for each output.
@@ -385,7 +516,8 @@ class Rules(Checkpointed):
         """
         from kcompile_runtime.queries.nearest_point import nearest_point
 
-        return cast(Form, nearest_point(self._engine, x, given, partial))
+        nearest = nearest_point(self._engine, scores_last(x, dim), given, partial)
+        return cast(Form, columns_at(nearest, dim))
 
     def graph(self, fact: str) -> Any:
         r"""A fact as a torch-geometric `Data`, numbered as in `FactGraph`.
@@ -405,10 +537,19 @@ class Rules(Checkpointed):
         return geometric_graph(self.program, fact)
 
     def _read(
-        self, query: str, task: Task, x: Tensors, given: Given, inputs: str, partial: bool
+        self,
+        query: str,
+        task: Task,
+        x: Tensors,
+        given: Given,
+        inputs: str,
+        partial: bool,
+        dim: int = -1,
+        known: Tensors | None = None,
     ) -> Scores:
         self._engine.require(query, task, partial)
-        return read_scores(self, x, given, inputs)
+        scores = read_scores(self, scores_last(x, dim), given, inputs)
+        return conditioning.conditioned(self._engine, scores, columns_last(known, dim))
 
     def __repr__(self) -> str:
         return description.as_text(self.compiled, self.weights.tolist())

@@ -17,6 +17,7 @@ from kcompile_runtime.circuit.automatic import CheckedOnce, ThroughCpu, WithoutT
 from kcompile_runtime.circuit.interface import Job, Kernel, Runner, Task
 from kcompile_runtime.circuit.near_certain import NearCertain
 from kcompile_runtime.circuit.plan import Plan, Run, Source, make_plan
+from kcompile_runtime.circuit.ranking import Ranking
 from kcompile_runtime.circuit.smoothing import smooth
 from kcompile_runtime.circuit.tensor.torch_kernel import LayeredKernel
 from kcompile_runtime.errors import UnsupportedError
@@ -55,6 +56,10 @@ class CircuitEvaluator:
         is_output = [run.source in (Source.BOOL, Source.CHOICE) for run in self.runs]
         wanted = np.repeat(np.array(is_output, bool), [run.variables for run in self.runs])
         return evaluator_of(smooth(self.circuit, wanted), self.runs)
+
+    @cached_property
+    def ranking(self) -> Ranking:
+        return Ranking(self.smoothed.plan)
 
     def prepare(self, kernel: str, device: torch.device, job: Job) -> Runner:
         if job.task is Task.RELATIVE_LOG_PROB:

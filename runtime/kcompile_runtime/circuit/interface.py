@@ -40,6 +40,10 @@ class Task(StrEnum):
     """A value that is finite if the row is possible, and the marginals; an indicator's less 1."""
     COVARIANCE = "covariance"
     """The same value, and the gradient of direction · marginals."""
+    MARGINAL_LOGITS = "marginal_logits"
+    """The same value, and the marginals as log-odds, or as log-probabilities for a choice."""
+    LOGIT_COVARIANCE = "logit_covariance"
+    """The same value, and the gradient of direction · those logits."""
     ENTROPY = "entropy"
     """The entropy, and its gradient."""
     PREDICT = "predict"
@@ -50,7 +54,16 @@ class Task(StrEnum):
     @property
     def dual(self) -> bool:
         """Whether numbers carry a derivative along one direction."""
-        return self in (Task.COVARIANCE, Task.ENTROPY)
+        return self.covaries or self is Task.ENTROPY
+
+    @property
+    def covaries(self) -> bool:
+        return self in (Task.COVARIANCE, Task.LOGIT_COVARIANCE)
+
+    @property
+    def takes_logs(self) -> bool:
+        """Whether it needs every marginal's logarithm, however far below the float range."""
+        return self in (Task.MARGINAL_LOGITS, Task.LOGIT_COVARIANCE)
 
     @property
     def observes(self) -> bool:
@@ -59,7 +72,7 @@ class Task(StrEnum):
 
     @property
     def directed(self) -> bool:
-        return self.observes or self is Task.COVARIANCE
+        return self.observes or self.covaries
 
     @property
     def descends(self) -> bool:
@@ -68,7 +81,7 @@ class Task(StrEnum):
     @property
     def smooth(self) -> bool:
         """Whether it needs a smooth circuit, in which no small result is a difference."""
-        return self in (Task.MARGINALS, Task.COVARIANCE)
+        return self.takes_logs or self in (Task.MARGINALS, Task.COVARIANCE)
 
 
 class Outcome(NamedTuple):
@@ -169,6 +182,12 @@ class Arithmetic(Protocol):
 
     def holds(self, number: Number) -> Real:
         """Whether results that are relative to this number have their full precision."""
+
+    def resolves(self, flow: Number, root: Number) -> Real:
+        """Whether a flow has its full precision, and can divide a slope."""
+
+    def steepen(self, number: Number, slope: Real, divisor: Number) -> Number:
+        """`perturb` by `slope / divisor`, which may be beyond a float, and is 0 for 0."""
 
     def perturb(self, number: Number, slope: Real) -> Number:
         """The dual number `number * (1 + slope * ε)`."""

@@ -30,11 +30,13 @@ class Tier(StrEnum):
 
 def tiers_for(task: Task, itemsize: int) -> tuple[Tier, ...]:
     # A float64 marginal can be 1e-300 of a root that is small itself.
-    skips_plain = task is Task.PREDICT or (task.smooth and itemsize == 8)
+    skips_plain = task is Task.PREDICT or (task.smooth and not task.takes_logs and itemsize == 8)
     return tuple(Tier)[skips_plain:]
 
 
 def count_parts(task: Task, tier: Tier) -> int:
+    if task is Task.LOGIT_COVARIANCE:
+        return 2 * count_parts(Task.MARGINAL_LOGITS, tier)
     has_exponent = tier is not Tier.PLAIN and task is not Task.PREDICT
     return 1 + task.dual + has_exponent + 2 * (tier is Tier.WIDE)
 
@@ -42,6 +44,9 @@ def count_parts(task: Task, tier: Tier) -> int:
 def make_numbers(code: Code, task: Task, tier: Tier) -> Representation:
     if tier is Tier.PLAIN:
         return Plain(code, task.dual)
+    if task is Task.LOGIT_COVARIANCE:
+        signed = Scaled(code, dual=False, signed=True)
+        return Paired(Wide(code, signed, False) if tier is Tier.WIDE else signed)
     unbounded = Tropical(code) if task is Task.PREDICT else Scaled(code, task.dual)
     return Wide(code, unbounded, task is Task.ENTROPY) if tier is Tier.WIDE else unbounded
 
@@ -86,6 +91,12 @@ class Representation:
 
     def perturb(self, number: Number, slope: Real) -> Number:
         return number[0], number[0] * slope, *number[2:]
+
+    def steepen(self, number: Number, slope: Real, divisor: Number) -> Number:
+        return self.perturb(number, slope * self.real(self.inverse(divisor)))
+
+    def resolves(self, flow: Number, root: Number) -> Real:
+        return self.holds(self.times(flow, root))
 
     def near_one(self, real: Real) -> Number:
         return self.of(real)
@@ -188,9 +199,10 @@ class Scaled(Representation):
 
     _LARGE = 2.0**200
 
-    def __init__(self, code: Code, dual: bool) -> None:
+    def __init__(self, code: Code, dual: bool, signed: bool = False) -> None:
+        """`signed` admits negative mantissas."""
         super().__init__(code)
-        self._code, self._floats = code, Floats(code, dual)
+        self._code, self._floats, self._signed = code, Floats(code, dual), signed
         self.zero = *self._floats.zero, code.real(-inf)
         self.one = *self._floats.one, code.real(0.0)
 
@@ -239,7 +251,7 @@ class Scaled(Representation):
 
     def store(self, number: Number, write: Write) -> None:
         # A tangent can be 1e300 times its value, which leaves a mantissa no room to grow.
-        if self._floats.dual or not self._code.has_cheap_branches:
+        if self._floats.dual or self._signed or not self._code.has_cheap_branches:
             write(self._normalised(number))
             return
         write(number)
@@ -358,6 +370,63 @@ class Wide(Representation):
         if self._slope_is_surprise:
             factor = self._inner.perturb(factor, -logarithm)
         return self._inner.times(inner, factor)
+
+
+class Paired(Representation):
+    """A dual number as two whole inner numbers, so that its slope can be of any size."""
+
+    def __init__(self, inner: Representation) -> None:
+        super().__init__(inner.functions)
+        self._inner, self._half = inner, len(inner.zero)
+        self.zero, self.one = inner.zero + inner.zero, inner.one + inner.zero
+
+    def of(self, real: Real) -> Number:
+        return self._inner.of(real) + self._inner.zero
+
+    def exp(self, real: Real) -> Number:
+        return self._inner.exp(real) + self._inner.zero
+
+    def exp_of_gap(self, score: Real, top: Real) -> Number:
+        return self._inner.exp_of_gap(score, top) + self._inner.zero
+
+    def real(self, number: Number) -> Real:
+        return self._inner.real(number[: self._half])
+
+    def tangent(self, number: Number) -> Real:
+        return self._inner.real(number[self._half :])
+
+    def small_log(self, number: Number) -> Real:
+        return self._inner.small_log(number[: self._half])
+
+    def holds(self, number: Number) -> Real:
+        return self._inner.holds(number[: self._half])
+
+    def times(self, left: Number, right: Number) -> Number:
+        inner, half = self._inner, self._half
+        crossed = inner.times(left[:half], right[half:]), inner.times(left[half:], right[:half])
+        return inner.times(left[:half], right[:half]) + inner.plus(*crossed)
+
+    def plus(self, left: Number, right: Number) -> Number:
+        inner, half = self._inner, self._half
+        return inner.plus(left[:half], right[:half]) + inner.plus(left[half:], right[half:])
+
+    def inverse(self, number: Number) -> Number:
+        inner = self._inner
+        value = inner.inverse(number[: self._half])
+        mantissa, *rest = inner.times(inner.times(number[self._half :], value), value)
+        return *value, -mantissa, *rest
+
+    def steepen(self, number: Number, slope: Real, divisor: Number) -> Number:
+        inner, value = self._inner, number[: self._half]
+        share = inner.times(value, inner.inverse(divisor[: self._half]))
+        return value + inner.times(share, inner.of(slope))
+
+    def store(self, number: Number, write: Write) -> None:
+        inner, half = self._inner, self._half
+        inner.store(
+            number[:half],
+            lambda value: inner.store(number[half:], lambda tangent: write(value + tangent)),
+        )
 
 
 def _exact_sum(left: Real, right: Real) -> tuple[Real, Real]:

@@ -127,7 +127,9 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Pair) -> None:
 def _backward(ctx: Any, by_value: Tensor | None, by_column: Tensor | None) -> tuple[Any, ...]:
     (scores, direction, columns), call, task = ctx.saved_tensors, ctx.call, ctx.task
     gradient = None
-    if by_column is not None:
+    if by_column is not None and task == Task.MARGINAL_LOGITS:
+        gradient = run(call, Task.LOGIT_COVARIANCE, scores, by_column)[1]
+    elif by_column is not None:
         if task != Task.MARGINALS and not (task in _LOG_PROBS and call.inputs == "logits"):
             raise UnsupportedError("only semantic loss on logits has a second derivative")
         log_z, gradient = run(call, Task.COVARIANCE, scores, by_column)

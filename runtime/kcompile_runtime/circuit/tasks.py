@@ -7,6 +7,7 @@ from math import inf
 
 from kcompile_runtime.circuit.interface import Machine, Number, Parts, Real, Task, Variables
 from kcompile_runtime.circuit.likelihood import Likelihood, Observed
+from kcompile_runtime.circuit.log_marginals import LogMarginals
 from kcompile_runtime.circuit.variable_math import Formulas
 
 
@@ -18,9 +19,10 @@ def run_task(machine: Machine, formulas: Formulas) -> None:
         return None if offset is None else (offset,)
 
     start = (numbers.functions.real(0.0),)
-    (offset,) = machine.fold_variables(weigh, start, lambda left, right: (left[0] + right[0],))
+    (offset,) = machine.fold_variables(weigh, start, _add)
     root = machine.forward()
     rest = _finish_likelihood if formulas.task.observes else _finish_query
+    rest = _finish_logits if formulas.task.takes_logs else rest
     machine.if_held(_held(formulas, root, offset), lambda: rest(machine, formulas, root, offset))
 
 
@@ -50,6 +52,24 @@ def _finish_query(machine: Machine, formulas: Formulas, root: Number, offset: Re
         _visit(machine, lambda variable: formulas.finish(variable, log_z))
 
     machine.if_columns_wanted(find_columns)
+
+
+def _finish_logits(machine: Machine, formulas: Formulas, root: Number, offset: Real) -> None:
+    numbers, logits = formulas.numbers, LogMarginals(formulas)
+    machine.backward(root)
+    start = (numbers.functions.real(0.0),)
+    (lost,) = machine.fold_variables(lambda variable: logits.examine(variable, root), start, _add)
+
+    def finish() -> None:
+        log_z = numbers.small_log(root) + offset
+        machine.set_value(log_z)
+        emit = logits.finish
+        if formulas.task.covaries:
+            machine.backward(machine.forward())
+            emit = formulas.finish
+        _visit(machine, lambda variable: emit(variable, log_z))
+
+    machine.if_held(lost == 0.0, finish)
 
 
 def _finish_likelihood(machine: Machine, formulas: Formulas, root: Number, offset: Real) -> None:
@@ -93,6 +113,10 @@ def _finish_likelihood(machine: Machine, formulas: Formulas, root: Number, offse
 def _at_most_zero(formulas: Formulas, logarithm: Real) -> Real:
     """For the logarithm of a probability, which only rounding takes above 0."""
     return formulas.where(logarithm > 0.0, 0.0, logarithm)
+
+
+def _add(left: Parts, right: Parts) -> Parts:
+    return (left[0] + right[0],)
 
 
 def _visit(machine: Machine, action: Callable[[Variables], None]) -> None:

@@ -12,12 +12,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import inf, nan
 
-from kcompile_runtime.circuit.interface import Arithmetic, Index, Real, Task, Variables
+from kcompile_runtime.circuit.interface import Arithmetic, Index, Number, Real, Task, Variables
 from kcompile_runtime.circuit.plan import Source
 
 ByValue = Callable[[Index], Real]
 
-_DOMINANT = 0.75
+DOMINANT = 0.75
 """At most one of a variable's marginals is above this, however they round."""
 
 
@@ -49,7 +49,7 @@ class Formulas:
             self._weigh_bool(variable)
         if variable.source is Source.INDICATOR and self.task is Task.LOG_PROB:
             offset = offset + where(variable.score(0) < 0.0, -variable.score(0), 0.0)
-        if self.task.dual:
+        if self.task.dual and not self.task.takes_logs:
             feature = self._feature(variable)
             mean = self._mean(variable, feature)
             variable.each(
@@ -69,7 +69,7 @@ class Formulas:
             result = self._assignment(variable)
         elif self.task is Task.MARGINALS:
             result = self._marginal(variable)
-        elif self.task is Task.COVARIANCE:
+        elif self.task.covaries:
             result = self.chain_rule(variable, *self._covariances(variable))
         elif self.task is Task.ENTROPY:
             result = self.chain_rule(variable, *self._entropy_derivatives(variable))
@@ -117,7 +117,7 @@ class Formulas:
         if variable.source is Source.INDICATOR:
             return lambda _: -by_log_weight(0)
         # In a smooth circuit, scaling all of a variable's weights changes no marginal.
-        is_scale_free = self.task is Task.COVARIANCE
+        is_scale_free = self.task.covaries
         if variable.source is Source.CHOICE:
             shared = 0.0 if is_scale_free else variable.total(by_log_weight)
             if self.inputs == "probs":
@@ -129,6 +129,18 @@ class Formulas:
         if self.inputs == "log_probs":
             return lambda _: by_log_weight(1) - weight(1) * by_weight(0)
         return lambda _: by_log_weight(1) * weight(0) - by_log_weight(0) * weight(1)
+
+    def with_feature(self, variable: Variables, k: Index, number: Number) -> Number:
+        """The dual number whose slope is a covariance's feature of one value."""
+        numbers = self.numbers
+        if not self.task.takes_logs:
+            return numbers.perturb(number, self._feature(variable)(k))
+        if variable.source is Source.CHOICE:
+            slope = variable.direction(k)
+        else:
+            slope = variable.direction(0) * (2.0 * variable.position(k) - 1.0)
+        flow = numbers.times(variable.adjoint(k), variable.weight(k))
+        return numbers.steepen(number, slope, flow)
 
     def _weight(self, variable: Variables) -> ByValue:
         return lambda k: self.numbers.real(variable.weight(k))
@@ -229,14 +241,15 @@ class Formulas:
         They sum to 0, so a dominant value's, which would be a difference, comes from the others'.
         """
         where, flow, tangent = self.where, self.flow(variable), self._flow_tangent(variable)
-        dominant = -variable.total(lambda k: where(flow(k) > _DOMINANT, 0.0, tangent(k)))
-        feature, weight = self._feature(variable), self._weight(variable)
+        dominant = -variable.total(lambda k: where(flow(k) > DOMINANT, 0.0, tangent(k)))
+        numbers, weight = self.numbers, self._weight(variable)
 
         def by_weight(k: Index) -> Real:
-            direct = self._adjoint_tangent(variable, k, feature(k))
-            return where(flow(k) > _DOMINANT, dominant / weight(k), direct)
+            leaf = self.with_feature(variable, k, numbers.one)
+            direct = numbers.tangent(numbers.times(variable.adjoint(k), leaf))
+            return where(flow(k) > DOMINANT, dominant / weight(k), direct)
 
-        return by_weight, lambda k: where(flow(k) > _DOMINANT, dominant, tangent(k))
+        return by_weight, lambda k: where(flow(k) > DOMINANT, dominant, tangent(k))
 
     def _entropy_derivatives(self, variable: Variables) -> tuple[ByValue, ByValue]:
         """The derivatives of the expected surprise. The entropy's other terms cancel."""

@@ -84,6 +84,17 @@ class Engine(Preparable):
         """Each column's probability given the rules. An indicator's is less by 1."""
         raise self.refusal(Task.MARGINALS)
 
+    def marginal_logits(self, scores: Scores) -> tuple[Tensor, Tensor]:
+        """A value for each row that is finite if it is possible, and the marginals as logits."""
+        raise self.refusal(Task.MARGINAL_LOGITS)
+
+    def top_k(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """`[count, rows]` log-weights less the best's, -inf past the last, and one-hot answers.
+
+        An engine that offers `LIKELIHOOD` offers this too.
+        """
+        raise self.refusal("top_k")
+
     def predict(self, logits: Tensor, timeout: float) -> tuple[Tensor, Tensor]:
         """A value for each row that is finite if it is possible, and its best one-hot answer."""
         raise self.refusal(Task.PREDICT)

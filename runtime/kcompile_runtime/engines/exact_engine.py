@@ -6,6 +6,7 @@ from torch import Tensor
 
 from kcompile_runtime.circuit.interface import AS_COMPUTED, Outcome, Task
 from kcompile_runtime.circuit.operators import run
+from kcompile_runtime.circuit.rank_operator import rank
 from kcompile_runtime.circuit.steps import Step, make_step, row_values
 from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.inputs.scores import Scores
@@ -30,6 +31,12 @@ class ExactEngine(Engine):
 
     def marginals(self, scores: Scores) -> Tensor:
         return run(self._call(scores.inputs), Task.MARGINALS, scores.matrix)[1]
+
+    def marginal_logits(self, scores: Scores) -> tuple[Tensor, Tensor]:
+        return run(self._call(scores.inputs), Task.MARGINAL_LOGITS, scores.matrix)
+
+    def top_k(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return rank(self.evaluators[0], logits, count)
 
     def predict(self, logits: Tensor, timeout: float) -> tuple[Tensor, Tensor]:
         return run(self._call("logits"), Task.PREDICT, logits.detach())

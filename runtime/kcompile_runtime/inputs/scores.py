@@ -145,7 +145,7 @@ class Columns(WithConstants):
             batch = self.layout.assignments(y, partial=True)
             shape = torch.Size(batch.shape)
             parts = [
-                _one_hot(_as_matrix(batch, output), output, matrix) for output in self._outputs
+                one_hot_of(_as_matrix(batch, output), output, matrix) for output in self._outputs
             ]
         if shape != scores.shape:
             raise InputError(
@@ -194,7 +194,7 @@ def _as_matrix(batch: Batch, variable: Variable) -> Tensor:
     return batch.rows(variable).reshape(prod(batch.shape), variable.elements)
 
 
-def _one_hot(positions: Tensor, variable: Variable, like: Tensor) -> Tensor:
+def one_hot_of(positions: Tensor, variable: Variable, like: Tensor) -> Tensor:
     positions = positions.to(like.device)
     if not variable.domain:
         return positions.to(like).masked_fill_(positions < 0, UNKNOWN)

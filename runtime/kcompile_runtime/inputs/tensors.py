@@ -144,7 +144,7 @@ class Layout:
         batch = Batch()
         for output, tensor in zip(self.outputs, self._by_output(y), strict=True):
             flat_choice = isinstance(y, Tensor) and output.domain
-            read = _read_one_hot if flat_choice else _read_values
+            read = _read_one_hot if flat_choice else read_values
             batch.add(output, read(output, tensor, partial))
         return batch
 
@@ -153,10 +153,10 @@ class Layout:
         if given is not None and not isinstance(given, Mapping):
             raise InputError(f"given must be a dict by name, not {type(given).__name__}")
         given = given or {}
-        _check_names("given", given, self.givens, needed)
+        check_names("given", given, self.givens, needed)
         for variable in needed:
             tensor = as_tensor(variable.name, given[variable.name], variable.domain)
-            batch.add(variable, _read_values(variable, tensor, False).to(batch.device))
+            batch.add(variable, read_values(variable, tensor, False).to(batch.device))
 
     def flatten(self, batch: Batch) -> Tensor:
         """The outputs' scores as `[..., columns]`."""
@@ -192,7 +192,7 @@ class Layout:
             return self._split(x)
         if not isinstance(x, Mapping):
             raise InputError(f"expected a tensor or a dict of tensors, not {type(x).__name__}")
-        _check_names("output", x, self.outputs, self.outputs)
+        check_names("output", x, self.outputs, self.outputs)
         return [as_tensor(output.name, x[output.name], output.domain) for output in self.outputs]
 
     def _split(self, flat: Tensor) -> list[Tensor]:
@@ -282,7 +282,7 @@ def as_tensor(name: str, value: Any, domain: Domain | None = None) -> Tensor:
         raise InputError(cause, hint=hint) from None
 
 
-def _check_names(
+def check_names(
     role: str, passed: Mapping[str, Any], known: Sequence[Variable], needed: Sequence[Variable]
 ) -> None:
     names = dict.fromkeys(variable.name for variable in known)
@@ -297,7 +297,7 @@ def _check_names(
         raise InputError(f"missing {role} {listing(missing)}; expected {listing(names)}")
 
 
-def _read_values(variable: Variable, tensor: Tensor, partial: bool) -> Tensor:
+def read_values(variable: Variable, tensor: Tensor, partial: bool) -> Tensor:
     if variable.kind is Kind.REAL:
         return tensor
     domain, whole = variable.domain, tensor.long()

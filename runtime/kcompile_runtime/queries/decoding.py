@@ -13,6 +13,7 @@ from kcompile_runtime.errors import InputError, check_count
 from kcompile_runtime.inputs.scores import Columns, Scores
 from kcompile_runtime.inputs.tensors import Tensors, require
 from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.symbols import Ints
 from kcompile_runtime.queries.blame import name_row, refusing_rules, with_givens
 from kcompile_runtime.torch_compat.eager import is_mapped
 
@@ -61,4 +62,27 @@ def _check_possible(values: Tensor, scores: Scores, compiled: Compiled, columns:
     unknown = np.full(len(compiled.sizes) - len(compiled.indicator_rules), -1)
     rules = refusing_rules(compiled, with_givens(unknown, scores, row, columns))
     cause = f"its givens break {rules}" if rules else "every valid one has probability 0"
+    if not rules and (certain := _certainties(scores, row, columns, unknown)).max(initial=-1) >= 0:
+        rules = refusing_rules(compiled, with_givens(certain, scores, row, columns))
+        cause += f", since what is known or certain breaks {rules}" if rules else ""
     raise InputError(f"{name_row(row, scores.shape)} has no valid assignment: {cause}")
+
+
+def _certainties(scores: Scores, row: int, columns: Columns, unknown: Ints) -> Ints:
+    """`unknown`, with the position of each output whose scores leave it a single value."""
+    logits = columns.as_logits(scores.matrix[row : row + 1].detach(), scores.inputs)
+    logits, is_bool, variables, values = (
+        tensor.numpy(force=True)
+        for tensor in (
+            logits[0, : columns.count],
+            columns.is_bool,
+            columns.variables,
+            columns.values,
+        )
+    )
+    positions, is_open = unknown.copy(), logits > -inf
+    is_alone = ~is_bool & is_open & (np.bincount(variables, is_open)[variables] == 1)
+    positions[variables[is_alone]] = values[is_alone]
+    is_sure = is_bool & np.isinf(logits)
+    positions[variables[is_sure]] = is_open[is_sure]
+    return positions

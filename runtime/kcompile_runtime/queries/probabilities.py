@@ -23,6 +23,11 @@ def marginals(engine: Engine, scores: Scores, like: Tensors) -> Tensors:
     return engine.layout.scores_like(flat, like)
 
 
+def marginal_logits(engine: Engine, scores: Scores, like: Tensors) -> Tensors:
+    flat = engine.columns.for_user(engine.marginal_logits(scores)[1], scores)
+    return engine.layout.scores_like(flat, like)
+
+
 def expected_violations(engine: Engine, scores: Scores, soft_rules: int) -> Tensor:
     columns = engine.columns
     broken = 0.0 - columns.of_indicators(engine.marginals(scores))

@@ -28,6 +28,7 @@ _SLOT_BYTES_AT_ONCE = 2**30
 _FREE_PADDING = 512
 """Padding this many terms costs less than one more round of operations."""
 _LARGEST_PRECISE_FLOAT32_LOG = 64.0
+_LARGEST_LOG_OF_A_SLOPE = 500.0
 
 
 class Logarithms(Representation):
@@ -54,6 +55,11 @@ class Logarithms(Representation):
         if number[0].dtype is torch.float64:
             return super().holds(number)
         return number[0] > -_LARGEST_PRECISE_FLOAT32_LOG
+
+    def resolves(self, flow: Number, root: Number) -> Real:
+        if not self._slope:
+            return self.holds(flow)
+        return self.holds(flow) & ~((flow[0] < -_LARGEST_LOG_OF_A_SLOPE) & (flow[0] > -inf))
 
     def times(self, left: Number, right: Number) -> Number:
         return tuple(one + other for one, other in zip(left, right, strict=True))

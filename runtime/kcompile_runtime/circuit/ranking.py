@@ -1,0 +1,201 @@
+"""The k heaviest assignments of a smooth circuit, in order.
+
+An assignment is a tree: one term of each node that it reaches. It differs from the heaviest by some
+*detours*, terms that are not their node's best. As in Lawler's method, each assignment that is
+found offers as candidates the next term at its last detour, and the second term at each node that
+its walk meets later. That reaches every tree once. So a row costs one sweep for the maxima, and
+then a walk for each answer.
+"""
+
+from __future__ import annotations
+
+from decimal import Decimal, localcontext
+from heapq import heappop, heappush
+from math import inf
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kcompile_runtime.circuit.jit import jit
+from kcompile_runtime.circuit.numbers import LARGEST_PRECISE_LOG
+from kcompile_runtime.circuit.plan import FIRST_LEAF, ONE, ZERO, Plan, Source
+from kcompile_runtime.ir.symbols import Ints
+
+Reals = NDArray[Any]
+"""Floats, or `Decimal`s where huge scores would absorb the others."""
+
+_SHRINK = 2.0**-32
+"""Scales logarithms without rounding them, so that no sum overflows."""
+_CACHED_SLOTS = 2**16
+_LEAST_ROWS = 8
+_EXACT_DIGITS = 350
+
+
+class Ranking:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._groups, sweep = plan, plan.groups(), plan.forward
+        # Unsigned indices spare numba its test for negative ones.
+        self._terms = tuple(
+            part.astype(np.uint32) for part in (sweep.starts, sweep.left, sweep.right)
+        )
+        self._columns = np.full(sweep.first, -1)
+        """The column that each leaf's slot sets to 1."""
+        for run, columns, leaves in self._groups:
+            if run.source is not Source.OBSERVED:
+                values = np.arange(run.width)[:, None]
+                self._columns[FIRST_LEAF + leaves + values + run.size - run.width] = (
+                    columns + values
+                )
+
+    def best(self, logits: Reals, count: int) -> tuple[Reals, Reals]:
+        """`[count, rows]` log-weights less the best's, and `[count, rows, columns]` one-hot.
+
+        Past a row's last assignment these are -inf and zeros. A row with NaN has none.
+        """
+        gaps = np.full((count, len(logits)), -inf)
+        answers = np.zeros((count, *logits.shape), logits.dtype)
+        step = max(_LEAST_ROWS, _CACHED_SLOTS // self._plan.forward.end)
+        for start in range(0, len(logits) if count else 0, step):
+            scores = logits[start : start + step].T.astype(np.float64) * _SHRINK
+            logs, tops = self._leaves(scores)
+            slots = self._slots(logs - tops)
+            _fill_maxima(*self._terms, slots)
+            best = slots[self._plan.root]
+            best[np.isnan(scores).any(0)] = -inf
+            is_huge = (best < -LARGEST_PRECISE_LOG * _SHRINK) & (best > -inf)
+            best[is_huge] = -inf
+            _rank(*self._terms, self._plan.root, self._columns, slots, start, gaps, answers)
+            for lane in np.flatnonzero(is_huge):
+                self._rank_exactly(logs[:, [lane]], start + lane, gaps, answers)
+        exists = gaps > -inf
+        gaps[exists] = gaps[exists].clip(np.finfo(np.float64).min * _SHRINK) / _SHRINK
+        return gaps, answers
+
+    def _leaves(self, scores: Reals) -> tuple[Reals, Reals]:
+        """[slots, rows]: the first slots' log-weights, and the largest of each one's variable."""
+        logs, tops = np.zeros((2, self._plan.forward.first, scores.shape[1]))
+        logs[ZERO], logs[ONE] = -inf, 0.0
+        for run, columns, leaves in self._groups:
+            values = np.arange(run.size)[:, None]
+            own = scores[columns + values[: run.width]]
+            if run.source is Source.OBSERVED:
+                own = np.where(own == values[..., None] * _SHRINK, 0.0, -inf)
+            elif run.source is not Source.CHOICE:
+                own = np.concatenate([np.zeros_like(own), own])
+            top = own.max(0)
+            if not np.isfinite(top).all():
+                own = np.where(top == inf, np.where(own == inf, 0.0, -inf), own)
+                top = np.where(np.isfinite(top), top, 0.0)
+            logs[FIRST_LEAF + leaves + values], tops[FIRST_LEAF + leaves + values] = own, top
+        return logs, tops
+
+    def _slots(self, leaves: Reals) -> Reals:
+        slots = np.empty((self._plan.forward.end, leaves.shape[1]), leaves.dtype)
+        slots[: len(leaves)] = leaves
+        return slots
+
+    def _rank_exactly(self, logs: Reals, row: int, gaps: Reals, answers: Reals) -> None:
+        """For a row whose every assignment pays for a mask: the same code, on `Decimal`s."""
+        fill_maxima, rank = (getattr(step, "py_func", step) for step in (_fill_maxima, _rank))
+        with localcontext(prec=_EXACT_DIGITS):
+            slots = self._slots(np.frompyfunc(Decimal, 1, 1)(logs))
+            fill_maxima(*self._terms, slots)
+            rank(*self._terms, self._plan.root, self._columns, slots, row, gaps, answers)
+
+
+@jit
+def _fill_maxima(starts: Ints, left: Ints, right: Ints, slots: Reals) -> None:
+    first, lanes = len(slots) - (len(starts) - 1), slots.shape[1]
+    for node in range(len(starts) - 1):
+        best, one, other = (
+            slots[first + node],
+            slots[left[starts[node]]],
+            slots[right[starts[node]]],
+        )
+        for lane in range(lanes):
+            best[lane] = one[lane] + other[lane]
+        for term in range(starts[node] + 1, starts[node + 1]):
+            one, other = slots[left[term]], slots[right[term]]
+            for lane in range(lanes):
+                weight = one[lane] + other[lane]
+                best[lane] = weight if weight > best[lane] else best[lane]
+
+
+@jit
+def _rank(
+    starts: Ints,
+    left: Ints,
+    right: Ints,
+    root: int,
+    columns: Ints,
+    slots: Reals,
+    first_row: int,
+    gaps: Reals,
+    answers: Reals,
+) -> None:
+    first, count, nodes = len(columns), len(gaps), len(starts) - 1
+    never = slots[ZERO, 0]
+    # An answer is an earlier one with one more detour: the parent's rank, a node and its term.
+    detours = np.empty((count, 3), np.int64)
+    forced, stack = np.full(nodes, -1), np.empty(nodes + 1, np.int64)
+    # The two best terms of each node that this row's walks have met.
+    met_in, leaders = np.full(nodes, -1), np.empty((nodes, 2), np.int64)
+    for lane in range(slots.shape[1]):
+        logs, row = slots[:, lane], first_row + lane
+        if not logs[root] > never:
+            continue
+        candidates = [(logs[ONE], -1, -1, -1)]
+        costs = [logs[ONE]]
+        for rank in range(count):
+            if not candidates:
+                break
+            cost, parent, last, last_term = heappop(candidates)
+            costs.append(cost)
+            gaps[rank, row] = 0 - cost
+            detours[rank, 0], detours[rank, 1], detours[rank, 2] = parent, last, last_term
+            link = rank
+            while link > 0:
+                forced[detours[link, 1]] = detours[link, 2]
+                link = detours[link, 0]
+            offers, stack[0], depth = rank == 0 and count > 1, root, 1
+            while depth:
+                depth -= 1
+                slot = stack[depth]
+                if slot < first:
+                    if columns[slot] >= 0:
+                        answers[rank, row, columns[slot]] = 1
+                    continue
+                node = slot - first
+                start, stop = np.int64(starts[node]), np.int64(starts[node + 1])
+                term = start
+                if forced[node] >= 0:
+                    term, forced[node] = forced[node], -1
+                    if node == last and rank + 1 < count:
+                        offers, bound = True, logs[left[term]] + logs[right[term]]
+                        following, heaviest = -1, never
+                        for other in range(start, stop):
+                            weight = logs[left[other]] + logs[right[other]]
+                            is_later = weight < bound or (weight == bound and other > term)
+                            if is_later and weight > heaviest:
+                                following, heaviest = other, weight
+                        if following >= 0:
+                            total = costs[parent + 1] + (logs[slot] - heaviest)
+                            heappush(candidates, (total, parent, node, following))
+                elif stop - start > 1:
+                    if met_in[node] != lane:
+                        best, second, heaviest, next_heaviest = -1, -1, never, never
+                        for other in range(start, stop):
+                            weight = logs[left[other]] + logs[right[other]]
+                            if weight > heaviest:
+                                second, next_heaviest = best, heaviest
+                                best, heaviest = other, weight
+                            elif weight > next_heaviest:
+                                second, next_heaviest = other, weight
+                        met_in[node], leaders[node, 0], leaders[node, 1] = lane, best, second
+                    term, second = leaders[node, 0], leaders[node, 1]
+                    if offers and second >= 0:
+                        total = cost + (logs[slot] - (logs[left[second]] + logs[right[second]]))
+                        heappush(candidates, (total, rank, node, second))
+                stack[depth], stack[depth + 1] = right[term], left[term]
+                depth += 2

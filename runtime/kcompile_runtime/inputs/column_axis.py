@@ -1,0 +1,41 @@
+"""`dim`: the axis of a flat tensor that holds the columns. Everything else reads them last."""
+
+from __future__ import annotations
+
+from typing import TypeVar, cast
+
+from torch import Tensor
+
+from kcompile_runtime.errors import InputError
+
+Argument = TypeVar("Argument")
+
+
+def check_dim(dim: object) -> int:
+    if isinstance(dim, bool) or not isinstance(dim, int):
+        raise InputError(f"dim must be an integer, not {dim!r}")
+    return dim
+
+
+def columns_last(argument: Argument, dim: int) -> Argument:
+    """A view of a flat tensor with its columns last. A dict has no such axis, and stays."""
+    if check_dim(dim) == -1 or not isinstance(argument, Tensor):
+        return argument
+    if not -argument.dim() <= dim < argument.dim():
+        raise InputError(f"dim={dim} is not an axis of a tensor of shape {list(argument.shape)}")
+    return cast(Argument, argument.movedim(dim, -1))
+
+
+def scores_last(x: Argument, dim: int) -> Argument:
+    """The same for predictions, where a dict with a `dim` would be read along the wrong axis."""
+    if check_dim(dim) != -1 and not isinstance(x, Tensor):
+        hint = "join the outputs with torch.cat, or move each one's axes to the end"
+        raise InputError(f"dim={dim} needs one flat tensor, not {type(x).__name__}", hint=hint)
+    return columns_last(x, dim)
+
+
+def columns_at(answer: Argument, dim: int, leading: int = 0) -> Argument:
+    """Undo `columns_last` on an answer that has some more `leading` axes than the question."""
+    if dim == -1 or not isinstance(answer, Tensor):
+        return answer
+    return cast(Argument, answer.movedim(-1, dim if dim < 0 else dim + leading))
