@@ -285,7 +285,7 @@ class BlockVariable(TracedVariable):
         position: Name = self.fold(candidate, (-inf, inf), better)[1]
         return position
 
-    def _read(self, tensor: Name, column: Index) -> Name:
+    def _read(self, tensor: DeviceArray, column: Index) -> Name:
         return self._code.load(tensor, self._column + column).to(Type.FLOAT64)
 
     def _slot(self, value: Index) -> Name:
