@@ -57,6 +57,7 @@ class EmbeddingLoss(EmbeddingDistance):
         reduction: "mean", "sum" or "none".
         inputs: what `x` holds: "logits", "probs" or "log_probs".
         partial: accept that soft rules and rules over reals are left out.
+        dim: the axis of a flat tensor that holds the columns, as in `[B, C, H, W]`.
 
     Shape:
         - x: `[..., columns]`, or a dict with a tensor for each output.
@@ -83,6 +84,7 @@ class EmbeddingLoss(EmbeddingDistance):
         reduction: str = "mean",
         inputs: str = "logits",
         partial: bool = False,
+        dim: int = -1,
     ) -> None:
         opened = embedder if isinstance(embedder, Embedder) else load_embedder(embedder)
-        super().__init__(rules, opened, reduction, inputs, partial)
+        super().__init__(rules, opened, reduction, inputs, partial, dim)

@@ -28,7 +28,7 @@ from kcompile_runtime.torch_compat.pickling import is_ours
 
 Options = dict[str, Any]
 
-_OF_LOSSES = ("rules", "reduction", "inputs")
+_OF_LOSSES = ("rules", "reduction", "inputs", "dim")
 _ATTRIBUTES = {
     "Rules": ("kernel",),
     "SemanticLoss": (*_OF_LOSSES, "zero_infinity"),

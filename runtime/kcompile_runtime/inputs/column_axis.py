@@ -19,16 +19,18 @@ def check_dim(dim: object) -> int:
 
 def columns_last(argument: Argument, dim: int) -> Argument:
     """A view of a flat tensor with its columns last. A dict has no such axis, and stays."""
-    if check_dim(dim) == -1 or not isinstance(argument, Tensor):
+    if dim == -1 or not isinstance(argument, Tensor):
         return argument
-    if not -argument.dim() <= dim < argument.dim():
+    if not -argument.dim() <= check_dim(dim) < argument.dim():
         raise InputError(f"dim={dim} is not an axis of a tensor of shape {list(argument.shape)}")
     return cast(Argument, argument.movedim(dim, -1))
 
 
 def scores_last(x: Argument, dim: int) -> Argument:
     """The same for predictions, where a dict with a `dim` would be read along the wrong axis."""
-    if check_dim(dim) != -1 and not isinstance(x, Tensor):
+    if dim == -1:
+        return x
+    if not isinstance(x, Tensor):
         hint = "join the outputs with torch.cat, or move each one's axes to the end"
         raise InputError(f"dim={dim} needs one flat tensor, not {type(x).__name__}", hint=hint)
     return columns_last(x, dim)

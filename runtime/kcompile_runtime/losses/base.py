@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from kcompile_runtime.errors import InputError, check_choice
+from kcompile_runtime.inputs.column_axis import check_dim
 from kcompile_runtime.inputs.tensors import INPUTS, reduced
 from kcompile_runtime.ir.omissions import circuit_omission, omission
 from kcompile_runtime.ir.program import Rule
@@ -39,7 +40,7 @@ class Loss(KeepsPrecision):
         """An option's value, whether it was passed to the constructor or assigned later."""
         if option in _CHOICES:
             check_choice(option, value, _CHOICES[option])
-        return value
+        return check_dim(value) if option == "dim" else value
 
     def _reduce(self, losses: Tensor) -> Tensor:
         return reduced(losses, self.reduction)
@@ -49,10 +50,14 @@ class RuleLoss(Loss):
     """A loss over compiled rules, given as a `Rules` or as the path of a saved one."""
 
     def __init__(
-        self, rules: Rules | FilePath, reduction: str = "mean", inputs: str = "logits"
+        self,
+        rules: Rules | FilePath,
+        reduction: str = "mean",
+        inputs: str = "logits",
+        dim: int = -1,
     ) -> None:
         super().__init__(reduction)
-        self.inputs = inputs
+        self.inputs, self.dim = inputs, dim
         self.rules = as_rules(rules)
 
     def _leave_out(

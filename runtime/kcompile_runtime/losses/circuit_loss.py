@@ -33,8 +33,9 @@ class CircuitLoss(RuleLoss):
         inputs: str = "logits",
         zero_infinity: bool = False,
         partial: bool = False,
+        dim: int = -1,
     ) -> None:
-        super().__init__(rules, reduction, inputs)
+        super().__init__(rules, reduction, inputs, dim)
         self.zero_infinity = zero_infinity
         engine_of(self.rules).require(type(self).__name__, self._task, partial)
 

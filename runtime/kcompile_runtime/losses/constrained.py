@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kcompile_runtime.circuit.interface import Outcome, Task
 from kcompile_runtime.errors import InputError
+from kcompile_runtime.inputs.column_axis import columns_last, scores_last
 from kcompile_runtime.inputs.scores import Scores
 from kcompile_runtime.inputs.tensors import Given, Tensors, can_inspect, require
 from kcompile_runtime.losses.circuit_loss import CircuitLoss
@@ -35,6 +36,7 @@ class ConstrainedNLLLoss(CircuitLoss):
         zero_infinity: make the loss 0 for a row that leaves no valid assignment, or whose
             target breaks a hard rule.
         partial: accept that rules over reals, which the circuit does not hold, are left out.
+        dim: the axis of a flat tensor that holds the columns, as in `[B, C, H, W]`.
 
     Shape:
         - x: `[..., columns]`, or a dict with a tensor for each output.
@@ -56,6 +58,7 @@ class ConstrainedNLLLoss(CircuitLoss):
 
     def forward(self, x: Tensors, target: Tensors, given: Given = None) -> Tensor:
         """The loss of the predictions `x` on `target`, with the observed variables as `given`."""
+        x, target = scores_last(x, self.dim), columns_last(target, self.dim)
         step = self._repeated_step(x, given)
         if step and _is_like(target, flat := cast(Tensor, x)):
             # A copy, since a later `backward` may read it after the user has reused their tensor.

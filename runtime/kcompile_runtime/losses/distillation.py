@@ -12,6 +12,7 @@ from torch.nn.functional import logsigmoid
 from kcompile_runtime.circuit.interface import Task
 from kcompile_runtime.direct.execution.spaces import PLAIN, extreme
 from kcompile_runtime.errors import InputError, UnsupportedError, check_count, check_number
+from kcompile_runtime.inputs.column_axis import columns_at, columns_last, scores_last
 from kcompile_runtime.inputs.score_forms import differentiable_logits
 from kcompile_runtime.inputs.scores import Columns, Scores
 from kcompile_runtime.inputs.tensors import (
@@ -53,6 +54,7 @@ class DistillationLoss(RuleLoss, Checkpointed):
         inputs: what `x` holds: "logits", "probs" or "log_probs".
         zero_infinity: make the loss of an impossible row 0.
         partial: accept that rules which the circuit does not hold are left out.
+        dim: the axis of a flat tensor that holds the columns, as in `[B, C, H, W]`.
 
     Shape:
         - x: `[..., columns]`, or a dict with a tensor for each output.
@@ -90,8 +92,9 @@ class DistillationLoss(RuleLoss, Checkpointed):
         inputs: str = "logits",
         zero_infinity: bool = False,
         partial: bool = False,
+        dim: int = -1,
     ) -> None:
-        super().__init__(rules, reduction, inputs)
+        super().__init__(rules, reduction, inputs, dim)
         self.imitation, self.decay, self.temperature = imitation, decay, temperature
         program = self.rules.program
         if not program.discrete(Role.OUTPUT) or not self.rules.layout.sized:
@@ -125,9 +128,9 @@ class DistillationLoss(RuleLoss, Checkpointed):
 
     def teacher(self, x: Form, given: Given = None) -> Form:
         """The teacher's probability for each column, in the form of `x`."""
-        scores = self.columns.read(x, None, self.inputs, None)
+        scores = self.columns.read(scores_last(x, self.dim), None, self.inputs, None)
         flat = self.rules.marginals(self._for_rules(scores, self.temperature), given, partial=True)
-        return cast(Form, self.rules.layout.scores_like(flat, x))
+        return cast(Form, columns_at(self.rules.layout.scores_like(flat, x), self.dim))
 
     def forward(
         self,
@@ -142,7 +145,8 @@ class DistillationLoss(RuleLoss, Checkpointed):
         `expert` has probabilities in the form of `x`. The KL divergence from them then takes the
         place of the teacher's cross-entropy.
         """
-        scores = self.columns.read(x, None, self.inputs, None)
+        target, expert = columns_last(target, self.dim), columns_last(expert, self.dim)
+        scores = self.columns.read(scores_last(x, self.dim), None, self.inputs, None)
         logits, temperature = self._logits(scores.matrix, self.inputs), self.temperature
         share: Tensor | float = self.imitation
         if self.decay is not None:

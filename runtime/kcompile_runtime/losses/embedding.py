@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kcompile_runtime.errors import InputError
+from kcompile_runtime.inputs.column_axis import scores_last
 from kcompile_runtime.inputs.tensors import Given, Tensors, require
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.losses.base import RuleLoss
@@ -39,9 +40,10 @@ class EmbeddingDistance(RuleLoss, Checkpointed):
         reduction: str = "mean",
         inputs: str = "logits",
         partial: bool = False,
+        dim: int = -1,
     ) -> None:
         rule_sets = as_rule_sets(rules)
-        super().__init__(rule_sets[0], reduction, inputs)
+        super().__init__(rule_sets[0], reduction, inputs, dim)
         self.atoms = Atoms(self.rules.compiled)
         embeddable(rule_sets, type(self).__name__, partial)
         for position, other in enumerate(rule_sets):
@@ -71,6 +73,7 @@ class EmbeddingDistance(RuleLoss, Checkpointed):
 
     def forward(self, x: Tensors, given: Given = None, which: Tensor | None = None) -> Tensor:
         """The loss of the predictions `x`. With several rule sets, `which` has each row's."""
+        x = scores_last(x, self.dim)
         probabilities = self.atoms.probabilities(self.rules, x, given, self.inputs)
         # Half precision would round valid assignments away from distance 0.
         with without_autocast(probabilities.device):

@@ -13,6 +13,7 @@ from kcompile_runtime.direct.execution.spaces import LOGARITHMIC
 from kcompile_runtime.direct.lowering.fuzzy_truth import FuzzyLowering, Semantics
 from kcompile_runtime.direct.lowering.stages import Do
 from kcompile_runtime.errors import UnsupportedError
+from kcompile_runtime.inputs.column_axis import scores_last
 from kcompile_runtime.inputs.score_forms import LOG_ZERO
 from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.ir.conditions import with_known_conditions
@@ -47,6 +48,7 @@ class FuzzyLoss(WrittenLoss):
         inputs: what `x` holds: "logits", "probs" or "log_probs".
         zero_infinity: make a row's infinite log penalty 0.
         partial: accept that rules without a fuzzy meaning are left out.
+        dim: the axis of a flat tensor that holds the columns, as in `[B, C, H, W]`.
 
     Attributes:
         names: the rules that the loss covers, in the order of `truth`.
@@ -86,8 +88,9 @@ class FuzzyLoss(WrittenLoss):
         inputs: str = "logits",
         zero_infinity: bool = False,
         partial: bool = False,
+        dim: int = -1,
     ) -> None:
-        super().__init__(rules, reduction, inputs)
+        super().__init__(rules, reduction, inputs, dim)
         self.semantics = Semantics(tnorm, implication, forall, exists, p, penalty)
         self.zero_infinity = zero_infinity
         program = self.rules.program
@@ -124,7 +127,7 @@ class FuzzyLoss(WrittenLoss):
         return for_rows(self._log_truth(call).exp(), call)
 
     def _read(self, x: Tensors, given: Given) -> Call:
-        call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
+        call = self.evaluator.read(self.rules.layout, scores_last(x, self.dim), given, self.inputs)
         if self._truths:
             self._truths.add_to(call.batch, self.rules.layout, given)
         return call

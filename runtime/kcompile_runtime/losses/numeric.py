@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kcompile_runtime.direct.lowering.violation import FORALL, ViolationLowering
 from kcompile_runtime.errors import UnsupportedError, check_choice
+from kcompile_runtime.inputs.column_axis import scores_last
 from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.losses.written import WrittenLoss, for_rows
 from kcompile_runtime.rules import Rules
@@ -31,6 +32,7 @@ class NumericLoss(WrittenLoss):
         inputs: what the discrete outputs in guards are: "logits", "probs" or "log_probs". A real
             output is always its value.
         partial: accept that the logical rules are left out.
+        dim: the axis of a flat tensor that holds the columns, as in `[B, C, H, W]`.
 
     Attributes:
         names: the rules that the loss covers, in the order of `violation`.
@@ -61,8 +63,9 @@ class NumericLoss(WrittenLoss):
         reduction: str = "mean",
         inputs: str = "logits",
         partial: bool = False,
+        dim: int = -1,
     ) -> None:
-        super().__init__(rules, reduction, inputs)
+        super().__init__(rules, reduction, inputs, dim)
         check_choice("forall", forall, FORALL)
         self._forall = forall
         program = self.rules.program
@@ -79,11 +82,11 @@ class NumericLoss(WrittenLoss):
 
     def forward(self, x: Tensors, given: Given = None) -> Tensor:
         """The loss of the predictions `x` under the givens."""
-        call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
+        call = self.evaluator.read(self.rules.layout, scores_last(x, self.dim), given, self.inputs)
         # The sides of an equation cancel, and a given may be a large integer such as a time.
         return self._total(call, widest(call.batch.device))
 
     def violation(self, x: Tensors, given: Given = None) -> Tensor:
         """Each rule's violation, `[..., rules]`, in the order of `names`."""
-        call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
+        call = self.evaluator.read(self.rules.layout, scores_last(x, self.dim), given, self.inputs)
         return for_rows(self.evaluator.values(call, widest(call.batch.device)), call)

@@ -7,6 +7,7 @@ from typing import cast
 from torch import Tensor
 
 from kcompile_runtime.circuit.interface import Task
+from kcompile_runtime.inputs.column_axis import scores_last
 from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.losses.circuit_loss import CircuitLoss
 from kcompile_runtime.rules import read_scores
@@ -27,6 +28,7 @@ class SemanticLoss(CircuitLoss):
         inputs: what `x` holds: "logits", "probs" or "log_probs".
         zero_infinity: make the loss 0, not +inf, for a row that leaves no valid assignment.
         partial: accept that rules over reals, which the circuit does not hold, are left out.
+        dim: the axis of a flat tensor that holds the columns, as in `[B, C, H, W]`.
 
     Shape:
         - x: `[..., columns]`, or a dict with a tensor for each output.
@@ -47,6 +49,7 @@ class SemanticLoss(CircuitLoss):
 
     def forward(self, x: Tensors, given: Given = None) -> Tensor:
         """The loss of the predictions `x`, where the observed variables are as `given`."""
+        x = scores_last(x, self.dim)
         if step := self._repeated_step(x, given):
             return step.take(cast(Tensor, x))
         scores = read_scores(self.rules, x, given, self.inputs)
