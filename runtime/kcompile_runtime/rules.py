@@ -19,9 +19,11 @@ from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.ir import description
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.queries import best_answers, conditioning, decoding, probabilities
+from kcompile_runtime.queries.distribution import log_distribution
 from kcompile_runtime.queries.fact_edges import geometric_graph
 from kcompile_runtime.queries.model_count import count_models
 from kcompile_runtime.queries.report import Report
+from kcompile_runtime.queries.value_engines import query_named, value_engine
 from kcompile_runtime.storage.atomic_write import FOREIGN_SUFFIXES, TEXT_SUFFIXES, FilePath, as_path
 from kcompile_runtime.storage.checkpoints import (
     Checkpointed,
@@ -452,6 +454,82 @@ class Rules(Checkpointed):
         return cast(
             Form, columns_at(decoding.sample(self._engine, scores, x, n, generator), dim, 1)
         )
+
+    def values(self, name: str) -> list[Any]:
+        r"""The values that a query's expression attains, ignoring the rules, in ascending order.
+
+        A formula has `[False, True]`. Named values come in their domain's order.
+
+        Args:
+            name: the name of a `query` statement.
+
+        Example:
+            >>> import kcompile
+            >>> rules = kcompile.compile_text("output d[2]: {0, 5}\nquery total = sum(d)")
+            >>> rules.values("total")
+            [0, 5, 10]
+        """
+        from kcompile_runtime.queries.derived_values import values
+
+        return values(self._engine, name)
+
+    def log_distribution(
+        self,
+        x: Tensors,
+        name: str,
+        given: Given = None,
+        *,
+        inputs: str = "logits",
+        partial: bool = False,
+        known: Tensors | None = None,
+        dim: int = -1,
+    ) -> Tensor:
+        r"""log Σ_y q(y) [the query is v at y], for each of its `values` v. Differentiable.
+
+        It is exact in the tails: only a value that cannot occur has -inf.
+        `x`, `given`, `inputs`, `partial`, `known` and `dim` are as in `Rules`.
+
+        Args:
+            name: the name of a `query` statement.
+
+        Shape:
+            - x: `[..., columns]`, or a dict with a tensor for each output.
+            - Output: `[..., values]`.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output coin[2]: bool\nquery heads = count(coin)")
+            >>> rules.log_distribution(torch.zeros(2), "heads").exp()
+            tensor([0.2500, 0.5000, 0.2500])
+        """
+        user, engine = "log_distribution", self._engine
+        tied = value_engine(engine, query_named(engine, name), user)
+        scores = self._read(user, Task.MARGINAL_LOGITS, x, given, inputs, partial, dim, known)
+        return log_distribution(engine, tied, scores)
+
+    def evaluate(self, y: Tensors, name: str, given: Given = None) -> Tensor:
+        r"""A query's value on each assignment.
+
+        A formula gives bools, a named value its position, and a number with fractions floats.
+
+        Args:
+            y: assignments, as `predict` gives them.
+            name: the name of a `query` statement.
+            given: the observed variables' values, by name.
+
+        Shape:
+            - y: `[..., columns]`, or a dict with each output's values.
+            - Output: `[...]`.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output d[2]: 0..9\nquery total = sum(d)")
+            >>> rules.evaluate({"d": torch.tensor([[3, 4], [9, 9]])}, "total")
+            tensor([ 7, 18])
+        """
+        from kcompile_runtime.queries.derived_values import evaluate
+
+        return evaluate(self._engine, y, name, given)
 
     def satisfied(self, y: Tensors, given: Given = None, *, dim: int = -1) -> Tensor:
         r"""Whether each assignment obeys the hard rules, those over reals included.

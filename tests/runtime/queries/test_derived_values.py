@@ -1,0 +1,139 @@
+"""`query` statements, against enumeration in plain Python."""
+
+import pickle
+from itertools import product
+
+import pytest
+import torch
+
+import kcompile
+from tests.runtime.truth import KERNELS
+
+TEXT = """
+domain Size = {small, large}
+output d[3]: {0, 1, 5}
+output on: bool
+output size: Size
+given limit: 4..6
+hidden carry: 0..3
+rule: d[0] + d[1] <= limit + 1
+rule: carry == sum(d) // 4
+rule weight 0.7: on -> size == large
+query total = sum(d)
+query lucky = total % 7 == 0
+query rest = total % 4
+query area = d[0] * d[1] - limit
+query mean = total / 3 + on
+query spread = max(d) - min(d)
+query kind = size
+query carried = carry + on
+query always = d[0] >= 0
+query fixed = 3
+"""
+TRUTHS = {
+    "total": lambda d, on, size, limit: sum(d),
+    "lucky": lambda d, on, size, limit: sum(d) % 7 == 0,
+    "rest": lambda d, on, size, limit: sum(d) % 4,
+    "area": lambda d, on, size, limit: d[0] * d[1] - limit,
+    "mean": lambda d, on, size, limit: (sum(d) + 3 * on) / 3,
+    "spread": lambda d, on, size, limit: max(d) - min(d),
+    "kind": lambda d, on, size, limit: size,
+    "carried": lambda d, on, size, limit: sum(d) // 4 + on,
+    "always": lambda d, on, size, limit: True,
+    "fixed": lambda d, on, size, limit: 3,
+}
+DIGITS = (0, 1, 5)
+WORLDS = list(product(product(DIGITS, repeat=3), (0, 1), (0, 1)))
+
+
+@pytest.fixture(scope="module")
+def rules(tmp_path_factory):
+    path = tmp_path_factory.mktemp("queries") / "rules.pt"
+    kcompile.compile_text(TEXT).save(path)
+    return pickle.loads(pickle.dumps(kcompile.load(path))).learn_weights().double()
+
+
+def enumerated(rules, x, name, limit):
+    digits, size = x[:9].view(3, 3).log_softmax(1), x[10:].log_softmax(0)
+    values = [0, 1] if name == "kind" else rules.values(name)
+    terms = [[] for _ in values]
+    for d, on, large in WORLDS:
+        if d[0] + d[1] <= limit + 1:
+            weight = sum(digits[at, DIGITS.index(digit)] for at, digit in enumerate(d))
+            weight = weight + torch.nn.functional.logsigmoid(x[9] if on else -x[9]) + size[large]
+            weight = weight - rules.weights[0] * (on and not large)
+            terms[values.index(TRUTHS[name](d, on, large, limit))].append(weight)
+    none = x.new_tensor(-torch.inf)
+    return torch.stack([torch.stack(t).logsumexp(0) if t else none for t in terms]).log_softmax(0)
+
+
+@pytest.mark.parametrize("name", TRUTHS)
+def test_values_and_evaluate(rules, name):
+    attained = sorted({TRUTHS[name](*world, limit) for world in WORLDS for limit in (4, 5, 6)})
+    special = {"kind": ["small", "large"], "always": [False, True]}
+    assert rules.values(name) == special.get(name, attained)
+    worlds = [world for world in WORLDS if name != "carried" or sum(world[0][:2]) <= 6]
+    y = dict(zip(("d", "on", "size"), map(torch.tensor, zip(*worlds, strict=True)), strict=True))
+    found = rules.evaluate(y, name, {"limit": 5}).tolist()
+    expected = [TRUTHS[name](*world, 5) for world in worlds]
+    assert found == expected
+    assert type(found[0]) is type(expected[0])
+
+
+@pytest.mark.parametrize("scale", [1, 400])
+@pytest.mark.parametrize("name", TRUTHS)
+def test_distribution_and_its_gradient(rules, name, scale):
+    generator = torch.Generator().manual_seed(len(name))
+    x = (scale * torch.randn(2, 12, dtype=torch.float64, generator=generator)).requires_grad_()
+    found = rules.log_distribution(x, name, {"limit": [4, 6]})
+    expected = torch.stack([enumerated(rules, x[0], name, 4), enumerated(rules, x[1], name, 6)])
+    torch.testing.assert_close(found, expected)
+    possible = expected.isfinite()
+    direction = torch.randn(int(possible.sum()), dtype=torch.float64, generator=generator)
+    learned = (x, rules.learned_weights)
+    gradients = (
+        torch.autograd.grad(each[possible] @ direction, learned) for each in (found, expected)
+    )
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_kernels_and_forms_agree(kernel):
+    rules = kcompile.compile_text("output d[2]: 0..2\nquery total = sum(d)")
+    rules.kernel, device = kernel
+    probs = torch.tensor([[0.5, 0.5, 0.0], [0.25, 0.25, 0.5]], device=device)
+    expected = torch.tensor([0.125, 0.25, 0.375, 0.25, 0.0], device=device)
+    for inputs, x in {"probs": probs, "log_probs": probs.log(), "logits": probs.log() + 1}.items():
+        found = rules.log_distribution({"d": x}, "total", inputs=inputs)
+        torch.testing.assert_close(found.exp(), expected)
+
+
+def test_a_query_constrains_nothing_and_its_word_is_a_name():
+    text = "output query, b: bool\n" + "rule: query or b\nquery q{} = query + b\n" * 4
+    rules = kcompile.compile_text(text.format(*range(4)))
+    assert (rules.columns, rules.model_count()) == (["query", "b"], 3)
+    assert [rules.values(f"q{at}") for at in range(4)] == [[0, 1, 2]] * 4
+
+
+def test_a_path_is_evaluated_even_where_the_rules_fail():
+    rules = kcompile.compile_text(
+        "fact edge(Node, Node) = {(0, 1), (1, 2), (0, 2)}\noutput used[edge]: bool\n"
+        "rule: not used[0, 2]\nquery trip = path(used, {0, 2})"
+    )
+    y = torch.tensor([[1, 1, 0], [0, 0, 1], [1, 1, 1]])
+    assert rules.evaluate(y, "trip").tolist() == [True, True, False]
+
+
+def test_refusals(rules):
+    with pytest.raises(kcompile.InputError, match="did you mean 'total'"):
+        rules.values("totl")
+    with pytest.raises(kcompile.InputError, match="breaks a hard rule"):
+        rules.evaluate({"d": [5, 5, 5], "on": 0, "size": 0}, "carried", {"limit": 4})
+    with pytest.raises(kcompile.SourceError, match="do not determine"):
+        kcompile.compile_text("output a: bool\nhidden h: bool\nrule: a -> h\nquery q = h")
+    with pytest.raises(kcompile.SourceError, match="not the array"):
+        kcompile.compile_text("output a[2]: bool\nquery q = a")
+    wide = kcompile.compile_text("output d[12]: 0..9\nquery n = sum(d[i] * 10**i for i in 0..11)")
+    assert wide.evaluate({"d": [1] + [9] * 11}, "n") == 999_999_999_991
+    with pytest.raises(kcompile.LimitError, match="100,000 values"):
+        wide.log_distribution(torch.zeros(120), "n")
