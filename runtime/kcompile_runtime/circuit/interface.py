@@ -116,6 +116,18 @@ def labelled_rows(target: Tensor) -> Tensor:
     return (target.amax(1) > UNKNOWN).sum()
 
 
+class Storage(NamedTuple):
+    """How a job's tensors lie in memory. Only the CPU kernel reads any but the default."""
+
+    span: int = 1
+    """Scores, direction and results are [rows / span, columns, span]."""
+    by_position: bool = False
+    """The direction is a target's [output variables, rows] positions, with `UNKNOWN`."""
+
+
+ROW_BY_ROW = Storage()
+
+
 class Job(NamedTuple):
     """A task on scores of shape [rows, columns], in float32 or float64."""
 
@@ -126,6 +138,7 @@ class Job(NamedTuple):
     wants_columns: bool
     seed: int
     outcome: Outcome
+    storage: Storage = ROW_BY_ROW
 
 
 AS_COMPUTED = Outcome()

@@ -80,6 +80,16 @@ class Engine(Preparable):
         """`row_values`, prepared for any scores like these, if one kernel call does all of it."""
         return None
 
+    def reads_in_place(self) -> bool:
+        """Whether `step_in_place` serves CPU tensors."""
+        return False
+
+    def step_in_place(
+        self, task: Task, planes: Tensor, inputs: str, by_position: bool, outcome: Outcome
+    ) -> Step:
+        """`step` for scores `[outer, columns, span]`, and a target like them or of positions."""
+        raise self.refusal(task)
+
     def marginals(self, scores: Scores) -> Tensor:
         """Each column's probability given the rules. An indicator's is less by 1."""
         raise self.refusal(Task.MARGINALS)

@@ -7,7 +7,7 @@ from torch import Tensor
 from kcompile_runtime.circuit.interface import AS_COMPUTED, Outcome, Task
 from kcompile_runtime.circuit.operators import run
 from kcompile_runtime.circuit.rank_operator import rank
-from kcompile_runtime.circuit.steps import Step, make_step, row_values
+from kcompile_runtime.circuit.steps import Step, make_step, make_step_in_place, row_values
 from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.inputs.scores import Scores
 
@@ -28,6 +28,15 @@ class ExactEngine(Engine):
 
     def step(self, task: Task, scores: Scores, outcome: Outcome) -> Step:
         return make_step(self._call(scores.inputs), task, scores.matrix, outcome)
+
+    def reads_in_place(self) -> bool:
+        has_only_outputs = self.evaluators[0].columns == self.columns.count == self.layout.width
+        return has_only_outputs and self.kernel in ("auto", "numba")
+
+    def step_in_place(
+        self, task: Task, planes: Tensor, inputs: str, by_position: bool, outcome: Outcome
+    ) -> Step:
+        return make_step_in_place(self._call(inputs), task, planes, by_position, outcome)
 
     def marginals(self, scores: Scores) -> Tensor:
         return run(self._call(scores.inputs), Task.MARGINALS, scores.matrix)[1]

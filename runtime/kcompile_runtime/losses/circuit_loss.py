@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 from kcompile_runtime.circuit.interface import Outcome, Task
 from kcompile_runtime.circuit.operators import plain
 from kcompile_runtime.circuit.steps import Step
+from kcompile_runtime.inputs.in_place import as_planes, copy_target
 from kcompile_runtime.inputs.scores import Scores
-from kcompile_runtime.inputs.tensors import Given, Tensors
+from kcompile_runtime.inputs.tensors import Given, Tensors, check_range, result_dtype
 from kcompile_runtime.losses.base import RuleLoss
 from kcompile_runtime.rules import Rules, engine_of
 from kcompile_runtime.storage.atomic_write import FilePath
@@ -42,12 +44,11 @@ class CircuitLoss(RuleLoss):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_last": None}  # type: ignore[no-untyped-call]
 
-    def _outcome(self, scores: Scores) -> Outcome:
+    def _outcome(self, rows: int, dtype: torch.dtype) -> Outcome:
         """What a kernel must do to turn its log-probabilities into the result."""
-        rows = scores.matrix.shape[0]
         scale = -1 / rows if self.reduction == "mean" and rows else -1.0
         summed = self.reduction != "none"
-        return Outcome(scores.matrix.dtype, scale, summed, zero_infinity=self.zero_infinity)
+        return Outcome(dtype, scale, summed, zero_infinity=self.zero_infinity)
 
     def _repeated_step(self, x: Tensors, given: Given) -> Step | None:
         """The last call's step, if this call is just like it.
@@ -59,11 +60,36 @@ class CircuitLoss(RuleLoss):
             return None
         return last[1] if last[0] == self._signature(x) else None
 
+    def _in_place(self, x: Tensors, given: Given, target: Tensors | None = None) -> Tensor | None:
+        """The losses, if the CPU kernel can spare us a transposed `x` or a one-hot target."""
+        if not (isinstance(x, Tensor) and x.is_cpu and given is None and is_eager(x)):
+            return None
+        engine, by_position = engine_of(self.rules), isinstance(target, Mapping)
+        if (
+            not (engine.reads_in_place() and x.layout is torch.strided and x.numel())
+            or (x.shape[-1:], x.is_neg()) != ((engine.layout.width,), False)
+            or (x.is_contiguous() and not by_position)
+            or not x.is_floating_point()
+        ):
+            return None
+        x = x.to(result_dtype(x))
+        if (planes := as_planes(x, self.dim)) is None:
+            return None
+        labels = None if target is None else copy_target(engine.layout, target, x, planes)
+        if labels is None and self._task.observes:
+            return None
+        check_range(x, self.inputs, engine.columns.is_bool.cpu())
+        outcome = self._outcome(x.shape[:-1].numel(), x.dtype)
+        step = engine.step_in_place(self._task, planes, self.inputs, by_position, outcome)
+        losses = step.take(planes, labels)
+        return losses.view(x.shape[:-1]) if losses.ndim else losses
+
     def _losses(
         self, task: Task, x: Tensors, scores: Scores, target: Tensor | None = None
     ) -> Tensor:
         """The reduced losses. If the kernel reads `x` itself and no more, the step is kept."""
-        engine, outcome = engine_of(self.rules), self._outcome(scores)
+        engine = engine_of(self.rules)
+        outcome = self._outcome(scores.matrix.shape[0], scores.matrix.dtype)
         can_repeat = type(x) is Tensor and is_eager(x) and self.inputs == "logits"
         if (
             can_repeat

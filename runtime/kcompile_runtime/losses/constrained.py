@@ -6,6 +6,7 @@ from math import inf, isfinite
 from typing import cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kcompile_runtime.circuit.interface import Outcome, Task
@@ -67,6 +68,8 @@ class ConstrainedNLLLoss(CircuitLoss):
                 return _asserted(losses)
             if _are_finite(losses):
                 return losses
+        elif (direct := self._in_place(x, given, target)) is not None and _are_finite(direct):
+            return direct
         scores = read_scores(self.rules, x, given, self.inputs)
         labels = engine_of(self.rules).columns.target(target, scores)
         # Where values cannot be read, the kernel itself must tell that a target is at fault.
@@ -80,8 +83,8 @@ class ConstrainedNLLLoss(CircuitLoss):
             self._check_target(scores, target, labels)
         return scores.in_shape(losses)
 
-    def _outcome(self, scores: Scores) -> Outcome:
-        outcome = super()._outcome(scores)._replace(scale=-1.0)
+    def _outcome(self, rows: int, dtype: torch.dtype) -> Outcome:
+        outcome = super()._outcome(rows, dtype)._replace(scale=-1.0)
         return outcome._replace(per_labelled_row=self.reduction == "mean")
 
     def _check_target(self, scores: Scores, target: Tensors, labels: Tensor) -> None:

@@ -52,5 +52,7 @@ class SemanticLoss(CircuitLoss):
         x = scores_last(x, self.dim)
         if step := self._repeated_step(x, given):
             return step.take(cast(Tensor, x))
+        if (losses := self._in_place(x, given)) is not None:
+            return losses
         scores = read_scores(self.rules, x, given, self.inputs)
         return scores.in_shape(self._losses(self._task, x, scores))

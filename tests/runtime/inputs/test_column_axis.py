@@ -74,3 +74,40 @@ def test_a_wrong_dim_is_refused():
         rules.predict(randn(3, 6), dim=2)
     with pytest.raises(kcompile.InputError, match="dim=1 needs one flat tensor"):
         rules.predict({"kind": randn(3, 4), "vehicle": randn(3), "moving": randn(3)}, dim=1)
+
+
+@pytest.mark.parametrize("shape", [(3, 6, 5, 7), (2, 6, 32), (9, 6, 2), (6, 6), (1, 6, 3)])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_planes_and_labels_read_in_place_equal_the_torch_kernel(shape, reduction, scale):
+    ours, theirs = (rules_on((name, "cpu"), HIERARCHY) for name in ("numba", "torch"))
+    x = scale * randn(*shape)
+    flat = ours.predict(randn(*shape).flip(0), dim=1)
+    kind, vehicle, moving = flat[:, :4].argmax(1), flat[:, 4].long(), flat[:, 5].bool()
+    ignored = randn(*kind.shape) > 0.5
+    labels = {"kind": kind.masked_fill(ignored, -100), "vehicle": vehicle, "moving": moving}
+    sparse = {"kind": labels["kind"], "vehicle": 0 * kind - 100, "moving": 0 * kind - 100}
+    cases = [("ConstrainedNLL", [target]) for target in (labels, sparse, flat.long())]
+    for name, target in [*cases, ("Semantic", [])]:
+        results = []
+        for rules in (ours, theirs):
+            loss = getattr(kcompile, f"{name}Loss")(rules, reduction, dim=1)
+            value = loss(x.requires_grad_(), *target)
+            upstream = randn(*value.shape) if value.ndim else None
+            # The second gradient of a retained graph is computed afresh.
+            gradients = [torch.autograd.grad(value, x, upstream, True) for _ in range(2)]
+            results.append((value, gradients))
+        assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [(4, r"'kind' must be an integer from 0 to 3.* \[1, 19\]"), (-1, "but has -1"), (3, "breaks")],
+)
+def test_wrong_labels_are_refused_in_place(kind, message):
+    loss = kcompile.ConstrainedNLLLoss(kcompile.compile_text(HIERARCHY), dim=1)
+    ones = torch.ones(2, 20, dtype=torch.int64)
+    labels = {"kind": ones.clone(), "vehicle": ones, "moving": ones}
+    labels["kind"][1, 19] = kind
+    with pytest.raises(kcompile.InputError, match=message):
+        loss(randn(2, 6, 20), labels)

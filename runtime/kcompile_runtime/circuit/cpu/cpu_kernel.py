@@ -93,6 +93,7 @@ class NativeKernel:
         # Nearly always every row has a label, so the kernel assumes that.
         scale = job.outcome.scale / (max(rows, 1) if job.outcome.per_labelled_row else 1)
         seed, zero_infinity = job.seed, int(job.outcome.zero_infinity)
+        span, by_position = map(int, job.storage)
 
         def work_off(
             scores: Tensor,
@@ -116,6 +117,8 @@ class NativeKernel:
                 rows,
                 seed,
                 zero_infinity,
+                span,
+                by_position,
                 scale,
             )
             spare.append(scratch)

@@ -58,6 +58,8 @@ def entry_point(variant: Variant) -> Callable[..., bool]:
         rows: int,
         seed: int,
         zero_infinity: int,
+        span: int,
+        by_position: int,
         scale: float,
     ) -> bool:
         counter = values + 8 * rows
@@ -66,7 +68,8 @@ def entry_point(variant: Variant) -> Callable[..., bool]:
             if row >= rows:
                 return True
             addresses = (tape, scratch, scores, direction, values, results)
-            if not _run_tile(name, (*addresses, rows, seed, zero_infinity, row, scale)):
+            settings = (rows, seed, zero_infinity, span, by_position)
+            if not _run_tile(name, (*addresses, *settings, row, scale)):
                 _fetch_and_add(counter, rows)
                 return False
 
@@ -74,7 +77,7 @@ def entry_point(variant: Variant) -> Callable[..., bool]:
     run.__qualname__ = f"run_{name.replace('-', '_')}_{_source_digest()}"
     # The compiled function itself, without the dispatcher that examines every call's types.
     dispatcher: Any = jit(run)
-    compiled: Callable[..., bool] = dispatcher.compile((types.int64,) * 9 + (types.float64,))
+    compiled: Callable[..., bool] = dispatcher.compile((types.int64,) * 11 + (types.float64,))
     return compiled
 
 

@@ -16,6 +16,7 @@ from kcompile_runtime.circuit.plan import FIRST_LEAF, Source
 from kcompile_runtime.circuit.tasks import run_task
 from kcompile_runtime.circuit.traced import Accumulator, Chooser, TracedMachine, TracedVariable
 from kcompile_runtime.circuit.variable_math import Formulas
+from kcompile_runtime.inputs.tensors import UNKNOWN
 
 _ENTRY = 4
 _UNROLLED_ARITIES = (1, 2)
@@ -50,6 +51,8 @@ class Arguments(NamedTuple):
     rows: Value
     seed: Value
     zero_infinity: Value
+    span: Value
+    by_position: Value
     first_row: Value
     scale: Value
 
@@ -61,7 +64,9 @@ class Tile(TracedMachine):
         super().__init__(code, variant.task, variant.tier, arguments.results != 0)
         self.header = [self.entry(code.integer(field)) for field in Header]
         columns = self.header[Header.COLUMNS]
-        self.rows = Rows(code, variant.itemsize, arguments.first_row, arguments.rows, columns)
+        self.rows = Rows(
+            code, variant.itemsize, arguments.first_row, arguments.rows, columns, arguments.span
+        )
         buffer_bytes = columns * self.rows.column_bytes
         self.scores = arguments.scratch + self.header[Header.SLOTS] * variant.slot_bytes
         self.direction = self.scores + buffer_bytes
@@ -75,7 +80,11 @@ class Tile(TracedMachine):
         code, arguments = self.code, self.arguments
         self.rows.gather(arguments.scores, self.scores)
         if self.task.directed:
-            self.rows.gather(arguments.direction, self.direction)
+            with code.when(arguments.by_position == 0):
+                self.rows.gather(arguments.direction, self.direction)
+        if self.task.observes:
+            with code.when(arguments.by_position != 0):
+                self._gather_positions()
         self.store_constants()
         scale = code.splat(arguments.scale)
         run_task(self, Formulas(self.task, self.variant.inputs, self.numbers, scale))
@@ -98,6 +107,24 @@ class Tile(TracedMachine):
         count = unlabelled.wrap(code.builder.ctpop(unlabelled.raw)).cast("zext", INT64)
         with code.when(count > 0):
             (arguments.values + (arguments.rows + 1) * 8).fetch_and_add(count)
+
+    def _gather_positions(self) -> None:
+        """Write the one-hot target. A position out of range leaves no 1, which is malformed."""
+        code, rows = self.code, self.rows
+        column, variable = Cell(code.integer(0)), Cell(code.integer(0))
+        with code.loop(self.header[Header.RUNS], self.header[Header.ADJOINTS], 3) as place:
+            source, size, count = (self.entry(place + field) for field in range(3))
+            with code.loop(0, count):
+                position = rows.read_plane(self.arguments.direction, variable.get())
+                is_choice = source == Source.CHOICE
+                with code.when(~is_choice):
+                    rows.write(self.direction, column.get(), position)
+                with code.when(is_choice), code.loop(0, size) as value:
+                    one_hot = code.where(position == self.as_reals(value), 1.0, 0.0)
+                    entry = code.where(position == float(UNKNOWN), position, one_hot)
+                    rows.write(self.direction, column.get() + value, entry)
+                column.set(column.get() + code.where(is_choice, size, 1))
+                variable.set(variable.get() + 1)
 
     def _row_numbers(self) -> Value:
         code = self.code
