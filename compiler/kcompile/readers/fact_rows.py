@@ -28,6 +28,8 @@ class Cells(NamedTuple):
     columns: Sequence[Sequence[str]]
     span: Callable[[int, int], Span]
     header: Sequence[str] = ()
+    lines: Sequence[int] = ()
+    """Each row's line, if they come from a table."""
 
 
 class Column(NamedTuple):
@@ -106,7 +108,10 @@ def make_fact(name: str, domains: Sequence[Domain], cells: Cells) -> Fact:
     order = np.lexsort(positions)
     is_first = np.ones(len(rows), bool)
     is_first[order[1:]] = (rows[order[1:]] != rows[order[:-1]]).any(axis=1)
-    return Fact(name, tuple(domains), rows[is_first])
+    if not cells.lines:
+        return Fact(name, tuple(domains), rows[is_first])
+    lines = np.array(cells.lines, np.int64)[is_first]
+    return Fact(name, tuple(domains), rows[is_first], cells.span(0, 0).file, lines)
 
 
 def position_of(cell: str, domain: Domain) -> int | None:

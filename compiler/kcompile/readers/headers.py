@@ -58,6 +58,7 @@ def cells_of(table: Table, has_header: bool, order: Sequence[int] | None = None)
     cells = Cells(
         [[row[at] for row in table.rows[start:]] for at in order],
         lambda row, column: table.span(row + start),
+        lines=table.lines[start:],
     )
     for at, column in zip(order, cells.columns, strict=True):
         if "" in column:

@@ -75,11 +75,16 @@ class Domain:
 
 @dataclass(frozen=True, eq=False)
 class Fact:
-    """A fixed relation. `rows[i, k]` is a position in `domains[k]`; the rows are distinct."""
+    """A fixed relation. `rows[i, k]` is a position in `domains[k]`; the rows are distinct.
+
+    If it was read from a table, row i stands at `lines[i]` of that `file`.
+    """
 
     name: str
     domains: tuple[Domain, ...]
     rows: Ints
+    file: str = ""
+    lines: Ints | None = None
 
     @property
     def size(self) -> int:

@@ -123,6 +123,8 @@ def _verify_symbols(program: Program) -> None:
         ensure(fact.domains and fact.rows.shape[1:] == (len(fact.domains),), "a fact's arity")
         sizes = [2**62 if domain.size is None else domain.size for domain in fact.domains]
         ensure(((fact.rows >= 0) & (fact.rows < sizes)).all(), "a fact leaves its domains")
+        has_lines = fact.lines is None or fact.lines.shape == (fact.size,)
+        ensure(has_lines and isinstance(fact.file, str), "a fact's lines do not fit its rows")
     for variable in program.variables.values():
         choice = variable.kind is Kind.CHOICE
         ensure(choice == (variable.domain is not None) and variable.width, "a variable's type")

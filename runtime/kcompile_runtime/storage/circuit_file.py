@@ -41,6 +41,8 @@ def compiled_as_data(compiled: Compiled) -> tuple[dict[str, Any], Arrays]:
     arrays: dict[str, Any] = {"indicator_rules": compiled.indicator_rules}
     for at, fact in enumerate(program.facts.values()):
         arrays[f"fact{at}"] = fact.rows
+        if fact.lines is not None:  # Their steps are small, and fit a narrow type.
+            arrays[f"fact{at}.line_steps"] = np.diff(fact.lines, prepend=0)
     for at, circuit in enumerate(compiled.circuits):
         arrays |= {f"circuit{at}.{name}": getattr(circuit, name) for name in _CIRCUIT_ARRAYS}
     if clauses:
@@ -140,7 +142,8 @@ def _program_as_data(program: Program, numbers: dict[Term, int]) -> dict[str, An
     return {
         "domains": [[domain.name, _values_as_data(domain)] for domain in program.domains.values()],
         "facts": [
-            [fact.name, [axis.name for axis in fact.domains]] for fact in program.facts.values()
+            [fact.name, [axis.name for axis in fact.domains], PurePath(fact.file).name]
+            for fact in program.facts.values()
         ],
         "variables": [
             [
@@ -219,8 +222,14 @@ def _program_from_data(content: dict[str, Any], arrays: Arrays, terms: list[Term
         for name, values in content["domains"]
     }
     facts = {
-        name: Fact(name, tuple(domains[column] for column in columns), arrays[f"fact{at}"])
-        for at, (name, columns) in enumerate(content["facts"])
+        name: Fact(
+            name,
+            tuple(domains[column] for column in columns),
+            arrays[f"fact{at}"],
+            file[0] if file else "",  # Format 1 has no file and no lines.
+            arrays[key].cumsum() if (key := f"fact{at}.line_steps") in arrays else None,
+        )
+        for at, (name, columns, *file) in enumerate(content["facts"])
     }
     variables = {
         name: Variable(
