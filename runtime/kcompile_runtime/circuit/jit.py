@@ -40,12 +40,21 @@ def _processor() -> str:
     return "_" + hashlib.sha256(repr((host, asked)).encode()).hexdigest()[:8]
 
 
-def jit(function: Function) -> Function:
+def jit(function: Function, allocates: bool = True) -> Function:
+    """A function that `allocates` nothing is spared the counting of references to arrays."""
     # numba numbers a name's files as they come, so two kinds of processor that share a folder
     # could each take the other's code.
     if not function.__qualname__.endswith(_processor()):
         function.__qualname__ += _processor()
-    dispatcher: Any = numba.njit(nogil=True)(function)
+    dispatcher: Any = numba.njit(nogil=True, _nrt=allocates)(function)
     with suppress(RuntimeError):  # Neither the package's folder nor the user's can be written.
         dispatcher._cache = _ForgivingCache(function)
     return cast(Function, dispatcher)
+
+
+def is_stored(dispatcher: Any) -> bool:
+    """Whether an earlier process has left machine code for a function that `jit` gave."""
+    try:
+        return bool(dispatcher._cache._cache_file._load_index())
+    except Exception:  # There is no cache, or a damaged one.
+        return False
