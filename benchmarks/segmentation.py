@@ -53,7 +53,7 @@ def time_images(groups: tuple[int, ...], batch: int, height: int, width: int) ->
 def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    titles = "two softmaxes", "the same, 30% only coarse", "sigmoids, flat target", "SemanticLoss"
+    titles = "two softmaxes", "the same, 30% only coarse", "sigmoids, flat target", "`SemanticLoss`"
     print_header("logits", "`cross_entropy`", *titles)
     time_images(STREETS, 2, 512, 512)
     time_images((3, 4, 2), 8, 65, 65)

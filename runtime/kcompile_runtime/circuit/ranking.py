@@ -10,7 +10,7 @@ then a walk for each answer.
 from __future__ import annotations
 
 from decimal import Decimal, localcontext
-from heapq import heappop, heappush
+from heapq import heappop, heappush, heapreplace
 from math import inf
 from typing import Any
 
@@ -20,6 +20,8 @@ from numpy.typing import NDArray
 from kcompile_runtime.circuit.jit import jit
 from kcompile_runtime.circuit.numbers import LARGEST_PRECISE_LOG
 from kcompile_runtime.circuit.plan import FIRST_LEAF, ONE, ZERO, Plan, Source
+from kcompile_runtime.errors import LimitError
+from kcompile_runtime.inputs.tensors import UNKNOWN
 from kcompile_runtime.ir.symbols import Ints
 
 Reals = NDArray[Any]
@@ -30,6 +32,7 @@ _SHRINK = 2.0**-32
 _CACHED_SLOTS = 2**16
 _LEAST_ROWS = 8
 _EXACT_DIGITS = 350
+_MOST_ENTRIES = 2_000_000_000
 
 
 class Ranking:
@@ -51,12 +54,17 @@ class Ranking:
     def best(self, logits: Reals, count: int) -> tuple[Reals, Reals]:
         """`[count, rows]` log-weights less the best's, and `[count, rows, columns]` one-hot.
 
-        Past a row's last assignment these are -inf and zeros. A row with NaN has none.
+        Past a row's last assignment these are -inf and `UNKNOWN`. A row with NaN has none.
         """
+        if count * logits.size > _MOST_ENTRIES:
+            raise LimitError(
+                f"k x rows x columns is {count * logits.size:,}; the limit is {_MOST_ENTRIES:,}",
+                hint="ask for fewer answers, or for fewer rows at a time",
+            )
         gaps = np.full((count, len(logits)), -inf)
         answers = np.zeros((count, *logits.shape), logits.dtype)
         step = max(_LEAST_ROWS, _CACHED_SLOTS // self._plan.forward.end)
-        for start in range(0, len(logits) if count else 0, step):
+        for start in range(0, len(logits), step):
             scores = logits[start : start + step].T.astype(np.float64) * _SHRINK
             logs, tops = self._leaves(scores)
             slots = self._slots(logs - tops)
@@ -70,6 +78,7 @@ class Ranking:
                 self._rank_exactly(logs[:, [lane]], start + lane, gaps, answers)
         exists = gaps > -inf
         gaps[exists] = gaps[exists].clip(np.finfo(np.float64).min * _SHRINK) / _SHRINK
+        answers[~exists] = UNKNOWN
         return gaps, answers
 
     def _leaves(self, scores: Reals) -> tuple[Reals, Reals]:
@@ -146,7 +155,8 @@ def _rank(
         if not logs[root] > never:
             continue
         candidates = [(logs[ONE], -1, -1, -1)]
-        costs = [logs[ONE]]
+        # `cutoffs` is a heap of the `count` best log-weights on offer. No worse one can be needed.
+        costs, cutoffs = [logs[ONE]], [never] * count
         for rank in range(count):
             if not candidates:
                 break
@@ -181,7 +191,9 @@ def _rank(
                                 following, heaviest = other, weight
                         if following >= 0:
                             total = costs[parent + 1] + (logs[slot] - heaviest)
-                            heappush(candidates, (total, parent, node, following))
+                            if -total > cutoffs[0]:
+                                heapreplace(cutoffs, -total)
+                                heappush(candidates, (total, parent, node, following))
                 elif stop - start > 1:
                     if met_in[node] != lane:
                         best, second, heaviest, next_heaviest = -1, -1, never, never
@@ -196,6 +208,8 @@ def _rank(
                     term, second = leaders[node, 0], leaders[node, 1]
                     if offers and second >= 0:
                         total = cost + (logs[slot] - (logs[left[second]] + logs[right[second]]))
-                        heappush(candidates, (total, rank, node, second))
+                        if -total > cutoffs[0]:
+                            heapreplace(cutoffs, -total)
+                            heappush(candidates, (total, rank, node, second))
                 stack[depth], stack[depth + 1] = right[term], left[term]
                 depth += 2

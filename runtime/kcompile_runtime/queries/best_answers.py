@@ -21,17 +21,14 @@ def top_k(engine: Engine, scores: Scores, like: Tensors, count: int) -> tuple[Te
     gaps, one_hot = engine.top_k(columns.as_logits(matrix.detach(), scores.inputs), max(count, 1))
     is_missing = gaps == -inf
 
-    # A row with no answer gets an unknown target, for which the likelihood is 0, or NaN with it.
-    best = one_hot[0].masked_fill(is_missing[0, :, None], UNKNOWN).to(matrix.dtype)
-    best[:, columns.count :] = UNKNOWN
+    # A row with no answer has an unknown target, whose log-likelihood keeps only a NaN.
+    best = one_hot[0].to(matrix.dtype, copy=True)
     log_probs = engine.row_values(Task.LIKELIHOOD, scores, best) + gaps
     if matrix.requires_grad and torch.is_grad_enabled():
         log_probs = log_probs + _zero_with_gradient_of_gaps(engine, scores, one_hot)
     log_probs = torch.where(is_missing, log_probs.detach() - inf, log_probs)[:count]
 
     one_hot, is_missing = one_hot[:count], is_missing[:count]
-    if isinstance(like, Tensor):
-        one_hot = one_hot.masked_fill_(is_missing[..., None], UNKNOWN)
     flat = columns.for_user(one_hot.flatten(0, 1), scores, (count,)).detach()
     answers = engine.layout.assignments_like(flat, like)
     if isinstance(answers, dict):

@@ -13,6 +13,7 @@ import kcompile
 from kcompile_runtime.circuit.interface import Task
 from tests.oracle import random_case
 from tests.runtime import test_precision
+from tests.runtime.queries import test_conditioning
 from tests.runtime.truth import ON_GPU, Truth, assert_same_with_gradient, rules_on
 
 triton = pytest.importorskip("triton")
@@ -40,6 +41,12 @@ def check_extremes():
     test_precision.test_zero_infinity_lets_an_invalid_target_cost_nothing(INTERPRETED)
 
 
+def check_marginal_logits():
+    for seed, kind in enumerate(["ordinary", "extreme"]):
+        test_conditioning.check_marginal_logits(INTERPRETED, random_case(seed), kind)
+    test_conditioning.check_forced_mask(INTERPRETED)
+
+
 def check_wide_layers_and_many_rows():
     wide = "output x[80, 2]: bool\noutput c: 0..40\nrule: forall i in 0..79: x[i, 0] xor x[i, 1]"
     rules = rules_on(INTERPRETED, wide)
@@ -56,7 +63,9 @@ def check_wide_layers_and_many_rows():
     assert_same_with_gradient(either, lambda x: -(-(-x).sigmoid().prod(1)).log1p().mean(), x)
 
 
-@pytest.mark.parametrize("check", [check_queries, check_extremes, check_wide_layers_and_many_rows])
+@pytest.mark.parametrize(
+    "check", [check_queries, check_extremes, check_marginal_logits, check_wide_layers_and_many_rows]
+)
 def test_the_interpreter_equals_enumeration(check, pytestconfig):
     # Triton reads the variable when a kernel is defined.
     script = f"from tests.runtime.circuit.test_gpu import *; {check.__name__}()"

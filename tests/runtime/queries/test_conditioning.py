@@ -247,3 +247,8 @@ def test_torch_compile_captures_the_queries(kernel):
     assert_close(*results)
     mapped = torch.vmap(lambda x: rules.top_k(x, 2, MONDAY), 2, -1)(x.detach())
     assert_close(mapped[0], rules.top_k(x, 2, MONDAY, dim=1)[0])
+
+
+def test_too_many_answers_are_refused():
+    with pytest.raises(kcompile.LimitError, match="k x rows x columns"):
+        kcompile.compile_text(ORDER).top_k(torch.zeros(5), 10**10, MONDAY)
