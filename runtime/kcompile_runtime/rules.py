@@ -13,7 +13,7 @@ from kcompile_runtime.circuit.interface import Task
 from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.engines.selection import make_engine
 from kcompile_runtime.errors import InputError, UnsupportedError
-from kcompile_runtime.inputs.column_axis import columns_at, columns_last, scores_last
+from kcompile_runtime.inputs.column_axis import columns_at, columns_last, known_last, scores_last
 from kcompile_runtime.inputs.scores import Scores
 from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.ir import description
@@ -507,7 +507,7 @@ class Rules(Checkpointed):
         scores = self._read(user, Task.MARGINAL_LOGITS, x, given, inputs, partial, dim, known)
         return log_distribution(engine, tied, scores)
 
-    def evaluate(self, y: Tensors, name: str, given: Given = None) -> Tensor:
+    def evaluate(self, y: Tensors, name: str, given: Given = None, *, dim: int = -1) -> Tensor:
         r"""A query's value on each assignment.
 
         A formula gives bools, a named value its position, and a number with fractions floats.
@@ -516,6 +516,7 @@ class Rules(Checkpointed):
             y: assignments, as `predict` gives them.
             name: the name of a `query` statement.
             given: the observed variables' values, by name.
+            dim: the axis of a flat `y` that holds the columns.
 
         Shape:
             - y: `[..., columns]`, or a dict with each output's values.
@@ -529,7 +530,7 @@ class Rules(Checkpointed):
         """
         from kcompile_runtime.queries.derived_values import evaluate
 
-        return evaluate(self._engine, y, name, given)
+        return evaluate(self._engine, columns_last(y, dim), name, given)
 
     def satisfied(self, y: Tensors, given: Given = None, *, dim: int = -1) -> Tensor:
         r"""Whether each assignment obeys the hard rules, those over reals included.
@@ -627,7 +628,7 @@ class Rules(Checkpointed):
     ) -> Scores:
         self._engine.require(query, task, partial)
         scores = read_scores(self, scores_last(x, dim), given, inputs)
-        return conditioning.conditioned(self._engine, scores, columns_last(known, dim))
+        return conditioning.conditioned(self._engine, scores, known_last(known, x, dim))
 
     def __repr__(self) -> str:
         return description.as_text(self.compiled, self.weights.tolist())

@@ -36,6 +36,13 @@ def scores_last(x: Argument, dim: int) -> Argument:
     return columns_last(x, dim)
 
 
+def known_last(known: Argument, x: object, dim: int) -> Argument:
+    """The same for a tensor that broadcasts against `x`, and so may lack its first axes."""
+    if not (isinstance(known, Tensor) and isinstance(x, Tensor)) or known.dim() == 1:
+        return known
+    return columns_last(known, dim if dim < 0 else dim - x.dim())
+
+
 def columns_at(answer: Argument, dim: int, leading: int = 0) -> Argument:
     """Undo `columns_last` on an answer that has some more `leading` axes than the question."""
     if dim == -1 or not isinstance(answer, Tensor):

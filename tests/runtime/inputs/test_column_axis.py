@@ -66,6 +66,13 @@ def test_losses_and_their_pickles(name, reduction):
     )
 
 
+def test_known_broadcasts_from_the_right():
+    rules, x = kcompile.compile_text(HIERARCHY), randn(2, 6, 6, 6)
+    known = rules.predict(-x[0], dim=0)
+    assert_close(rules.predict(x, known=known, dim=1), known.expand_as(x))
+    assert_close(rules.predict(x, known=known[:, 0, 0], dim=1), known[:, :1, :1].expand_as(x))
+
+
 def test_a_wrong_dim_is_refused():
     rules = kcompile.compile_text(HIERARCHY)
     with pytest.raises(kcompile.InputError, match="dim must be an integer"):
