@@ -32,13 +32,13 @@ Attempt = Callable[[Tensor, Tensor | None, "array[float]", Tensor], bool]
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
+def thread_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), "kcompile")
 
 
 if hasattr(os, "register_at_fork"):
     # A forked DataLoader worker inherits the pool but not its threads.
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=thread_pool.cache_clear)
 
 
 class NativeKernel:
@@ -130,7 +130,7 @@ class NativeKernel:
 
 def _share(attempt: Attempt, threads: int, *arguments: Any) -> bool:
     count = min(threads, torch.get_num_threads()) - 1
-    helpers = [_pool().submit(attempt, *arguments) for _ in range(count)]
+    helpers = [thread_pool().submit(attempt, *arguments) for _ in range(count)]
     outcomes = [attempt(*arguments)]
     outcomes += [helper.result() for helper in helpers if not helper.cancel()]
     return all(outcomes)

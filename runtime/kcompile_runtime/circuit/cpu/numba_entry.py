@@ -74,7 +74,7 @@ def entry_point(variant: Variant) -> Callable[..., bool]:
                 return False
 
     # numba names a cache file after the function, and watches only the function's own source.
-    run.__qualname__ = f"run_{name.replace('-', '_')}_{_source_digest()}"
+    run.__qualname__ = f"run_{name.replace('-', '_')}_{source_digest()}"
     # The compiled function itself, without the dispatcher that examines every call's types.
     dispatcher: Any = jit(run)
     compiled: Callable[..., bool] = dispatcher.compile((types.int64,) * 11 + (types.float64,))
@@ -82,7 +82,7 @@ def entry_point(variant: Variant) -> Callable[..., bool]:
 
 
 @cache
-def _source_digest() -> str:
+def source_digest() -> str:
     here = Path(__file__).parent
     paths = sorted([*here.parent.glob("*.py"), *here.glob("*.py")])
     sources = b"".join(path.read_bytes() for path in paths)
