@@ -9,11 +9,15 @@ from typing import NamedTuple
 
 from kcompile.grounding.ground_formulas import (
     Carry,
+    Derived,
     Formula,
     Iff,
+    IsConnected,
     IsPath,
     Junction,
     Operand,
+    Spells,
+    Structure,
     Terms,
     Within,
 )
@@ -24,6 +28,7 @@ from kcompile.support.budget import Budget
 from kcompile.support.memory import room_to_build
 from kcompile_runtime.errors import InputError, UnsupportedError, did_you_mean, listing
 from kcompile_runtime.ir.conditions import with_known_conditions
+from kcompile_runtime.ir.ontology_facts import CALLS_PREFIX
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Domain, Fact, Variable
 from kcompile_runtime.ir.terms import Op
@@ -95,6 +100,7 @@ def _labels(axis: Domain | Fact) -> list[str]:
 
 class _Printer:
     def __init__(self, grounder: Grounder) -> None:
+        self._facts = grounder.program.facts
         self._elements: dict[int, tuple[str, Variable]] = {}
         for name, first in grounder.first.items():
             variable = grounder.program.variables[name]
@@ -119,15 +125,26 @@ class _Printer:
             yield from self._joined(word, formula.literals + formula.nodes)
         elif isinstance(formula, Iff):
             yield from self._joined(" <-> ", (formula.left, formula.right))
-        elif isinstance(formula, IsPath):
-            yield "path([" if formula.holds else "not path(["
-            yield from self._joined(", ", formula.used)
-            yield "], ["
-            yield from self._joined(", ", formula.marked)
-            yield "])"
+        elif isinstance(formula, Structure):
+            yield "" if formula.holds else "not "
+            yield from self._structure(formula)
         elif isinstance(formula, Within):
             yield from self._within(formula)
         yield "" if bare else ")"
+
+    def _structure(self, formula: Structure) -> Iterator[str]:
+        if isinstance(formula, IsPath | IsConnected):
+            yield "path([" if isinstance(formula, IsPath) else "connected(["
+            if formula.used is not None:
+                yield from self._joined(", ", formula.used)
+                yield "], ["
+            yield from self._joined(", ", formula.marked)
+            yield "])"
+        elif isinstance(formula, Spells):
+            yield f"matches([{', '.join(self._elements[each][0] for each in formula.variables)}])"
+        elif isinstance(formula, Derived):
+            name = formula.table.removeprefix(CALLS_PREFIX).rpartition(" ")[0]
+            yield f"{name}({self._facts[formula.table].label(formula.row)})"
 
     def _joined(self, word: str, formulas: Sequence[Formula]) -> Iterator[str]:
         for at, formula in enumerate(formulas):

@@ -10,19 +10,32 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kcompile.cnf.constraints import Clause, Cnf, Constraint, GlobalConstraint, Linear, Path
+from kcompile.cnf.constraints import (
+    Clause,
+    Cnf,
+    Connected,
+    Constraint,
+    GlobalConstraint,
+    Linear,
+    Path,
+)
 from kcompile.cnf.constraints.protocols import IS_FALSE, IS_TRUE
+from kcompile.cnf.horn_rules import Derivations
 from kcompile.cnf.pairs import PairTables, Quantity
 from kcompile.cnf.tabulate import Disjunction, Tables, plain_clauses, tabulated_clauses
+from kcompile.cnf.word_chains import chain_of_states
 from kcompile.grounding.ground_formulas import (
     Carry,
     Formula,
     FormulaBuilder,
     Iff,
+    IsConnected,
     IsPath,
     Junction,
     Node,
     Operand,
+    Spells,
+    Structure,
     Terms,
     Within,
 )
@@ -96,13 +109,14 @@ class _Encoder:
         self._expansions: dict[Node, _Expansion] = {}
         self._inlined: set[Node] = set()
         self._pairs = PairTables(formulas)
+        self._derivations = Derivations(formulas, self._name)
         self._tabulated: dict[Terms, tuple[int, tuple[int, ...]]] = {}
 
     def require(self, instances: Sequence[Formula]) -> None:
         """Add a hard rule."""
         clauses: dict[Disjunction, None] = {}
         seen: set[Node] = set()
-        pending = list(reversed(instances))
+        pending = self._derivations.gathered(list(instances))[::-1]
         while pending:
             formula = pending.pop()
             self.formulas.spend(1)
@@ -115,10 +129,12 @@ class _Encoder:
                 clauses[formula.literals] = None
             elif formula not in seen:
                 seen.add(formula)
-                if isinstance(formula, Junction) and not formula.is_or:
-                    pending += formula.nodes[::-1] + formula.literals[::-1]
-                elif whole := self._whole(formula):
+                if whole := self._whole(formula):
                     self._add(whole, self.rule)
+                elif self._derivations.is_denial(formula):
+                    clauses[self._name(formula),] = None
+                elif isinstance(formula, Junction) and not formula.is_or:
+                    pending += formula.nodes[::-1] + formula.literals[::-1]
                 else:
                     clauses.update(dict.fromkeys(self._expand(formula).clauses))
         self.constraints += [Clause(literals, self.rule) for literals in clauses]
@@ -146,16 +162,20 @@ class _Encoder:
         self.owners.append(owner)
 
     def _whole(self, formula: Formula) -> GlobalConstraint | None:
-        """A sum or a path as one constraint, unless it is neither or is just clauses."""
+        """A sum or a structure as one constraint, unless it is neither or is just clauses."""
         if isinstance(formula, Within) and formula.inside:
             terms = self._terms(formula.terms)
             if plain_clauses(terms, formula) is None:
                 return Linear(terms, formula.low, formula.high, None, self.rule)
-        if isinstance(formula, IsPath) and formula.holds:
+        if isinstance(formula, IsPath | IsConnected) and formula.holds:
             taken: set[int] = set()
-            used = tuple([self._own_bool(part, taken) for part in formula.used])
+            used = tuple([self._own_bool(part, taken) for part in formula.used or ()])
             marked = tuple([self._own_bool(part, taken) for part in formula.marked])
-            return Path(formula.edges, used, marked, None, self.rule)
+            if isinstance(formula, IsPath):
+                return Path(formula.edges, used, marked, None, self.rule)
+            return Connected(formula.edges, formula.used and used, marked, None, self.rule)
+        if isinstance(formula, Node) and self._derivations.is_whole(formula):
+            return self._derivations.constraint(formula, self.rule, lambda: self.define(True))
         return None
 
     def _own_bool(self, formula: Formula, taken: set[int]) -> int:
@@ -170,11 +190,23 @@ class _Encoder:
     def _name(self, node: Node) -> Literal:
         if node not in self._names:
             opposite = self.formulas.opposite(node)
-            stated = opposite if _is_denial(node) else node
-            variable = self.define(stated)
+            stated = opposite if self._is_denial(node) else node
+            variable = self._spelled(stated) if isinstance(stated, Spells) else self.define(stated)
             self._names[stated] = variable, IS_TRUE
             self._names[opposite if stated is node else node] = variable, IS_FALSE
         return self._names[node]
+
+    def _is_denial(self, node: Node) -> bool:
+        """Whether only the node's negation can be stated whole."""
+        if isinstance(node, Structure):
+            return not node.holds
+        return not node.inside if isinstance(node, Within) else self._derivations.is_denial(node)
+
+    def _spelled(self, node: Spells) -> int:
+        accepts, clauses = chain_of_states(node, self.formulas)
+        for literals in clauses:
+            self._add(Clause(literals, self.rule), STRUCTURAL)
+        return accepts
 
     def _terms(self, terms: Terms) -> tuple[tuple[int, tuple[int, ...]], ...]:
         """The terms over variables alone."""
@@ -268,6 +300,8 @@ class _Encoder:
 
     def _distribute(self, node: Node) -> _Expansion:
         build = self.formulas
+        if self._derivations.is_whole(node) or self._derivations.is_denial(node):
+            return _Expansion([(self._name(node),)], 1)
         if isinstance(node, Junction) and node.is_or:
             return self._either(node.literals, node.nodes)
         if isinstance(node, Junction):
@@ -307,10 +341,3 @@ class _Encoder:
 def _both(parts: Sequence[_Expansion]) -> _Expansion:
     clauses = dict.fromkeys(chain.from_iterable(part.clauses for part in parts))
     return _Expansion(list(clauses), sum(part.weight for part in parts))
-
-
-def _is_denial(node: Node) -> bool:
-    """Whether only the node's negation can be stated whole."""
-    return (isinstance(node, Within) and not node.inside) or (
-        isinstance(node, IsPath) and not node.holds
-    )

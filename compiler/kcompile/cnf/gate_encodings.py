@@ -1,4 +1,4 @@
-"""Sums and paths as conditions on gates.
+"""Sums, paths and connectivity as conditions on gates.
 
 The circuits of the back ends can be exponentially large for these, and grow with the square of a
 count. Adders and distances keep the clauses near-linear for every sum and every graph.
@@ -77,10 +77,7 @@ def simple_path(
     most_spread: int,
 ) -> Conditions:
     """Two marks, one used edge at each and none or two elsewhere, and no edge beyond reach."""
-    neighbours: list[list[tuple[int, int]]] = [[] for _ in marked]
-    for (one, other), edge in zip(edges, used, strict=True):
-        neighbours[one].append((other, edge))
-        neighbours[other].append((one, edge))
+    neighbours = _neighbours(edges, used, len(marked))
 
     def two_of(literals: Sequence[int]) -> Conditions:
         if 2 <= len(literals) <= _MOST_PAIRWISE:
@@ -90,10 +87,7 @@ def simple_path(
         return sum_within(gates, [((-literal, literal), (0, 1)) for literal in literals], 2, 2)
 
     conditions = two_of(marked)
-    small = len(marked) * len(edges) <= most_spread
-    unreached = (_unreached_by_rounds if small else _unreached_by_distance)(
-        gates, neighbours, marked
-    )
+    unreached = _unreached(gates, neighbours, marked, (len(marked) - 1) // 2, most_spread)
     for mark, around, far in zip(marked, neighbours, unreached, strict=True):
         ends = [mark, *(edge for _, edge in around)]
         touched = gates.any(ends)
@@ -101,17 +95,59 @@ def simple_path(
     return conditions
 
 
+def one_piece(
+    gates: Gates,
+    edges: Sequence[tuple[int, int]],
+    used: Sequence[int],
+    marked: Sequence[int],
+    most_spread: int,
+) -> Conditions:
+    """Used edges lead from each mark to the first."""
+    first, earlier = [], FALSE
+    for mark in marked:
+        first.append(gates.all((mark, -earlier)))
+        earlier = gates.any((earlier, mark))
+    neighbours = _neighbours(edges, used, len(marked))
+    unreached = _unreached(gates, neighbours, first, len(marked) - 1, most_spread)
+    return [[-mark, -far] for mark, far in zip(marked, unreached, strict=True)]
+
+
+def _neighbours(
+    edges: Sequence[tuple[int, int]], used: Sequence[int], nodes: int
+) -> list[list[tuple[int, int]]]:
+    """For each node, the other end and the literal of each of its edges."""
+    neighbours: list[list[tuple[int, int]]] = [[] for _ in range(nodes)]
+    for (one, other), edge in zip(edges, used, strict=True):
+        neighbours[one].append((other, edge))
+        neighbours[other].append((one, edge))
+    return neighbours
+
+
+def _unreached(
+    gates: Gates,
+    neighbours: Sequence[Sequence[tuple[int, int]]],
+    marked: Sequence[int],
+    longest: int,
+    most_spread: int,
+) -> list[int]:
+    """For each node, whether used edges lead to no mark. No way needs over `longest` edges."""
+    if len(marked) * sum(map(len, neighbours)) <= 2 * most_spread:
+        return _unreached_by_rounds(gates, neighbours, marked, longest)
+    return _unreached_by_distance(gates, neighbours, marked)
+
+
 def _unreached_by_rounds(
     gates: Gates,
     neighbours: Sequence[Sequence[tuple[int, int]]],
     marked: Sequence[int],
+    rounds: int,
 ) -> list[int]:
-    """For each node, whether used edges lead to no mark within half a path's greatest length.
+    """For each node, whether no way of up to so many used edges leads to a mark.
 
     This has nodes times edges gates, and solvers find it far easier than distances.
     """
     reached = list(marked)
-    for _ in range((len(marked) - 1) // 2):
+    for _ in range(rounds):
         reached = [
             gates.any([here, *(gates.all((edge, reached[other])) for other, edge in around)])
             for here, around in zip(reached, neighbours, strict=True)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from kcompile.support.bit_masks import Literal
+from kcompile_runtime.ir.word_automata import WordAutomaton
 
 
 class Node:
@@ -46,11 +47,42 @@ class Within(Node):
 
 
 @dataclass(eq=False, slots=True)
-class IsPath(Node):
+class Structure(Node):
+    """A formula that no connective takes apart, or else its denial."""
+
+    holds: bool
+
+
+@dataclass(eq=False, slots=True)
+class IsPath(Structure):
     edges: tuple[tuple[int, int], ...]
     used: tuple[Formula, ...]
     marked: tuple[Formula, ...]
-    holds: bool
+
+
+@dataclass(eq=False, slots=True)
+class IsConnected(Structure):
+    """If `used` is None, the edges between marked nodes are used."""
+
+    edges: tuple[tuple[int, int], ...]
+    used: tuple[Formula, ...] | None
+    marked: tuple[Formula, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Spells(Structure):
+    """The automaton accepts the values of one or more variables."""
+
+    automaton: WordAutomaton
+    variables: tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Derived(Structure):
+    """One call of a recursive define. `FormulaBuilder.definitions` has what it equals."""
+
+    table: str
+    row: int
 
 
 @dataclass(eq=False, slots=True)
@@ -82,6 +114,7 @@ class FormulaBuilder:
         self.sizes = list(sizes)
         self.full = [(1 << size) - 1 if size > 2 else 2 * size - 1 for size in sizes]
         self.spend = spend
+        self.definitions: dict[Node, Formula] = {}
         self._nodes: dict[tuple[Any, ...], Any] = {}
 
     def new_variable(self, size: int) -> int:
@@ -89,11 +122,11 @@ class FormulaBuilder:
         self.full.append((1 << size) - 1)
         return len(self.sizes) - 1
 
-    def node(self, kind: Callable[..., _Node], *fields: Any) -> _Node:
-        key = kind, fields
+    def node(self, kind: Callable[..., _Node], *parts: Any) -> _Node:
+        key = kind, parts
         node: _Node | None = self._nodes.get(key)
         if node is None:
-            node = self._nodes[key] = kind(*fields)
+            node = self._nodes[key] = kind(*parts)
             node.negation = None
         return node
 
@@ -120,8 +153,9 @@ class FormulaBuilder:
             return self.node(Junction, not node.is_or, literals, nodes)
         if isinstance(node, Iff):
             return self.node(Iff, node.left, self.negate(node.right))
-        if isinstance(node, IsPath):
-            return self.node(IsPath, node.edges, node.used, node.marked, not node.holds)
+        if isinstance(node, Structure):
+            parts = [getattr(node, part.name) for part in fields(node)[1:]]
+            return self.node(type(node), not node.holds, *parts)
         if node.low == 0:
             return self.node(Within, node.terms, node.high + 1, node.total, node.total, True)
         if node.high == node.total:

@@ -12,7 +12,14 @@ import numpy as np
 
 from kcompile.grounding import ground_sums as sums
 from kcompile.grounding.frames import Frames, GroundFrame
-from kcompile.grounding.ground_formulas import Formula, FormulaBuilder, IsPath
+from kcompile.grounding.ground_formulas import (
+    Derived,
+    Formula,
+    FormulaBuilder,
+    IsConnected,
+    IsPath,
+    Spells,
+)
 from kcompile.grounding.ground_sums import Sum
 from kcompile.support.budget import Budget, checked
 from kcompile.support.memory import room_to_build
@@ -22,6 +29,7 @@ from kcompile_runtime.ir.static import evaluate, recoding
 from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.ir.terms import Op, Term
 from kcompile_runtime.ir.variable_table import VariableTable
+from kcompile_runtime.ir.word_automata import WordAutomaton
 
 _ARITHMETIC = frozenset(
     {Op.NUMBER, Op.BOUND, Op.RECODE, Op.ADD, Op.NEGATE, Op.MULTIPLY, Op.SUM}
@@ -135,12 +143,32 @@ class Grounder:
         if op is Op.EXACTLY_ONE or op is Op.AT_MOST_ONE:
             counts = (sums.add(build, items) for items in self._items(term, frame))
             return (sums.within(build, count, int(op is Op.EXACTLY_ONE), 1) for count in counts)
-        if op is Op.PATH:
-            edges = tuple(map(tuple, self.program.facts[term.value].rows.tolist()))
-            used, marked = (self._groups(arg, frame, self._formulas) for arg in term.args)
-            ends = zip(map(tuple, used), map(tuple, marked), strict=True)
-            return (build.node(IsPath, edges, *pair, True) for pair in ends)
+        if op is Op.PATH or op is Op.CONNECTED:
+            return self._on_graph(term, frame)
+        if op is Op.MATCHES:
+            automaton = WordAutomaton(*term.value)
+            return (
+                build.node(Spells, True, automaton, tuple(word)) if word else automaton.accepting[0]
+                for word in self._groups(term.args[0], frame, self._elements)
+            )
+        if op is Op.FIXPOINT or op is Op.RECUR:
+            return self._calls(term, frame)
         raise UnsupportedError("this rule was read as a circuit, and has no formula", term.span)
+
+    def _on_graph(self, term: Term, frame: GroundFrame) -> Iterator[Formula]:
+        edges = tuple(map(tuple, self.program.facts[term.value].rows.tolist()))
+        kind = IsPath if term.op is Op.PATH else IsConnected
+        groups = [map(tuple, self._groups(arg, frame, self._formulas)) for arg in term.args]
+        for *used, marked in zip(*groups, strict=True):
+            yield self.formulas.node(kind, True, edges, used[0] if used else None, marked)
+
+    def _calls(self, term: Term, frame: GroundFrame) -> Iterator[Formula]:
+        build, table = self.formulas, term.args[-1].value
+        if term.op is Op.FIXPOINT and build.node(Derived, True, table, 0) not in build.definitions:
+            [bodies] = self._groups(term.args[0], self.frames.root, self._formulas)
+            for row, body in enumerate(bodies):
+                build.definitions[build.node(Derived, True, table, row)] = body
+        return (build.node(Derived, True, table, row) for row in self._static(term.args[-1], frame))
 
     def _less(self, term: Term, frame: GroundFrame) -> Iterator[Formula]:
         """A product of variables compares one sum with the same bounds again and again."""

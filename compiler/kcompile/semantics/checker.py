@@ -14,7 +14,6 @@ from kcompile.semantics.expressions import check
 from kcompile.semantics.factor_statements import check_factors
 from kcompile.semantics.foreign_includes import include_rules
 from kcompile.semantics.includes import over
-from kcompile.semantics.indices import check_indices
 from kcompile.semantics.meanings import Sort, constant, formula, named_domain, resolved, scalar
 from kcompile.semantics.symbol_table import Symbols
 from kcompile.support.read_log import ReadLog
@@ -62,6 +61,7 @@ def check_program(
     known = symbols.program
     variables = {name: known.variables[name] for name in symbols.names if name in known.variables}
     facts = {name: known.facts[name] for name in symbols.names if name in known.facts}
+    facts |= {name: fact for name, fact in known.facts.items() if name not in facts}
     by_name = {query.name: query for query in queries}
     return Program(known.domains, facts, variables, tuple(_renamed(rules, named)), factors, by_name)
 
@@ -84,7 +84,7 @@ def _rule(statement: Statement, symbols: Symbols, named: dict[str, Span]) -> Rul
     context = Context(symbols, source, {})
     symbols.start_statement()
     body = check_depth(formula(check(node, context)), span)
-    check_indices(body, symbols.program)
+    symbols.recursions.tabulate(body)
     text = source.one_line(colon.end_pos, statement.end)
     name = text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "…"
     if token is not None:
@@ -121,7 +121,7 @@ def _query(statement: Statement, symbols: Symbols) -> Query:
     source, span = statement.source, statement.span
     symbols.start_statement()
     value = scalar(check(token, Context(symbols, source, {})))
-    check_indices(check_depth(value.term, span), symbols.program)
+    symbols.recursions.tabulate(check_depth(value.term, span))
     text = source.one_line(token.end_pos, statement.end).removeprefix("=").strip()
     is_formula, is_whole = value.type is Sort.BOOL, value.type is not Sort.REAL
     return Query(

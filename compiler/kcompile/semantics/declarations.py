@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 
-from lark import Token, Tree
+from lark import Token
 
 from kcompile.readers.fact_rows import Cells, Column, make_fact, scaled_column
 from kcompile.semantics import domains
@@ -29,8 +29,10 @@ from kcompile.semantics.meanings import (
     number,
     resolved,
 )
+from kcompile.semantics.recursive_facts import least_facts
 from kcompile.semantics.slips import check_type
 from kcompile.semantics.symbol_table import Declared, Symbols
+from kcompile.semantics.uses import cycle_of, defines_in_cycles, names_used
 from kcompile.semantics.walks import Values, columns_of, untupled
 from kcompile.support.limits import MAX_AXES, MAX_COLUMNS
 from kcompile.support.read_log import ReadLog
@@ -138,8 +140,15 @@ class Declarations:
         if len(set(names)) < len(names):
             raise SourceError("two parameters have the same name", statement.source.span(token))
         return Define(
-            name, names, lambda local: check(body, Context(self.symbols, statement.source, local))
+            name,
+            names,
+            lambda local: check(body, Context(self.symbols, statement.source, local)),
+            name in self._calling_themselves,
         )
+
+    @cached_property
+    def _calling_themselves(self) -> set[str]:
+        return defines_in_cycles(self._statements)
 
     def _query(self, name: str, statement: Statement) -> Define:
         """To other statements, a query is a define."""
@@ -253,27 +262,32 @@ class Declarations:
 
     def _data_domain(self, name: str, span: Span) -> Domain:
         labels: set[str] = set()
-        sources = [use for use in self._uses[name] if not self._is_computed_from(use[0], name)]
-        for fact, at in sources or self._uses[name]:
+        uses = self._uses[name]
+        sources = [use for use in uses if name not in names_used(use[0], self._statements)]
+        for fact, at in sources or uses:
             labels.update(self._fact_cells(fact).columns[at])
         return Domain(name, domains.data_values(labels, span))
 
-    def _is_computed_from(self, fact: str, domain: str) -> bool:
-        """Whether working out the fact's tuples needs the domain's values."""
-        body = self._statements[fact].tree.children[3]
-        waiting = [body] if isinstance(body, Token) else list(body.find_data("generator"))
-        seen: set[str] = set()
-        while waiting and domain not in seen:
-            node = waiting.pop()
-            if isinstance(node, Tree):
-                waiting += node.children
-            elif isinstance(node, Token) and (name := spelling(node)) not in seen:
-                seen.add(name)
-                waiting += [self._statements[name].tree] if name in self._statements else []
-        return domain in seen
-
     def _fact(self, name: str, statement: Statement) -> Fact:
-        cells, columns = self._fact_cells(name), []
+        if name in self._cells or not (cycle := cycle_of(name, self._statements)):
+            return self._with_cells(name, self._fact_cells(name))
+
+        def check_set(statement: Statement) -> Meaning:
+            return self._check(statement.tree.children[3], statement.source)
+
+        def make(name: str, meaning: Meaning) -> Fact:
+            return self._with_cells(name, self._written_cells(meaning, self._columns_of(name)))
+
+        empty = [make(member, ItemGroup((), statement.span)) for member in cycle]
+        least_facts(empty, self._statements, self.symbols, check_set, make)
+        return self.symbols.program.facts[name]
+
+    def _columns_of(self, fact: str) -> list[Column]:
+        tree, source, _ = self._statements[fact]
+        return [self._column(node, source) for node in tree.children[2].children]
+
+    def _with_cells(self, name: str, cells: Cells) -> Fact:
+        statement, columns = self._statements[name], []
         for at, node in enumerate(statement.tree.children[2].children):
             if self._is_real(node):
                 cells, scale = scaled_column(cells, at)
@@ -305,7 +319,7 @@ class Declarations:
     def _fact_cells(self, name: str) -> Cells:
         if name not in self._cells:
             tree, source, _ = self._statements[name]
-            columns = [self._column(node, source) for node in tree.children[2].children]
+            columns = self._columns_of(name)
             node = tree.children[3]
             if getattr(node, "data", None) == "file":
                 self._cells[name] = fact_cells(node, source, columns, self._log)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from kcompile.semantics.meanings import (
     Array,
@@ -22,17 +24,36 @@ from kcompile_runtime.ir.terms import MAX_DEPTH, Term
 
 @dataclass(frozen=True, eq=False)
 class Define:
-    """`body` checks the definition, given what each parameter stands for."""
+    """`body` checks the definition, given what each parameter stands for.
+
+    One that `calls_itself` is known to be recursive from its text. Others show it when expanded.
+    """
 
     name: str
     parameters: tuple[str, ...]
     body: Callable[[Mapping[str, Meaning]], Meaning]
+    calls_itself: bool = False
+
+
+class Fixpoints(Protocol):
+    """Checks the calls of recursive defines."""
+
+    @property
+    def state(self) -> Hashable: ...
+
+    def call(self, define: Define, arguments: Sequence[Meaning], span: Span) -> TypedTerm: ...
+
+
+class _UsesItself(Exception):
+    """Ends the plain expansion of a define, which then starts again as a recursive one."""
 
 
 class Expander:
     """`steps` and `quantifiers` count what the current statement has spent inside defines."""
 
-    def __init__(self) -> None:
+    def __init__(self, fixpoints: Fixpoints) -> None:
+        self._fixpoints = fixpoints
+        self._recursive: set[Define] = set()
         self.active: list[Define] = []
         self.steps = 0
         self.quantifiers = 0
@@ -44,25 +65,19 @@ class Expander:
         if len(arguments) != len(define.parameters):
             usage = f"{define.name}({', '.join(define.parameters)})"
             raise SourceError(f"wrong number of arguments: write {usage}", span)
-        if define in self.active:
-            cycle = [caller.name for caller in self.active[self.active.index(define) :]][:8]
-            raise SourceError(
-                f"the define '{define.name}' is recursive: {' uses '.join([*cycle, define.name])}",
-                span,
-                "a define cannot use itself; use a quantifier, or hidden variables",
-            )
-        key = (define, *map(self._key, arguments))
-        if key in self._expansions:
-            meaning, quantifiers = self._expansions[key]
-            self.quantifiers += quantifiers
+        if define.calls_itself or define in self._recursive:
+            with self._inside(define):
+                meaning: Meaning = self._fixpoints.call(define, arguments, span)
+        elif define in self.active:
+            raise _UsesItself(define)
         else:
-            before = self.quantifiers
-            self.active.append(define)
-            meaning = define.body(dict(zip(define.parameters, arguments, strict=True)))
-            self.active.pop()
-            if isinstance(meaning, TypedTerm):
-                check_depth(meaning.term, span)
-            self._expansions[key] = meaning, self.quantifiers - before
+            try:
+                meaning = self._expanded(define, arguments, span)
+            except _UsesItself as signal:
+                if signal.args[0] is not define:
+                    raise
+                self._recursive.add(define)
+                return self.expand(define, arguments, span)
         if self.steps > MAX_EXPANSION or self.quantifiers > MAX_EXPANDED_QUANTIFIERS:
             raise LimitError(
                 f"the defines here expand past the limit of {MAX_EXPANSION:,} operators "
@@ -72,7 +87,39 @@ class Expander:
             )
         return meaning if isinstance(meaning, Word) else replace(meaning, span=span)
 
-    def _key(self, meaning: Meaning) -> Hashable:
+    def _expanded(self, define: Define, arguments: Sequence[Meaning], span: Span) -> Meaning:
+        key = (define, self._fixpoints.state, *map(self.key_of, arguments))
+        if key in self._expansions:
+            meaning, quantifiers = self._expansions[key]
+            self.quantifiers += quantifiers
+            return meaning
+        before = self.quantifiers
+        with self._inside(define):
+            meaning = define.body(dict(zip(define.parameters, arguments, strict=True)))
+        if isinstance(meaning, TypedTerm):
+            check_depth(meaning.term, span)
+        self._expansions[key] = meaning, self.quantifiers - before
+        return meaning
+
+    @contextmanager
+    def _inside(self, define: Define) -> Iterator[None]:
+        self.active.append(define)
+        try:
+            yield
+        finally:
+            self.active.pop()
+
+    @contextmanager
+    def afresh(self) -> Iterator[None]:
+        """Neither use nor keep expansions, for a fact that they may read is still growing."""
+        kept = self._expansions, self.active, self.steps, self.quantifiers
+        self._expansions, self.active = {}, []
+        try:
+            yield
+        finally:
+            self._expansions, self.active, self.steps, self.quantifiers = kept
+
+    def key_of(self, meaning: Meaning) -> Hashable:
         """Equal for meanings that differ only in their place."""
         self.steps += 1
         match meaning:
@@ -81,14 +128,14 @@ class Expander:
             case Word():
                 return meaning.text, meaning.declared, meaning.domain
             case Array():
-                parts = (meaning.variable, *map(self._key, meaning.indices))
+                parts = (meaning.variable, *map(self.key_of, meaning.indices))
             case Slice():
                 ends = (end and self._number(end) for end in (meaning.low, meaning.high))
                 parts = (*ends, meaning.ends_with_minus)
             case ItemGroup():
                 if self.steps > MAX_EXPANSION:
                     return object()
-                parts = (meaning.is_tuple, *map(self._key, meaning.items))
+                parts = (meaning.is_tuple, *map(self.key_of, meaning.items))
             case Generator() | Piecewise():
                 return object()
             case _:

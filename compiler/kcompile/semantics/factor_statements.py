@@ -9,7 +9,6 @@ from kcompile.semantics.declarations import Declarations
 from kcompile.semantics.defines import check_depth
 from kcompile.semantics.expression_context import Context
 from kcompile.semantics.expressions import check
-from kcompile.semantics.indices import check_indices
 from kcompile.semantics.meanings import Generator, Meaning, formula, resolved, scalar
 from kcompile.semantics.typed_operators import code_for
 from kcompile.semantics.walks import columns_of, place_on, untupled
@@ -58,7 +57,7 @@ def _factor(statement: Statement, declarations: Declarations) -> Factor:
     places = [_index(axis, remaining, symbols.program, span) for axis in axes]
     entry = Term(Op.ENTRY, (connect(Op.AND, instances.conditions, span), *places), None, span)
     body = check_depth(Term(Op.EACH, (*instances.binders, entry), None, span), span)
-    check_indices(body, symbols.program)
+    symbols.recursions.tabulate(body)
     _check_variables(body, symbols.program)
     factor = Factor(name, axes, body, span, source.one_line(colon.end_pos, statement.end))
     if (entries := abs(math.prod(factor.shape))) > MAX_COLUMNS:

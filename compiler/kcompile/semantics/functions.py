@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from kcompile.semantics import structures
 from kcompile.semantics.meanings import (
     Array,
     Extreme,
@@ -36,11 +37,10 @@ from kcompile.semantics.typed_operators import (
     sort_of,
     truth,
 )
-from kcompile.semantics.walks import KnownNames, contains, quantify, select, walk_over
+from kcompile.semantics.walks import KnownNames, quantify, walk_over
 from kcompile.support.limits import MAX_EXPANSION
 from kcompile.support.term_chains import connect
 from kcompile_runtime.errors import LimitError, SourceError, Span
-from kcompile_runtime.ir.symbols import Fact, Kind
 from kcompile_runtime.ir.terms import Op, Term
 
 Arguments = Sequence[Meaning]
@@ -138,34 +138,15 @@ def _all_different(arguments: Arguments, span: Span, names: KnownNames) -> Typed
     return truth(Op.ALL_DIFFERENT, map(_each, items, terms), span)
 
 
-def _path(arguments: Arguments, span: Span, names: KnownNames) -> TypedTerm:
-    used, ends = map(resolved, _exactly(2, "path(used, endpoint)", arguments, span))
-    edges = used.variable.axes[-1] if isinstance(used, Array) else None
-    if not (
-        isinstance(used, Array)
-        and used.variable.kind is Kind.BOOL
-        and isinstance(edges, Fact)
-        and len(edges.domains) == 2
-    ):
-        raise SourceError(
-            "path's first argument must be a bool array indexed by a fact of edges",
-            used.span,
-            "declare 'fact edge(Node, Node)' and 'output used[edge]: bool'",
-        )
-    if edges.domains[0].values != edges.domains[1].values:
-        raise SourceError(f"both columns of '{edges.name}' must have the same domain", used.span)
-    edge = walk_over(Whole(edges, span), ["_"], names)
-    node = walk_over(Whole(edges.domains[0], span), ["_"], names)
-    if isinstance(ends, Array):
-        if ends.variable.shape[-1] != edges.domains[0].size:
-            cause = f"'{ends.variable.name}' must have one element for each {edges.domains[0].name}"
-            raise SourceError(cause, ends.span)
-        marked = formula(select(ends, [node.item]))
-    else:
-        marked = contains(ends, node.item, span, names)
-    uses = Term(Op.EACH, (*edge.binders, formula(select(used, [edge.item]))), None, span)
-    marks = Term(Op.EACH, (*node.binders, marked), None, span)
-    return truth(Op.PATH, (uses, marks), span, edges.name)
+def _of_two(
+    function: Callable[[Meaning, Meaning, Span, KnownNames], TypedTerm],
+    usage: str,
+    arguments: Arguments,
+    span: Span,
+    names: KnownNames,
+) -> TypedTerm:
+    first, second = _exactly(2, usage, arguments, span)
+    return function(first, second, span, names)
 
 
 def _monotone(op: Op, arguments: Arguments, span: Span, names: KnownNames) -> TypedTerm:
@@ -275,7 +256,9 @@ FUNCTIONS: dict[str, Callable[[Arguments, Span, KnownNames], Meaning]] = {
     "all_different": _all_different,
     "all": partial(_quantified, Op.FORALL, Op.AND),
     "any": partial(_quantified, Op.EXISTS, Op.OR),
-    "path": _path,
+    "path": partial(_of_two, structures.path, "path(used, endpoint)"),
+    "connected": partial(_of_two, structures.connected, "connected(used, nodes)"),
+    "matches": partial(_of_two, structures.matches, 'matches(x, "pattern")'),
     "increasing": partial(_monotone, Op.INCREASING),
     "decreasing": partial(_monotone, Op.DECREASING),
     "range": _range,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -22,6 +22,7 @@ from kcompile.semantics.meanings import (
     plain_integer,
     resolved,
 )
+from kcompile.semantics.recursion import Recursions
 from kcompile.semantics.typed_operators import truth
 from kcompile.semantics.walks import Values, Walk, element
 from kcompile.support.limits import too_deep
@@ -61,7 +62,8 @@ class Symbols:
         self.cells: set[Term] = set()
         """The terms that a name takes as it walks an array of several axes."""
         self._classes: _Classes | None = None
-        self.expander = Expander()
+        self.recursions = Recursions(self, self._key_of, log.check)
+        self.expander: Expander = Expander(self.recursions)
         self.log = log
         self.scales: dict[Domain, int] = {}
         self.headers: dict[str, Sequence[str]] = {}
@@ -102,6 +104,13 @@ class Symbols:
                     declared, labels, Names(map(str, labels.values or ()), "class")
                 )
         return declared
+
+    def assume(self, fact: Fact) -> None:
+        """Let a recursive fact have these tuples, until more are found."""
+        self._known[fact.name] = self.program.facts[fact.name] = fact
+
+    def _key_of(self, meaning: Meaning) -> Hashable:
+        return self.expander.key_of(meaning)
 
     def word(self, text: str, span: Span, quoted: bool, local: Iterable[str]) -> Word:
         if text not in self.names:

@@ -27,6 +27,7 @@ from kcompile.semantics.meanings import (
     type_of,
 )
 from kcompile.semantics.typed_operators import code_for, compare, multiply
+from kcompile.support.read_log import ReadLog
 from kcompile.support.term_chains import connect
 from kcompile_runtime.errors import SourceError, Span
 from kcompile_runtime.ir.program import Program
@@ -42,6 +43,7 @@ class KnownNames(Protocol):
     """What walks, domains and lists need from the symbol table, which in turn calls them."""
 
     program: Program
+    log: ReadLog
     names: dict[str, Span]
     constants: set[str]
     scales: dict[Domain, int]

@@ -12,6 +12,9 @@ MAX_OPEN_FORMS = 5_000
 MAX_EXPANSION = 100_000
 """Steps that one statement may spend inside defines."""
 MAX_EXPANDED_QUANTIFIERS = 10_000
+MAX_CALLS = 1_000_000
+"""The different arguments that a recursive define is called with."""
+MAX_CALL_DEPTH = 10_000
 MAX_LOOKED_UP = 1_000
 """Numbers in a list that a bound name indexes. Each instance is compared with each place."""
 MAX_COMPUTED_TUPLES = 2_000_000

@@ -12,7 +12,7 @@ import numpy as np
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.static import MAX_INSTANCES, Scope, bind
 from kcompile_runtime.ir.symbols import Domain, Fact, Ints, Kind, Role, Variable
-from kcompile_runtime.ir.terms import Op, Term, free_names, walk
+from kcompile_runtime.ir.terms import SEARCHED, Op, Term, free_names, walk
 
 COMPARISONS = frozenset({Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL, Op.IN, Op.ALL_DIFFERENT})
 _BINDING = frozenset({Op.FORALL, Op.EXISTS, Op.EACH})
@@ -141,7 +141,7 @@ def _comparisons_of_givens(program: Program) -> set[Term]:
     def is_unknown(term: Term) -> bool:
         if term.op is Op.VARIABLE:
             return program.variables[term.value].role is not Role.GIVEN
-        return term.op in (Op.PATH, Op.INCREASING, Op.DECREASING)
+        return term.op in SEARCHED or term.op in (Op.INCREASING, Op.DECREASING)
 
     known = terms_over_reals(program) - _holding(_numeric_bodies(program), is_unknown)
     return {term for term in known if term.op in COMPARISONS}

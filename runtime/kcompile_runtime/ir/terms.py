@@ -58,6 +58,12 @@ class Op(StrEnum):
     AT_MOST_ONE = "at_most_one"  # items
     ALL_DIFFERENT = "all_different"  # items
     PATH = "path"  # (EACH edge's use, EACH node's mark); the name of the fact of edges
+    CONNECTED = "connected"  # as PATH; without the uses, the edges between marked nodes count
+    MATCHES = "matches"  # (EACH VARIABLE,); the fields of a `WordAutomaton`
+    # A recursive define has a fact with the arguments of its calls. Its definition is a FORALL over
+    # that fact, and is read not as a formula but as an equation for each row.
+    FIXPOINT = "fixpoint"  # (the definition, a ROW): that row's truth in the least solution
+    RECUR = "recur"  # (ROW,): the same, inside the definition
     INCREASING = "increasing"  # (y, x)
     DECREASING = "decreasing"  # (y, x)
     ENTRY = "entry"  # (condition, an index for each axis); only in the EACH of a factor
@@ -70,7 +76,9 @@ class Op(StrEnum):
     WHERE = "where"  # (static formula,)
 
 
-_READS_VARIABLES = frozenset({Op.VARIABLE, Op.CIRCUIT})
+_READS_VARIABLES = frozenset({Op.VARIABLE, Op.CIRCUIT, Op.CONNECTED, Op.RECUR, Op.FIXPOINT})
+SEARCHED = frozenset({Op.PATH, Op.CONNECTED, Op.FIXPOINT, Op.RECUR, Op.CIRCUIT})
+"""The forms that only a circuit or a solver can judge."""
 _NO_NAMES: frozenset[str] = frozenset()
 
 

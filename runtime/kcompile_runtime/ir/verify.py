@@ -15,6 +15,7 @@ from kcompile_runtime.ir.gate_graph import Circuit
 from kcompile_runtime.ir.program import Factor, Program
 from kcompile_runtime.ir.symbols import Ints, Kind, Role
 from kcompile_runtime.ir.terms import MAX_DEPTH, Op, Term, free_names, walk
+from kcompile_runtime.ir.word_automata import WordAutomaton
 
 MAX_CIRCUIT_SIZE = 2**28
 """Leaves, gates and edges together. It keeps every index of a plan within 32 bits."""
@@ -22,17 +23,18 @@ MAX_CIRCUIT_SIZE = 2**28
 _BINDERS = frozenset({Op.FOR_RANGE, Op.FOR_DOMAIN, Op.FOR_FACT, Op.WHERE})
 _BINDING = frozenset({Op.FORALL, Op.EXISTS, Op.EACH})
 _TAKING_ITEMS = frozenset(
-    {Op.SUM, Op.MAXIMUM, Op.EXACTLY_ONE, Op.AT_MOST_ONE, Op.ALL_DIFFERENT, Op.PATH}
+    {Op.SUM, Op.MAXIMUM, Op.EXACTLY_ONE, Op.AT_MOST_ONE, Op.ALL_DIFFERENT}
+    | {Op.PATH, Op.CONNECTED, Op.MATCHES}
 )
 _ARITIES = {
     op: arity
     for arity, ops in enumerate(
         (
             (Op.TRUTH, Op.NUMBER, Op.BOUND, Op.LENGTH, Op.CIRCUIT, Op.FOR_DOMAIN, Op.FOR_FACT),
-            (Op.POSITION, Op.RECODE, Op.NEGATE, Op.NOT, Op.WHERE),
+            (Op.POSITION, Op.RECODE, Op.NEGATE, Op.NOT, Op.WHERE, Op.MATCHES, Op.RECUR),
             (
                 *(Op.MULTIPLY, Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO, Op.IMPLIES, Op.IFF),
-                *(Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL, Op.POWER),
+                *(Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL, Op.POWER, Op.FIXPOINT),
                 *(Op.PATH, Op.INCREASING, Op.DECREASING, Op.FOR_RANGE, Op.EXPANDED),
             ),
         )
@@ -202,6 +204,13 @@ def _fits(term: Term, program: Program) -> bool:
             return len(value) == 2 and value[1] in program.domains
         case Op.FOR_FACT:
             return len(value) == 2 and len(value[0]) == len(program.facts[value[1]].domains)
-        case Op.PATH:
-            return len(program.facts[value].domains) == 2
+        case Op.PATH | Op.CONNECTED:
+            return len(program.facts[value].domains) == 2 and len(args) in (1, 2)
+        case Op.MATCHES:
+            element = args[0].args[-1]
+            is_array = args[0].op is Op.EACH and element.op is Op.VARIABLE
+            choices = program.variables[element.value].choices
+            return is_array and WordAutomaton(*value).is_well_formed(choices)
+        case Op.FIXPOINT | Op.RECUR:
+            return args[-1].op is Op.ROW and (op is Op.RECUR or args[0].op is Op.FORALL)
     return bool(args) or op in _ARITIES or op in _TAKING_ITEMS

@@ -34,8 +34,8 @@ class WrittenLoss(RuleLoss):
         covered = [at for at in indices if at not in searched]
         if searched and not (partial and covered):
             raise UnsupportedError(
-                f"{name} has no meaning for hidden variables, paths or imported circuits, "
-                f"as in {listing(searched.values())}",
+                f"{name} has no meaning for hidden variables, paths, connected, recursion "
+                f"or imported circuits, as in {listing(searched.values())}",
                 next(iter(searched.values())).span,
                 "use SemanticLoss"
                 + (", or pass partial=True to leave them out" if covered else ""),

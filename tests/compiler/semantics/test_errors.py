@@ -86,7 +86,7 @@ MISTAKES = [
     ("rule weight §-1: cat", "negative", "'not'"),
     ("rule weight §cat: cat", "constant", ""),
     ("define a = §b\ndefine b = a", "recursive", ""),
-    ("define f(i) = §f(i + 1)\nrule: f(0)", "'f' is recursive", ""),
+    ("define f(i) = i + f(i + 1)\nrule: §f(0) > 0", "'f' is recursive", ""),
     ("define f(i) = x[i]\nrule: §f", "write f(i)", ""),
     ("define f = §j > 0\nrule: forall j in 0..1: f", "unknown name 'j'", ""),
     ("const A = §B\nconst B = A", "in terms of itself", ""),

@@ -35,12 +35,24 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kcompile.cnf.constraints.clause import Clause
+from kcompile.cnf.constraints.connectivity import Connected
+from kcompile.cnf.constraints.derivation import Derivation
 from kcompile.cnf.constraints.linear_sum import Linear
 from kcompile.cnf.constraints.simple_path import Path
 
-__all__ = ["Clause", "Cnf", "Constraint", "GlobalConstraint", "Linear", "Path", "of_kind"]
+__all__ = [
+    "Clause",
+    "Cnf",
+    "Connected",
+    "Constraint",
+    "Derivation",
+    "GlobalConstraint",
+    "Linear",
+    "Path",
+    "of_kind",
+]
 
-GlobalConstraint = Linear | Path
+GlobalConstraint = Linear | Path | Connected | Derivation
 Constraint = Clause | GlobalConstraint
 
 _Kind = TypeVar("_Kind", bound=Constraint)

@@ -16,11 +16,12 @@ from typing import Any, NamedTuple, TypeVar
 from kcompile_runtime.direct.lowering.blocks import Blocks, Form
 from kcompile_runtime.direct.lowering.ranges import Range, pairs, ranges
 from kcompile_runtime.direct.lowering.stages import Applied, Builder, Do, Value
+from kcompile_runtime.direct.lowering.words import spelled
 from kcompile_runtime.errors import LimitError, SourceError, UnsupportedError
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.static import Scope, bind, evaluate
 from kcompile_runtime.ir.symbols import Role
-from kcompile_runtime.ir.terms import Op, Term, walk
+from kcompile_runtime.ir.terms import SEARCHED, Op, Term, walk
 
 _CALLS_PER_LEVEL = 60
 
@@ -130,9 +131,14 @@ class Lowering(ABC):
             return self.quantified(term, frame, holds)
         if op is Op.ALL_DIFFERENT:
             return self._all_different(term, frame, holds)
+        if op is Op.MATCHES:
+            return spelled(term, frame.scope, holds, self.builder, self._truths_in)
         if op in _REWRITTEN:
             return self.formula(self.rewritten(term), frame, holds)
         return self.relation(term, [(arg, frame) for arg in args], holds)
+
+    def _truths_in(self, scope: Scope) -> Callable[[Term], Value]:
+        return partial(self.formula, frame=Frame(scope))
 
     def quantified(self, term: Term, frame: Frame, holds: bool) -> Value:
         """The t-norm of a quantifier's instances, or its conorm."""
@@ -208,9 +214,9 @@ def balanced(join: Callable[[Lowered, Lowered], Lowered], items: Sequence[Lowere
 
 
 def needs_search(program: Program, rule: Rule) -> bool:
-    """Whether the rule has a hidden variable, a path or a circuit, which no plan evaluates."""
+    """Whether the rule has a hidden variable or another form that no plan evaluates."""
     return any(program.variables[name].role is Role.HIDDEN for name in rule.variables) or any(
-        term.op is Op.PATH or term.op is Op.CIRCUIT for term in walk([rule.body])
+        term.op in SEARCHED for term in walk([rule.body])
     )
 
 
