@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from kcompile_runtime import __version__ as __version__
+from kcompile_runtime.compiler_hook import provide_compiler as _provide_compiler
 
 if TYPE_CHECKING:
     from kcompile.api import compile as compile
@@ -76,6 +77,8 @@ _HOMES = {
     "load_embedder": "kcompile.logic_embeddings",
     "train_embedder": "kcompile.logic_embeddings",
 }
+
+_provide_compiler(lambda: import_module("kcompile.pipeline").compile_on_demand)
 
 if not TYPE_CHECKING:
     __all__ = list(_HOMES)

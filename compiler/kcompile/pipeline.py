@@ -13,6 +13,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from kcompile.backends.portfolio import BACKENDS, compile_cnf
@@ -34,7 +35,7 @@ from kcompile.support.budget import Budget
 from kcompile.support.read_log import ReadLog
 from kcompile_runtime.direct.lowering.connectives import needs_search
 from kcompile_runtime.errors import InputError, SourceError, UnsatisfiableError, check_choice
-from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.compiled import Compiled, CompileOptions
 from kcompile_runtime.ir.conditions import with_known_conditions
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.storage.atomic_write import FilePath
@@ -82,10 +83,21 @@ def compile_program(
     if not circuit or why_no_circuit(program):
         return Compiled(program)
     budget = budget or Budget()
+    options = CompileOptions(backend, split, budget.seconds, budget.max_bytes)
+    if not program.sized:
+        return Compiled(program, on_demand=options)
     compiled = _compile_rules(program, budget, backend, split)
+    if program.factors:
+        compiled = replace(compiled, on_demand=options)
     if not program.queries:
         return compiled
     return with_queries(compiled, budget, lambda tied: _compile_rules(tied, budget, backend, False))
+
+
+def compile_on_demand(program: Program, options: CompileOptions) -> Compiled:
+    """What the runtime calls, with a program of fixed sizes and without factors."""
+    budget = Budget(options.seconds, options.max_bytes)
+    return compile_program(program, budget, backend=options.backend, split=options.split)
 
 
 def _compile_rules(program: Program, budget: Budget, backend: str, split: bool) -> Compiled:

@@ -36,9 +36,6 @@ def summarize(compiled: Compiled, notes: Sequence[str] = ()) -> Summary:
 
 def why_no_circuit(program: Program) -> str | None:
     """The reason that the program cannot have a circuit, if there is one."""
-    if not program.sized:
-        unsized = next(name for name, domain in program.domains.items() if domain.size is None)
-        return f"the domain {unsized} has no size"
     if all(variable.kind is Kind.REAL for variable in program.variables.values()):
         return "all variables are real" if program.variables else "there are only facts"
     return None
@@ -55,6 +52,10 @@ def summary_lines(compiled: Compiled, summary: Summary, with_circuit: bool = Tru
         ("givens", listing(map(_declared, program.with_role(Role.GIVEN)))),
         ("hidden", listing(map(_declared, program.with_role(Role.HIDDEN)))),
         ("facts", listing(f"{fact.name} ({size_text(fact)})" for fact in facts)),
+        (
+            "factors",
+            listing(factor.name + axes_text(factor) for factor in program.factors.values()),
+        ),
         ("rules", _rule_counts(compiled)),
         ("circuit", _circuit(compiled) if with_circuit else ""),
         ("models", "" if count is None else _count(count)),
@@ -79,6 +80,10 @@ def as_json(compiled: Compiled, summary: Summary) -> str:
         "variables": list(map(_variable_json, program.variables.values())),
         "facts": {fact.name: fact.size for fact in program.facts.values()},
         "rules": [_rule_json(rule, program) for rule in program.rules],
+        "factors": {
+            name: [None if size < 0 else size for size in factor.shape]
+            for name, factor in program.factors.items()
+        },
         "exact": compiled.exact,
         "circuits": len(compiled.circuits),
         "edges": compiled.edges,
@@ -142,6 +147,8 @@ def _circuit(compiled: Compiled) -> str:
         return f"{mode_text(compiled)}, {edges}"
     if compiled.circuits:
         return f"not exact: {mode_text(compiled)}, whose losses are summed; {edges}"
+    if compiled.on_demand:
+        return f"{mode_text(compiled)}, on first use"
     program = compiled.program
     reason = why_no_circuit(program) or "it was not asked for"
     logical = not all(map(program.is_numeric, program.rules))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeVar, cast
 
@@ -13,17 +14,31 @@ from kcompile_runtime.circuit.interface import Task
 from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.engines.selection import make_engine
 from kcompile_runtime.errors import InputError, UnsupportedError
-from kcompile_runtime.inputs.column_axis import columns_at, columns_last, known_last, scores_last
+from kcompile_runtime.inputs.column_axis import (
+    columns_at,
+    columns_last,
+    dim_of_values,
+    known_last,
+    scores_last,
+)
+from kcompile_runtime.inputs.masks import Mask, masks_by_domain
 from kcompile_runtime.inputs.scores import Scores
 from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.ir import description
 from kcompile_runtime.ir.compiled import Compiled
-from kcompile_runtime.queries import best_answers, conditioning, decoding, probabilities
+from kcompile_runtime.ir.omissions import circuit_omission
+from kcompile_runtime.queries import conditioning
 from kcompile_runtime.queries.distribution import log_distribution
 from kcompile_runtime.queries.fact_edges import geometric_graph
 from kcompile_runtime.queries.model_count import count_models
+from kcompile_runtime.queries.question import Question
 from kcompile_runtime.queries.report import Report
 from kcompile_runtime.queries.value_engines import query_named, value_engine
+from kcompile_runtime.sequences import factor_tables
+from kcompile_runtime.sequences.compacted import tables_for
+from kcompile_runtime.sequences.engine_choice import sequence_engine
+from kcompile_runtime.sequences.padded_engine import PaddedEngine
+from kcompile_runtime.sequences.sequence_question import SequenceQuestion, even_scores
 from kcompile_runtime.storage.atomic_write import FOREIGN_SUFFIXES, TEXT_SUFFIXES, FilePath, as_path
 from kcompile_runtime.storage.checkpoints import (
     Checkpointed,
@@ -34,6 +49,7 @@ from kcompile_runtime.storage.checkpoints import (
 from kcompile_runtime.storage.circuit_file import read_artifact, write_artifact
 from kcompile_runtime.storage.replacing import check_replaceable
 
+Factors = Mapping[str, Tensor] | None
 Form = TypeVar("Form", Tensor, dict[str, Tensor])
 
 
@@ -42,7 +58,8 @@ class Rules(Checkpointed):
 
     Get them from `load`, `compile` or `compile_text`. A network's outputs `x` define a distribution
     p in which the variables are independent. The rules give each assignment y a weight w(y): 0 if
-    it breaks a hard rule, times exp(-W) for each broken instance of a soft rule of weight W.
+    it breaks a hard rule, times exp(-W) for each broken instance of a soft rule of weight W,
+    and exp of each entry that a factor selects.
     "Given the rules" means the distribution
 
         q(y) = p(y) w(y) / Z,    where Z = Σ_y p(y) w(y).
@@ -59,9 +76,13 @@ class Rules(Checkpointed):
         known: a partial assignment to condition on, written as a target is, with -100 for
             unknown. A dict may leave outputs out. It broadcasts over the batch.
         dim: the axis of a flat tensor that holds the columns, as in `[B, C, H, W]`.
+        mask: bools `[..., size]` for a domain without a size, or a dict of them by domain. A row
+            is judged as if the positions that are False were cut out.
+        factors: tables `[..., *axes]` by name, in place of those in `Rules.factors`.
 
     Attributes:
         exact: whether one circuit holds the rules. It is false for split rules.
+        factors: a parameter for each factor whose axes have sizes. It starts at zero.
         edges: the circuit's size, to which a query's time is proportional.
 
     Example:
@@ -84,7 +105,10 @@ class Rules(Checkpointed):
         self.program = compiled.program
         self._engine = make_engine(compiled).on_kernel(kernel)
         self.layout = self._engine.layout
-        self.exact = compiled.exact
+        options = compiled.on_demand
+        self._sequences = sequence_engine(compiled).on_kernel(kernel) if options else None
+        self.factors = factor_tables.table_parameters(compiled)
+        self.exact = not options.split if options else compiled.exact
         self.edges = compiled.edges
         weights = [rule.weight for rule in self.program.rules if rule.weight is not None]
         self._keep(_written_weights=np.array(weights, np.float64))
@@ -101,6 +125,7 @@ class Rules(Checkpointed):
     @kernel.setter
     def kernel(self, name: str) -> None:
         self._engine = self._engine.on_kernel(name)
+        self._sequences = self._sequences and self._sequences.on_kernel(name)
 
     @property
     def columns(self) -> list[str]:
@@ -138,16 +163,19 @@ class Rules(Checkpointed):
 
     def _initial_state(self) -> dict[str, Tensor]:
         written = self._as_made["_written_weights"]
-        return {} if self.learned_weights is None else {"learned_weights": written}
+        tables = factor_tables.stored_tables(self.compiled)
+        state = {f"factors.{name}": table for name, table in tables.items()}
+        return state if self.learned_weights is None else {**state, "learned_weights": written}
 
     def _numbering(self) -> Numbering:
         numbering = {"columns": output_columns(self.program)}
+        numbering |= factor_tables.table_numbering(self.program)
         if self.learned_weights is not None:
             numbering["soft rules"] = soft_rule_names(self.program)
         return numbering
 
     def save(self, path: FilePath, *, force: bool = False) -> None:
-        r"""Write the rules for `load`, with their current weights.
+        r"""Write the rules for `load`, with their current weights and factors.
 
         Args:
             path: where to write. A failure leaves an existing file whole.
@@ -174,7 +202,9 @@ class Rules(Checkpointed):
             rule if rule.weight is None else replace(rule, weight=next(weights))
             for rule in self.program.rules
         )
-        write_artifact(replace(self.compiled, program=replace(self.program, rules=rules)), path)
+        tables = factor_tables.tables_to_store(self.program, self.factors)
+        program = replace(self.program, rules=rules)
+        write_artifact(replace(self.compiled, program=program, tables=tables), path)
 
     def model_count(self, *, partial: bool = False) -> int:
         r"""How many assignments to the discrete outputs and givens obey the hard rules.
@@ -199,6 +229,8 @@ class Rules(Checkpointed):
         inputs: str = "logits",
         partial: bool = False,
         dim: int = -1,
+        mask: Mask = None,
+        factors: Factors = None,
     ) -> Tensor:
         r"""log Z = log Σ_y p(y) w(y): without soft rules, log P(the rules hold). Differentiable.
 
@@ -214,8 +246,10 @@ class Rules(Checkpointed):
             >>> rules.log_prob(torch.zeros(2)).exp()
             tensor(0.7500)
         """
-        scores = self._read("log_prob", Task.RELATIVE_LOG_PROB, x, given, inputs, partial, dim)
-        return probabilities.log_prob(self._engine, scores)
+        asked = self._ask(
+            "log_prob", Task.RELATIVE_LOG_PROB, x, given, inputs, partial, dim, mask, factors
+        )
+        return asked.log_prob()
 
     def marginals(
         self,
@@ -226,6 +260,8 @@ class Rules(Checkpointed):
         partial: bool = False,
         known: Tensors | None = None,
         dim: int = -1,
+        mask: Mask = None,
+        factors: Factors = None,
     ) -> Form:
         r"""Each column's probability given the rules: Σ_y q(y) y. Differentiable.
 
@@ -241,8 +277,10 @@ class Rules(Checkpointed):
             >>> rules.marginals(torch.zeros(2))
             tensor([0.3333, 0.6667])
         """
-        scores = self._read("marginals", Task.MARGINALS, x, given, inputs, partial, dim, known)
-        return cast(Form, columns_at(probabilities.marginals(self._engine, scores, x), dim))
+        asked = self._ask(
+            "marginals", Task.MARGINALS, x, given, inputs, partial, dim, mask, factors, known
+        )
+        return cast(Form, columns_at(asked.marginals(), dim))
 
     def marginal_logits(
         self,
@@ -253,6 +291,8 @@ class Rules(Checkpointed):
         partial: bool = False,
         known: Tensors | None = None,
         dim: int = -1,
+        mask: Mask = None,
+        factors: Factors = None,
     ) -> Form:
         r"""The marginals as logits: log-odds for a bool, log-probabilities for a choice.
 
@@ -270,9 +310,19 @@ class Rules(Checkpointed):
             >>> rules.marginal_logits(torch.tensor([0.0, -900.0]))
             tensor([-900.0000, -899.3068])
         """
-        task = Task.MARGINAL_LOGITS
-        scores = self._read("marginal_logits", task, x, given, inputs, partial, dim, known)
-        return cast(Form, columns_at(probabilities.marginal_logits(self._engine, scores, x), dim))
+        asked = self._ask(
+            "marginal_logits",
+            Task.MARGINAL_LOGITS,
+            x,
+            given,
+            inputs,
+            partial,
+            dim,
+            mask,
+            factors,
+            known,
+        )
+        return cast(Form, columns_at(asked.marginal_logits(), dim))
 
     def entropy(
         self,
@@ -282,6 +332,8 @@ class Rules(Checkpointed):
         inputs: str = "logits",
         partial: bool = False,
         dim: int = -1,
+        mask: Mask = None,
+        factors: Factors = None,
     ) -> Tensor:
         r"""The entropy given the rules, -Σ_y q(y) log q(y), in nats. Differentiable.
 
@@ -297,8 +349,8 @@ class Rules(Checkpointed):
             >>> rules.entropy(torch.zeros(2)).exp()  # Three answers are equally likely.
             tensor(3.)
         """
-        scores = self._read("entropy", Task.ENTROPY, x, given, inputs, partial, dim)
-        return probabilities.entropy(self._engine, scores)
+        asked = self._ask("entropy", Task.ENTROPY, x, given, inputs, partial, dim, mask, factors)
+        return asked.entropy()
 
     def expected_violations(
         self,
@@ -308,6 +360,8 @@ class Rules(Checkpointed):
         inputs: str = "logits",
         partial: bool = False,
         dim: int = -1,
+        mask: Mask = None,
+        factors: Factors = None,
     ) -> Tensor:
         r"""How many instances of each soft rule are broken, on average under q. Differentiable.
 
@@ -323,8 +377,10 @@ class Rules(Checkpointed):
             >>> rules.expected_violations(torch.zeros(1))
             tensor([0.1192])
         """
-        scores = self._read("expected_violations", Task.MARGINALS, x, given, inputs, partial, dim)
-        return probabilities.expected_violations(self._engine, scores, len(self.weights))
+        asked = self._ask(
+            "expected_violations", Task.MARGINALS, x, given, inputs, partial, dim, mask, factors
+        )
+        return asked.expected_violations(len(self.weights))
 
     def predict(
         self,
@@ -336,6 +392,8 @@ class Rules(Checkpointed):
         partial: bool = False,
         known: Tensors | None = None,
         dim: int = -1,
+        mask: Mask = None,
+        factors: Factors = None,
     ) -> Form:
         r"""The most probable assignment given the rules: argmax_y q(y).
 
@@ -355,8 +413,10 @@ class Rules(Checkpointed):
             >>> rules.predict({"a": torch.tensor(1.0), "b": torch.tensor(-2.0)})
             {'a': tensor(0), 'b': tensor(0)}
         """
-        scores = self._read("predict", Task.PREDICT, x, given, inputs, partial, dim, known)
-        return cast(Form, columns_at(decoding.predict(self._engine, scores, x, timeout), dim))
+        asked = self._ask(
+            "predict", Task.PREDICT, x, given, inputs, partial, dim, mask, factors, known
+        )
+        return cast(Form, columns_at(asked.predict(timeout), dim_of_values(self.layout, dim)))
 
     def top_k(
         self,
@@ -368,6 +428,8 @@ class Rules(Checkpointed):
         partial: bool = False,
         known: Tensors | None = None,
         dim: int = -1,
+        mask: Mask = None,
+        factors: Factors = None,
     ) -> tuple[Form, Tensor]:
         r"""The k most probable distinct valid assignments y, best first, and each log q(y).
 
@@ -390,9 +452,11 @@ class Rules(Checkpointed):
             >>> answers.tolist(), log_probs.exp()
             ([[1.0, 1.0], [0.0, 0.0]], tensor([0.6652, 0.2447]))
         """
-        scores = self._read("top_k", Task.LIKELIHOOD, x, given, inputs, partial, dim, known)
-        answers, log_probs = best_answers.top_k(self._engine, scores, x, k)
-        return cast(Form, columns_at(answers, dim, 1)), log_probs
+        asked = self._ask(
+            "top_k", Task.LIKELIHOOD, x, given, inputs, partial, dim, mask, factors, known
+        )
+        answers, log_probs = asked.top_k(k)
+        return cast(Form, columns_at(answers, dim_of_values(self.layout, dim), 1)), log_probs
 
     def allowed(
         self,
@@ -401,6 +465,7 @@ class Rules(Checkpointed):
         *,
         partial: bool = False,
         dim: int = -1,
+        mask: Mask = None,
     ) -> dict[str, Tensor]:
         r"""For each value of each discrete output, whether some valid assignment has it.
 
@@ -416,8 +481,15 @@ class Rules(Checkpointed):
             >>> rules.allowed({"a": 1})
             {'a': tensor([False,  True]), 'b': tensor([False,  True])}
         """
-        self._engine.require("allowed", Task.MARGINAL_LOGITS, partial)
-        return conditioning.allowed(self._engine, columns_last(known, dim), given)
+        known = columns_last(known, dim_of_values(self.layout, dim))
+        require_task(self, "allowed", Task.MARGINAL_LOGITS, partial)
+        if self._sequences is None:
+            masks_by_domain(self.program, mask)
+            return conditioning.allowed(self._engine, known, given)
+        even = even_scores(self._sequences, known, given, mask)
+        return SequenceQuestion(
+            self._sequences, even, given, mask, {}, "logits", self.weights, known
+        ).allowed()
 
     def sample(
         self,
@@ -430,6 +502,8 @@ class Rules(Checkpointed):
         partial: bool = False,
         known: Tensors | None = None,
         dim: int = -1,
+        mask: Mask = None,
+        factors: Factors = None,
     ) -> Form:
         r"""Independent, exact samples given the rules: y ~ q.
 
@@ -450,10 +524,11 @@ class Rules(Checkpointed):
             >>> samples.shape, rules.satisfied(samples).all()
             (torch.Size([100, 4, 2]), tensor(True))
         """
-        scores = self._read("sample", Task.SAMPLE, x, given, inputs, partial, dim, known)
-        return cast(
-            Form, columns_at(decoding.sample(self._engine, scores, x, n, generator), dim, 1)
+        asked = self._ask(
+            "sample", Task.SAMPLE, x, given, inputs, partial, dim, mask, factors, known
         )
+        samples = asked.sample(n, generator)
+        return cast(Form, columns_at(samples, dim_of_values(self.layout, dim), 1))
 
     def values(self, name: str) -> list[Any]:
         r"""The values that a query's expression attains, ignoring the rules, in ascending order.
@@ -532,7 +607,9 @@ class Rules(Checkpointed):
 
         return evaluate(self._engine, columns_last(y, dim), name, given)
 
-    def satisfied(self, y: Tensors, given: Given = None, *, dim: int = -1) -> Tensor:
+    def satisfied(
+        self, y: Tensors, given: Given = None, *, dim: int = -1, mask: Mask = None
+    ) -> Tensor:
         r"""Whether each assignment obeys the hard rules, those over reals included.
 
         Args:
@@ -550,12 +627,19 @@ class Rules(Checkpointed):
             >>> rules.satisfied(torch.tensor([[1, 1], [1, 0]]))
             tensor([ True, False])
         """
-        from kcompile_runtime.queries.verdicts import satisfied
+        from kcompile_runtime.sequences.masked_verdicts import satisfied
 
-        return satisfied(self._engine, columns_last(y, dim), given)
+        y = columns_last(y, dim_of_values(self.layout, dim))
+        return satisfied(self._engine, self._sequences, y, given, mask)
 
     def report(
-        self, x: Tensors, given: Given = None, *, inputs: str = "logits", dim: int = -1
+        self,
+        x: Tensors,
+        given: Given = None,
+        *,
+        inputs: str = "logits",
+        dim: int = -1,
+        mask: Mask = None,
     ) -> Report:
         r"""How often the network's own decisions break each rule.
 
@@ -571,9 +655,11 @@ class Rules(Checkpointed):
             >>> rules.report(torch.tensor([[3.0, -1.0], [3.0, 1.0]]))["implied"].rate
             0.5
         """
-        from kcompile_runtime.queries.verdicts import report
+        from kcompile_runtime.sequences.masked_verdicts import report
 
-        return report(self._engine, scores_last(x, dim), given, inputs)
+        if isinstance(x, Tensor) and not x.is_floating_point():
+            dim = dim_of_values(self.layout, dim)
+        return report(self._engine, self._sequences, scores_last(x, dim), given, inputs, mask)
 
     def project(
         self, x: Form, given: Given = None, *, partial: bool = False, dim: int = -1
@@ -614,6 +700,27 @@ class Rules(Checkpointed):
             [[0, 1], [1, 2]]
         """
         return geometric_graph(self.program, fact)
+
+    def _ask(
+        self,
+        query: str,
+        task: Task,
+        x: Tensors,
+        given: Given,
+        inputs: str,
+        partial: bool,
+        dim: int,
+        mask: Mask,
+        factors: Factors,
+        known: Tensors | None = None,
+    ) -> Question | SequenceQuestion:
+        if not is_for_sequences(self, mask, factors):
+            scores = self._read(query, task, x, given, inputs, partial, dim, known)
+            return Question(self._engine, scores, x)
+        require_task(self, query, task, partial)
+        known = known_last(known, x, dim_of_values(self.layout, dim))
+        tables = tables_of(self, factors)
+        return ask_sequences(self, scores_last(x, dim), given, inputs, mask, tables, known)
 
     def _read(
         self,
@@ -666,6 +773,39 @@ def as_rules(rules: Rules | FilePath) -> Rules:
 def engine_of(rules: Rules) -> Engine:
     """What answers for the rules. It is for the losses and methods, and is not public."""
     return rules._engine
+
+
+def require_task(rules: Rules, user: str, task: Task, partial: bool) -> None:
+    """`Engine.require`, for a loss or a query that takes unsized domains and factors too."""
+    if rules._sequences is None:
+        rules._engine.require(user, task, partial)
+    elif rules._sequences.left_out and not partial:
+        raise circuit_omission(user, rules.compiled)
+
+
+def is_for_sequences(rules: Rules, mask: Mask, factors: Factors) -> bool:
+    """Whether a call goes to `ask_sequences`. Other rules refuse a mask or a table."""
+    if rules._sequences is None and (mask is not None or factors is not None):
+        masks_by_domain(rules.program, mask)
+        tables_of(rules, factors)
+    return rules._sequences is not None
+
+
+def tables_of(rules: Rules, factors: Factors) -> dict[str, Tensor]:
+    return tables_for(rules.program, rules.factors, factors)
+
+
+def ask_sequences(
+    rules: Rules,
+    x: Tensors,
+    given: Given,
+    inputs: str,
+    mask: Mask,
+    tables: dict[str, Tensor],
+    known: Tensors | None = None,
+) -> SequenceQuestion:
+    engine = cast(PaddedEngine, rules._sequences)
+    return SequenceQuestion(engine, x, given, mask, tables, inputs, rules.weights, known)
 
 
 def read_scores(rules: Rules, x: Tensors, given: Given, inputs: str) -> Scores:

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from kcompile.readers.fact_rows import Cells, plain_labels
 from kcompile.semantics.defines import check_depth
-from kcompile.semantics.indices import is_sized
 from kcompile.semantics.meanings import (
     Generator,
     ItemGroup,
@@ -27,6 +26,7 @@ from kcompile.semantics.meanings import (
 from kcompile.semantics.walks import KnownNames, Values, untupled
 from kcompile.support.limits import MAX_COMPUTED_TUPLES, MAX_DOMAIN_SIZE, MAX_VALUE_DIGITS
 from kcompile_runtime.errors import LimitError, SourceError, Span, listing
+from kcompile_runtime.ir.length_terms import unsized_in
 from kcompile_runtime.ir.static import Scope, bind, check_magnitude, evaluate
 from kcompile_runtime.ir.symbols import Domain
 from kcompile_runtime.ir.terms import Op, Term, free_names
@@ -76,7 +76,7 @@ def worked_out(meaning: Meaning, symbols: KnownNames) -> Meaning:
     """Outside any quantifier, a sum or count of constants is a constant too."""
 
     def fixed(term: Term) -> Term:
-        if term.op is Op.NUMBER or not (term.static and is_sized([term], symbols.program)):
+        if term.op is Op.NUMBER or not term.static or unsized_in([term], symbols.program):
             return term
         scope = Scope(symbols.program, limit=MAX_COMPUTED_TUPLES)
         (value,) = scope.spread(evaluate(check_depth(term, meaning.span), scope)).tolist()
@@ -130,7 +130,7 @@ def computed_rows(instances: Generator, symbols: KnownNames) -> list[list[str]]:
     terms = [require_static(value, "a set's value") for value in values]
     for term in (*instances.binders, *terms):
         check_depth(term, instances.span)
-    if instances.conditions or not is_sized([*instances.binders, *terms], symbols.program):
+    if instances.conditions or unsized_in([*instances.binders, *terms], symbols.program):
         raise SourceError("this must be computed from constants and sized domains", instances.span)
     if outer := free_names(Term(Op.EACH, (*instances.binders, *terms)), {}):
         name = min(outer).partition("'")[0]

@@ -14,7 +14,6 @@ from itertools import count
 import numpy as np
 
 from kcompile.semantics.defines import Define, check_depth
-from kcompile.semantics.indices import check_indices, is_sized
 from kcompile.semantics.meanings import (
     Array,
     Generator,
@@ -33,6 +32,8 @@ from kcompile.semantics.walks import KnownNames, walk_over, where
 from kcompile.support.limits import MAX_CALL_DEPTH, MAX_CALLS
 from kcompile.support.term_chains import connect
 from kcompile_runtime.errors import LimitError, SourceError, Span
+from kcompile_runtime.ir.index_checks import check_indices, check_long_rows
+from kcompile_runtime.ir.length_terms import unsized_in
 from kcompile_runtime.ir.ontology_facts import CALLS_PREFIX
 from kcompile_runtime.ir.static import Scope, bind, evaluate
 from kcompile_runtime.ir.symbols import Domain, Fact
@@ -179,11 +180,12 @@ class Recursions:
         if self._tables:
             self._add_calls(statement)
         check_indices(statement, self._names.program)
+        check_long_rows(statement, self._names.program)
 
     def _add_calls(self, statement: Term) -> None:
         program, calling = self._names.program, _calling(statement)
         used = [self._tables[term.args[1].value] for term in calling if term.op is Op.FIXPOINT]
-        if used and not is_sized([statement], program):
+        if used and unsized_in([statement], program):
             cause = f"the define '{used[0].define.name}' is recursive, so its domains need a size"
             raise SourceError(cause, used[0].span, "give them their values, or use matches(...)")
         pending = [(statement, Scope(program, limit=10 * MAX_CALLS))]

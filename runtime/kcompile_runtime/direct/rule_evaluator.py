@@ -26,9 +26,10 @@ from kcompile_runtime.inputs.tensors import (
     reduced,
     result_dtype,
 )
+from kcompile_runtime.ir.length_terms import unsized_in
 from kcompile_runtime.ir.program import Program
+from kcompile_runtime.ir.short_rows import skipping_absent
 from kcompile_runtime.ir.symbols import Kind, Role
-from kcompile_runtime.ir.terms import Op, walk
 from kcompile_runtime.torch_compat.eager import has_memory, is_recorded, is_transformed
 from kcompile_runtime.torch_compat.preparation import Preparable, preparation
 
@@ -69,7 +70,7 @@ class Evaluator(Preparable):
     """Some rules of a program under one reading. Rules that it cannot read are refused at once."""
 
     def __init__(self, program: Program, indices: Sequence[int], reading: Reading) -> None:
-        self.program = program
+        self.program = program = skipping_absent(program)
         self.indices = list(indices)
         self.reading = reading
         self._plans: dict[Sizes, Prepared] = {}
@@ -78,8 +79,7 @@ class Evaluator(Preparable):
         self._mentioned = names & {given.name for given in program.with_role(Role.GIVEN)}
         self.unsized: list[str] = []
         if not program.sized:
-            terms = walk(rule.body for rule in rules)
-            ranged = {term.value[1] for term in terms if term.op is Op.FOR_DOMAIN}
+            ranged = set(unsized_in((rule.body for rule in rules), program))
             ranged |= {axis.name for name in names for axis in program.variables[name].axes}
             self.unsized = [
                 name

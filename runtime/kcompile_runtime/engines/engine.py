@@ -16,7 +16,7 @@ from kcompile_runtime.errors import UnsupportedError, check_choice
 from kcompile_runtime.inputs.scores import Columns, ConditionReader, Scores
 from kcompile_runtime.inputs.tensors import Given, Layout, Tensors
 from kcompile_runtime.ir.compiled import Compiled
-from kcompile_runtime.ir.omissions import circuit_omission
+from kcompile_runtime.ir.omissions import circuit_omission, factor_omission
 from kcompile_runtime.ir.symbols import Role
 from kcompile_runtime.torch_compat.preparation import Preparable
 
@@ -54,13 +54,16 @@ class Engine(Preparable):
             raise self.refusal(user)
         if not (partial or self._holds_every_rule):
             raise circuit_omission(user, self.compiled)
+        if self.compiled.program.factors and not partial:
+            raise factor_omission(user, self.compiled.program)
 
     def refusal(self, user: str) -> UnsupportedError:
         """Why `user` cannot be served, and what would serve it."""
         program = self.compiled.program
-        if not program.sized:
-            hint = "give every domain its values, or use FuzzyLoss"
-        elif any(map(program.discrete, Role)):
+        if self.compiled.on_demand:
+            cause = f"{user} needs one circuit of a fixed size, and a domain here has no size"
+            return UnsupportedError(cause, hint="give every domain its values")
+        if any(map(program.discrete, Role)):
             hint = "compile without --no-circuit, or use FuzzyLoss"
         else:
             hint = "declare a bool or a choice; for rules over reals, use NumericLoss"

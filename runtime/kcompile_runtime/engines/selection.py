@@ -9,6 +9,7 @@ from kcompile_runtime.ir.compiled import Compiled, Mode
 
 _ENGINES: dict[Mode, type[Engine]] = {
     Mode.NO_CIRCUIT: Engine,
+    Mode.ON_DEMAND: Engine,
     Mode.EXACT: ExactEngine,
     Mode.SPLIT: SplitEngine,
 }

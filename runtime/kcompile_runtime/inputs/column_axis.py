@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 from torch import Tensor
 
 from kcompile_runtime.errors import InputError
+from kcompile_runtime.inputs.tensors import Layout
 
 Argument = TypeVar("Argument")
 
@@ -15,6 +16,11 @@ def check_dim(dim: object) -> int:
     if isinstance(dim, bool) or not isinstance(dim, int):
         raise InputError(f"dim must be an integer, not {dim!r}")
     return dim
+
+
+def dim_of_values(layout: Layout, dim: int) -> int:
+    """The same axis in a target or an answer. Those of a lone unsized choice have none."""
+    return dim if layout.sized or not layout.outputs[0].domain else -1
 
 
 def columns_last(argument: Argument, dim: int) -> Argument:

@@ -134,7 +134,7 @@ class Layout:
     def predictions(self, x: Tensors) -> Batch:
         """Each output's scores: `[..., *shape]`, with a last axis of values for a choice."""
         batch = Batch()
-        for output, tensor in zip(self.outputs, self._by_output(x), strict=True):
+        for output, tensor in zip(self.outputs, self.by_output(x), strict=True):
             check_scores(tensor)
             batch.add(output, tensor, scores=True)
         return batch
@@ -142,7 +142,7 @@ class Layout:
     def assignments(self, y: Tensors, partial: bool = False) -> Batch:
         """Each output's positions, or its values if it is real. `partial` admits unknowns."""
         batch = Batch()
-        for output, tensor in zip(self.outputs, self._by_output(y), strict=True):
+        for output, tensor in zip(self.outputs, self.by_output(y), strict=True):
             flat_choice = isinstance(y, Tensor) and output.domain
             read = _read_one_hot if flat_choice else read_values
             batch.add(output, read(output, tensor, partial))
@@ -184,7 +184,7 @@ class Layout:
                 values[output.name] = part if output.kind is Kind.REAL else part.long()
         return values
 
-    def _by_output(self, x: Tensors) -> list[Tensor]:
+    def by_output(self, x: Tensors) -> list[Tensor]:
         if not self.outputs:
             raise UnsupportedError("the rules declare no output")
         if isinstance(x, Tensor):

@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import StrEnum
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kcompile_runtime.ir.clauses import Clauses
-from kcompile_runtime.ir.conditions import Condition
+from kcompile_runtime.ir.conditions import Condition, guarded_rules
 from kcompile_runtime.ir.gate_graph import Circuit
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Ints, Role, Variable
@@ -26,6 +28,17 @@ class Mode(StrEnum):
     """One circuit holds them all."""
     SPLIT = "split"
     """Each circuit holds only some."""
+    ON_DEMAND = "compiled for each length"
+    """A domain has no size, so a circuit is made when a call first needs it."""
+
+
+class CompileOptions(NamedTuple):
+    """How to compile the circuits that are made on demand: for a length, or with the factors."""
+
+    backend: str
+    split: bool
+    seconds: float
+    max_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +71,9 @@ class Compiled:
     conditions: tuple[Condition, ...] = ()
     is_split: bool = False
     queries: dict[str, CompiledQuery] = field(default_factory=dict)
+    on_demand: CompileOptions | None = None
+    tables: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    """The factors' saved scores."""
 
     def __post_init__(self) -> None:
         if len(self.circuits) > 1 and not self.is_split:
@@ -84,13 +100,15 @@ class Compiled:
         """The rules that the circuits and clauses do not hold."""
         program = self.program
         guarded = {index for condition in self.conditions for index in condition.rules}
+        if self.mode is Mode.ON_DEMAND:
+            guarded = set(guarded_rules(program))
         numbered = enumerate(program.rules)
         return [rule for at, rule in numbered if program.is_numeric(rule) and at not in guarded]
 
     @property
     def mode(self) -> Mode:
         if not self.circuits:
-            return Mode.NO_CIRCUIT
+            return Mode.ON_DEMAND if self.on_demand else Mode.NO_CIRCUIT
         return Mode.SPLIT if self.is_split else Mode.EXACT
 
     @property

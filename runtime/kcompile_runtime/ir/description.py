@@ -8,7 +8,7 @@ from html import escape
 from kcompile_runtime.errors import many, printable
 from kcompile_runtime.ir.compiled import Compiled, Mode
 from kcompile_runtime.ir.ontology_facts import own_facts
-from kcompile_runtime.ir.program import Rule
+from kcompile_runtime.ir.program import Factor, Rule
 from kcompile_runtime.ir.symbols import Fact, Variable
 
 _MOST_ROWS = 12
@@ -44,8 +44,16 @@ def _rows(compiled: Compiled, weights: Sequence[float]) -> list[tuple[str, str]]
     ]
     facts = [(f"fact {fact.name}", size_text(fact)) for fact in own_facts(program)]
     rules = [(_heading(rule, remaining), rule.text) for rule in program.rules]
+    factors = [
+        (f"factor {name}{axes_text(each)}", each.text) for name, each in program.factors.items()
+    ]
     rows = []
-    for section, noun in ((variables, "variables"), (facts, "facts"), (rules, "rules")):
+    for section, noun in (
+        (variables, "variables"),
+        (facts, "facts"),
+        (rules, "rules"),
+        (factors, "factors"),
+    ):
         rows += [(one_line(label), one_line(text)) for label, text in section[:_MOST_ROWS]]
         if len(section) > _MOST_ROWS:
             rows.append(("…", f"and {len(section) - _MOST_ROWS:,} more {noun}"))
@@ -69,10 +77,11 @@ def mode_text(compiled: Compiled) -> str:
     return str(compiled.mode)
 
 
-def axes_text(variable: Variable) -> str:
+def axes_text(array: Variable | Factor) -> str:
     """Such as "[9, Row]", where an unsized domain has its name; "" for a scalar."""
-    sizes = (axis.name if axis.size is None else str(axis.size) for axis in variable.axes)
-    return f"[{', '.join(sizes)}]" if variable.axes else ""
+    pairs = zip(array.axes, array.shape, strict=True)
+    sizes = (axis.name if axis and size < 0 else str(size) for axis, size in pairs)
+    return f"[{', '.join(sizes)}]" if array.axes else ""
 
 
 def type_text(variable: Variable) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from kcompile_runtime.errors import UnsupportedError, listing
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.conditions import guarded_rules
-from kcompile_runtime.ir.program import Rule
+from kcompile_runtime.ir.program import Program, Rule
 
 
 def omission(user: str, rules: Sequence[Rule], reason: str, remedy: str) -> UnsupportedError:
@@ -19,10 +19,22 @@ def omission(user: str, rules: Sequence[Rule], reason: str, remedy: str) -> Unsu
     )
 
 
+def factor_omission(user: str, program: Program) -> UnsupportedError:
+    """The error of a loss or a query that has no meaning for factors."""
+    factors = list(program.factors.values())
+    return UnsupportedError(
+        f"{user} has no meaning for factors, such as {listing(factors)}",
+        factors[0].span,
+        "train them with ConstrainedNLLLoss, or pass partial=True to leave them out",
+    )
+
+
 def require_hard_logic(user: str, compiled: Compiled) -> None:
     """Refuse soft rules and rules over reals for `user`, which reads only the hard logical ones."""
     if compiled.left_out:
         raise circuit_omission(user, compiled)
+    if compiled.program.factors:
+        raise factor_omission(user, compiled.program)
     if soft := [rule for rule in compiled.program.rules if rule.weight]:
         raise omission(user, soft, "an embedding holds only hard rules", "then add a FuzzyLoss")
 

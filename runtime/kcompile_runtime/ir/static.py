@@ -170,6 +170,8 @@ def _evaluate(term: Term, scope: Scope, known: dict[Term, Any]) -> Any:
 
 def _apply(term: Term, args: list[Any], scope: Scope) -> Any:
     op, program = term.op, scope.program
+    if op in _DIVISIONS and 0 in scope.shape:
+        return 0  # No instance divides, so a length of 0 is no fault.
     if op in _ARITHMETIC:
         return _arithmetic(term, args)
     if op in _COMPARISONS:

@@ -55,6 +55,10 @@ def verify(compiled: Compiled) -> None:
     _verify_rules(program, [condition.term for condition in compiled.conditions])
     for factor in program.factors.values():
         _verify_factor(factor, program)
+    for name, table in compiled.tables.items():
+        ensure(table.shape == program.factors[name].shape, "a factor's table has a wrong shape")
+    if options := compiled.on_demand:
+        ensure(options.seconds > 0 and options.max_bytes > 0, "a budget is not positive")
     for condition in compiled.conditions:
         _verify_condition(condition, program)
     soft = [at for at, rule in enumerate(program.rules) if rule.weight is not None]

@@ -10,7 +10,7 @@ from torch import Tensor
 from kcompile_runtime.errors import InputError, check_choice
 from kcompile_runtime.inputs.column_axis import check_dim
 from kcompile_runtime.inputs.tensors import INPUTS, reduced
-from kcompile_runtime.ir.omissions import circuit_omission, omission
+from kcompile_runtime.ir.omissions import circuit_omission, factor_omission, omission
 from kcompile_runtime.ir.program import Rule
 from kcompile_runtime.rules import Rules, as_rules
 from kcompile_runtime.storage.atomic_write import FilePath
@@ -45,6 +45,12 @@ class Loss(KeepsPrecision):
     def _reduce(self, losses: Tensor) -> Tensor:
         return reduced(losses, self.reduction)
 
+    def _reduce_over(self, losses: Tensor, counted: Tensor) -> Tensor:
+        """The same, where the mean is over the rows that are `counted`. The others cost 0."""
+        if self.reduction == "mean":
+            return losses.sum() / counted.sum().clamp(min=1)
+        return self._reduce(losses)
+
 
 class RuleLoss(Loss):
     """A loss over compiled rules, given as a `Rules` or as the path of a saved one."""
@@ -66,6 +72,10 @@ class RuleLoss(Loss):
         """Refuse rules that this loss cannot honour, unless the user passed `partial=True`."""
         if rules and not partial:
             raise omission(type(self).__name__, rules, reason, f"then add a {other_loss}")
+
+    def _leave_out_factors(self, partial: bool) -> None:
+        if self.rules.program.factors and not partial:
+            raise factor_omission(type(self).__name__, self.rules.program)
 
     def _leave_out_reals(self, rules: Rules, partial: bool) -> None:
         """The same, for the rules that the circuit does not hold."""

@@ -15,7 +15,7 @@ from kcompile_runtime.inputs.in_place import as_planes, copy_target
 from kcompile_runtime.inputs.scores import Scores
 from kcompile_runtime.inputs.tensors import Given, Tensors, check_range, result_dtype
 from kcompile_runtime.losses.base import RuleLoss
-from kcompile_runtime.rules import Rules, engine_of
+from kcompile_runtime.rules import Rules, engine_of, require_task
 from kcompile_runtime.storage.atomic_write import FilePath
 from kcompile_runtime.torch_compat.eager import is_eager
 
@@ -39,7 +39,9 @@ class CircuitLoss(RuleLoss):
     ) -> None:
         super().__init__(rules, reduction, inputs, dim)
         self.zero_infinity = zero_infinity
-        engine_of(self.rules).require(type(self).__name__, self._task, partial)
+        require_task(self.rules, type(self).__name__, self._task, partial)
+        if not self._task.observes:
+            self._leave_out_factors(partial)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_last": None}  # type: ignore[no-untyped-call]
@@ -49,6 +51,11 @@ class CircuitLoss(RuleLoss):
         scale = -1 / rows if self.reduction == "mean" and rows else -1.0
         summed = self.reduction != "none"
         return Outcome(dtype, scale, summed, zero_infinity=self.zero_infinity)
+
+    def _from_log_probs(self, log_probs: Tensor, counted: Tensor) -> Tensor:
+        if self.zero_infinity:
+            log_probs = log_probs.masked_fill(log_probs == -torch.inf, 0.0)
+        return self._reduce_over(0.0 - log_probs, counted)
 
     def _repeated_step(self, x: Tensors, given: Given) -> Step | None:
         """The last call's step, if this call is just like it.

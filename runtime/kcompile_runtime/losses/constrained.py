@@ -5,18 +5,25 @@ from __future__ import annotations
 from math import inf, isfinite
 from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kcompile_runtime.circuit.interface import Outcome, Task
-from kcompile_runtime.errors import InputError
-from kcompile_runtime.inputs.column_axis import columns_last, scores_last
+from kcompile_runtime.inputs.column_axis import columns_last, dim_of_values, scores_last
+from kcompile_runtime.inputs.masks import Mask
 from kcompile_runtime.inputs.scores import Scores
 from kcompile_runtime.inputs.tensors import Given, Tensors, can_inspect, require
 from kcompile_runtime.losses.circuit_loss import CircuitLoss
-from kcompile_runtime.queries.blame import name_row, refusing_rules, with_givens
-from kcompile_runtime.rules import engine_of, read_scores
+from kcompile_runtime.queries.blame import refuse_broken_target
+from kcompile_runtime.rules import (
+    Factors,
+    Rules,
+    ask_sequences,
+    engine_of,
+    is_for_sequences,
+    read_scores,
+    tables_of,
+)
 from kcompile_runtime.torch_compat.eager import has_memory
 
 
@@ -43,6 +50,7 @@ class ConstrainedNLLLoss(CircuitLoss):
         - x: `[..., columns]`, or a dict with a tensor for each output.
         - target: `[..., columns]` of 0, 1 and -100, or a dict with each output's values.
         - given: a dict of the observed variables' values, which broadcast over the batch.
+        - mask, factors: as in `Rules`. A lone unsized output's `x` and `target` may be its tensors.
         - Output: a scalar, or `[...]` if `reduction` is "none".
 
     Example:
@@ -57,8 +65,22 @@ class ConstrainedNLLLoss(CircuitLoss):
 
     _task = Task.LIKELIHOOD
 
-    def forward(self, x: Tensors, target: Tensors, given: Given = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensors,
+        target: Tensors,
+        given: Given = None,
+        *,
+        mask: Mask = None,
+        factors: Factors = None,
+    ) -> Tensor:
         """The loss of the predictions `x` on `target`, with the observed variables as `given`."""
+        rules = cast(Rules, self._modules["rules"])  # Faster than `Module.__getattr__`.
+        if is_for_sequences(rules, mask, factors):
+            x, tables = scores_last(x, self.dim), tables_of(rules, factors)
+            asked = ask_sequences(rules, x, given, self.inputs, mask, tables)
+            target = columns_last(target, dim_of_values(rules.layout, self.dim))
+            return self._from_log_probs(*asked.log_likelihood(target, self.zero_infinity))
         x, target = scores_last(x, self.dim), columns_last(target, self.dim)
         step = self._repeated_step(x, given)
         if step and _is_like(target, flat := cast(Tensor, x)):
@@ -90,22 +112,9 @@ class ConstrainedNLLLoss(CircuitLoss):
     def _check_target(self, scores: Scores, target: Tensors, labels: Tensor) -> None:
         """Refuse a target that is malformed, or breaks a hard rule where the givens do not."""
         engine = engine_of(self.rules)
-        columns = engine.columns
         engine.layout.assignments(target, partial=True)
-        if self.zero_infinity:
-            return
-        neutral = scores.matrix.detach().clone()
-        neutral[:, : columns.count] = 0
-        uniform = scores._replace(matrix=neutral, inputs="logits")
-        refused = engine.row_values(Task.STRICT_LIKELIHOOD, uniform, labels) == inf
-        for row in refused.nonzero()[:1, 0].tolist():
-            known = np.pad(
-                columns.positions(target)[row].numpy(force=True), (0, columns.given_count)
-            )
-            broken = refusing_rules(engine.compiled, with_givens(known, scores, row, columns))
-            raise InputError(
-                f"the target of {name_row(row, scores.shape)} breaks {broken or 'the hard rules'}"
-            )
+        if not self.zero_infinity:
+            refuse_broken_target(engine, scores, target, labels)
 
 
 def _is_like(target: Tensors, x: Tensor) -> bool:

@@ -13,9 +13,9 @@ from kcompile_runtime.direct.execution.spaces import LOGARITHMIC
 from kcompile_runtime.direct.lowering.fuzzy_truth import FuzzyLowering, Semantics
 from kcompile_runtime.direct.lowering.stages import Do
 from kcompile_runtime.errors import UnsupportedError
-from kcompile_runtime.inputs.column_axis import scores_last
+from kcompile_runtime.inputs.masks import Mask
 from kcompile_runtime.inputs.score_forms import LOG_ZERO
-from kcompile_runtime.inputs.tensors import Given, Tensors
+from kcompile_runtime.inputs.tensors import Given, Tensors, reduced
 from kcompile_runtime.ir.conditions import with_known_conditions
 from kcompile_runtime.losses.written import WrittenLoss, for_rows
 from kcompile_runtime.rules import Rules
@@ -56,6 +56,7 @@ class FuzzyLoss(WrittenLoss):
     Shape:
         - x: `[..., columns]`, or a dict with a tensor for each output.
         - given: a dict with a tensor for each given. It broadcasts over the batch.
+        - mask: as in `Rules`. A row with no output left costs 0, and is not in the mean.
         - Output: a scalar, or `[...]` with `reduction="none"`.
 
     Example:
@@ -106,28 +107,34 @@ class FuzzyLoss(WrittenLoss):
         reason = "it reads reals only in comparisons of givens, where every domain has a size"
         self._leave_out(numeric, reason, "NumericLoss", partial)
 
-    def forward(self, x: Tensors, given: Given = None) -> Tensor:
+    def forward(self, x: Tensors, given: Given = None, *, mask: Mask = None) -> Tensor:
         """The loss of the predictions `x` under the givens."""
+        return self._masked_losses(x, given, mask)
+
+    def _losses(self, x: Tensors, given: Given, reduction: str) -> Tensor:
         call = self._read(x, given)
         if self.semantics.penalty == "linear":
-            return self._total(call, call.dtype)
+            return self._total(call, call.dtype, reduction)
         penalties = -self._log_truth(call)
         weights = self._rule_weights().to(penalties)
         false = penalties >= -LOG_ZERO / 2
         losses = (penalties.masked_fill(false, 0) * weights).sum(1)
         impossible = (false & (weights != 0)).any(1)
         losses = losses.masked_fill(impossible, 0 if self.zero_infinity else torch.inf)
-        return self._reduce(for_rows(losses, call))
+        return reduced(for_rows(losses, call), reduction)
 
-    def truth(self, x: Tensors, given: Given = None) -> Tensor:
+    def truth(self, x: Tensors, given: Given = None, *, mask: Mask = None) -> Tensor:
         """Each rule's truth, `[..., rules]`, in the order of `names`."""
+        return self._for_each_rule(x, given, mask, self._truth, 1.0)
+
+    def _truth(self, x: Tensors, given: Given) -> Tensor:
         call = self._read(x, given)
         if self.semantics.penalty == "linear":
             return for_rows(1 - self.evaluator.values(call, call.dtype), call)
         return for_rows(self._log_truth(call).exp(), call)
 
     def _read(self, x: Tensors, given: Given) -> Call:
-        call = self.evaluator.read(self.rules.layout, scores_last(x, self.dim), given, self.inputs)
+        call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
         if self._truths:
             self._truths.add_to(call.batch, self.rules.layout, given)
         return call

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kcompile_runtime.direct.lowering.violation import FORALL, ViolationLowering
 from kcompile_runtime.errors import UnsupportedError, check_choice
-from kcompile_runtime.inputs.column_axis import scores_last
+from kcompile_runtime.inputs.masks import Mask
 from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.losses.written import WrittenLoss, for_rows
 from kcompile_runtime.rules import Rules
@@ -40,6 +40,7 @@ class NumericLoss(WrittenLoss):
     Shape:
         - x: `[..., columns]`, or a dict with a tensor for each output.
         - given: a dict with a tensor for each given. It broadcasts over the batch.
+        - mask: as in `Rules`. A row with no output left costs 0, and is not in the mean.
         - Output: a scalar, or `[...]` with `reduction="none"`.
 
     Example:
@@ -80,13 +81,19 @@ class NumericLoss(WrittenLoss):
         reason = "it measures only rules that mention a real"
         self._leave_out(logical, reason, "SemanticLoss or FuzzyLoss", partial)
 
-    def forward(self, x: Tensors, given: Given = None) -> Tensor:
+    def forward(self, x: Tensors, given: Given = None, *, mask: Mask = None) -> Tensor:
         """The loss of the predictions `x` under the givens."""
-        call = self.evaluator.read(self.rules.layout, scores_last(x, self.dim), given, self.inputs)
-        # The sides of an equation cancel, and a given may be a large integer such as a time.
-        return self._total(call, widest(call.batch.device))
+        return self._masked_losses(x, given, mask)
 
-    def violation(self, x: Tensors, given: Given = None) -> Tensor:
+    def _losses(self, x: Tensors, given: Given, reduction: str) -> Tensor:
+        call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
+        # The sides of an equation cancel, and a given may be a large integer such as a time.
+        return self._total(call, widest(call.batch.device), reduction)
+
+    def violation(self, x: Tensors, given: Given = None, *, mask: Mask = None) -> Tensor:
         """Each rule's violation, `[..., rules]`, in the order of `names`."""
-        call = self.evaluator.read(self.rules.layout, scores_last(x, self.dim), given, self.inputs)
+        return self._for_each_rule(x, given, mask, self._violation, 0.0)
+
+    def _violation(self, x: Tensors, given: Given) -> Tensor:
+        call = self.evaluator.read(self.rules.layout, x, given, self.inputs)
         return for_rows(self.evaluator.values(call, widest(call.batch.device)), call)

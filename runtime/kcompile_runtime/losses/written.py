@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,8 +14,13 @@ from kcompile_runtime.direct.execution.spaces import zero_of
 from kcompile_runtime.direct.lowering.connectives import needs_search
 from kcompile_runtime.direct.rule_evaluator import Evaluator, Reading
 from kcompile_runtime.errors import UnsupportedError, listing
+from kcompile_runtime.inputs.column_axis import scores_last
+from kcompile_runtime.inputs.masks import Mask
+from kcompile_runtime.inputs.tensors import Given, Tensors
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.losses.base import RuleLoss
+from kcompile_runtime.sequences.by_length import ByRow, Evaluate, for_each_length
+from kcompile_runtime.sequences.compacted import by_name
 
 
 class WrittenLoss(RuleLoss):
@@ -40,6 +46,7 @@ class WrittenLoss(RuleLoss):
                 "use SemanticLoss"
                 + (", or pass partial=True to leave them out" if covered else ""),
             )
+        self._leave_out_factors(partial)
         self.evaluator = Evaluator(program, covered, reading)
         self.names = [program.rules[at].name for at in covered]
         soft = [at for at, rule in enumerate(program.rules) if rule.weight is not None]
@@ -56,9 +63,36 @@ class WrittenLoss(RuleLoss):
         soft = self.rules.weights.detach()
         return torch.cat([soft.new_ones(1), soft])[self.weight_positions.to(soft.device)]
 
-    def _total(self, call: Call, dtype: torch.dtype) -> Tensor:
+    def _losses(self, x: Tensors, given: Given, reduction: str) -> Tensor:
+        """The loss of rows that have no mask."""
+        raise NotImplementedError
+
+    def _masked_losses(self, x: Tensors, given: Given, mask: Mask) -> Tensor:
+        x = by_name(self.rules.layout, scores_last(x, self.dim))
+        if mask is None:
+            return self._losses(x, given, self.reduction)
+        of_rows = functools.partial(self._losses, reduction="none")
+        return self._reduce_over(*self._by_length(x, given, mask, of_rows, torch.zeros(())))
+
+    def _for_each_rule(
+        self, x: Tensors, given: Given, mask: Mask, evaluate: Evaluate, if_empty: float
+    ) -> Tensor:
+        x = by_name(self.rules.layout, scores_last(x, self.dim))
+        if mask is None:
+            return evaluate(x, given)
+        return self._by_length(
+            x, given, mask, evaluate, torch.full((len(self.names),), if_empty)
+        ).values
+
+    def _by_length(
+        self, x: Tensors, given: Given, mask: Mask, evaluate: Evaluate, if_empty: Tensor
+    ) -> ByRow:
+        rules = self.rules
+        return for_each_length(rules.program, rules.layout, x, given, mask, evaluate, if_empty)
+
+    def _total(self, call: Call, dtype: torch.dtype, reduction: str) -> Tensor:
         """The loss: the rules' weighted values, computed in `dtype`, and reduced."""
-        values = self.evaluator.values(call, dtype, self._rule_weights(), reduction=self.reduction)
+        values = self.evaluator.values(call, dtype, self._rule_weights(), reduction=reduction)
         return for_rows(values, call)
 
 

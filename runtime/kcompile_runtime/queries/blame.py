@@ -3,11 +3,30 @@
 from __future__ import annotations
 
 import numpy as np
+from torch import Tensor
 
-from kcompile_runtime.errors import listing
+from kcompile_runtime.circuit.interface import Task
+from kcompile_runtime.engines.engine import Engine
+from kcompile_runtime.errors import InputError, listing
 from kcompile_runtime.inputs.scores import Columns, Scores
+from kcompile_runtime.inputs.tensors import Tensors
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Ints
+
+
+def refuse_broken_target(engine: Engine, scores: Scores, target: Tensors, labels: Tensor) -> None:
+    """Refuse a target that breaks a hard rule where the givens do not. `labels` is its matrix."""
+    columns = engine.columns
+    neutral = scores.matrix.detach().clone()
+    neutral[:, : columns.count] = 0
+    uniform = scores._replace(matrix=neutral, inputs="logits")
+    refused = engine.row_values(Task.STRICT_LIKELIHOOD, uniform, labels) == np.inf
+    for row in refused.nonzero()[:1, 0].tolist():
+        known = np.pad(columns.positions(target)[row].numpy(force=True), (0, columns.given_count))
+        broken = refusing_rules(engine.compiled, with_givens(known, scores, row, columns))
+        raise InputError(
+            f"the target of {name_row(row, scores.shape)} breaks {broken or 'the hard rules'}"
+        )
 
 
 def with_givens(positions: Ints, scores: Scores, row: int, columns: Columns) -> Ints:

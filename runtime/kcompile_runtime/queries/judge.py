@@ -41,7 +41,7 @@ class Judge:
                 raise
             searched |= {at for at in indices if at not in searched and _too_large(program, at)}
             self.evaluator = _evaluator(program, indices, searched)
-        self.groups = _linked(program, sorted(searched))
+        self.groups = linked_rules(program, sorted(searched))
         self.numeric = any(program.is_numeric(program.rules[at]) for at in self.evaluator.indices)
         conditions = compiled.conditions if searched else ()
         self._truths = Truths(program, conditions) if conditions else None
@@ -113,7 +113,7 @@ def _too_large(program: Program, index: int) -> bool:
     return True
 
 
-def _linked(program: Program, indices: Sequence[int]) -> list[list[int]]:
+def linked_rules(program: Program, indices: Sequence[int]) -> list[list[int]]:
     hidden = {variable.name for variable in program.with_role(Role.HIDDEN)}
     groups: list[tuple[set[str], list[int]]] = []
     for at in indices:

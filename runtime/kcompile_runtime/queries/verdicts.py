@@ -38,15 +38,18 @@ def satisfied(engine: Engine, y: Tensors, given: Given = None) -> Tensor:
 
 def report(engine: Engine, x: Tensors, given: Given = None, inputs: str = "logits") -> Report:
     """Judge the likeliest value of each output, taken alone. Integer tensors are assignments."""
-    check_choice("inputs", inputs, INPUTS)
-    layout = engine.layout
-    batch = layout.assignments(x) if _is_assignment(layout, x) else _decisions(layout, x, inputs)
+    batch = decided(engine.layout, x, inputs)
     judge = _judge(engine, hard_only=False)
     judge.add_givens(engine, batch, given)
     broken = judge.broken(engine, batch, given)
     return Report(
         engine.compiled.program.rules, broken.reshape(*batch.shape, broken.shape[1]), judge.groups
     )
+
+
+def decided(layout: Layout, x: Tensors, inputs: str) -> Batch:
+    check_choice("inputs", inputs, INPUTS)
+    return layout.assignments(x) if is_assignment(layout, x) else _decisions(layout, x, inputs)
 
 
 def _judge(engine: Engine, hard_only: bool) -> Judge:
@@ -58,7 +61,7 @@ def _judge(engine: Engine, hard_only: bool) -> Judge:
     return known[hard_only]
 
 
-def _is_assignment(layout: Layout, x: Any) -> bool:
+def is_assignment(layout: Layout, x: Any) -> bool:
     if not isinstance(x, Mapping):
         return _has_integers(x)
     discrete = [x.get(output.name) for output in layout.outputs if output.kind is not Kind.REAL]

@@ -10,7 +10,7 @@ import numpy as np
 
 from kcompile_runtime.errors import Span
 from kcompile_runtime.ir.clauses import Clauses
-from kcompile_runtime.ir.compiled import Compiled, CompiledQuery
+from kcompile_runtime.ir.compiled import Compiled, CompiledQuery, CompileOptions
 from kcompile_runtime.ir.conditions import Condition
 from kcompile_runtime.ir.gate_graph import Circuit
 from kcompile_runtime.ir.program import Factor, Program, Query, Rule
@@ -49,6 +49,8 @@ def compiled_as_data(compiled: Compiled) -> tuple[dict[str, Any], Arrays]:
         arrays |= {f"clauses.{name}": getattr(clauses, name) for name in _CLAUSE_ARRAYS}
     for at, condition in enumerate(compiled.conditions):
         arrays[f"condition{at}"] = condition.codes
+    for at, table in enumerate(compiled.tables.values()):
+        arrays[f"table{at}"] = np.ascontiguousarray(table).view(np.int64)
     roots = [
         *(rule.body for rule in program.rules),
         *(query.body for query in program.queries.values()),
@@ -64,6 +66,8 @@ def compiled_as_data(compiled: Compiled) -> tuple[dict[str, Any], Arrays]:
         ],
         "circuits": len(compiled.circuits),
         "split": compiled.is_split,
+        "on_demand": compiled.on_demand,
+        "tables": list(compiled.tables),
         "clause_variables": int(clauses.variables) if clauses else None,
     }
     content["query_circuits"] = [
@@ -127,15 +131,28 @@ def compiled_from(content: dict[str, Any], stored: Arrays) -> Compiled:
         name: _query_from_data(values, contents, f"query{at}.", arrays)
         for at, (name, values, contents) in enumerate(content.get("query_circuits", ()))
     }
+    options = content.get("on_demand")
+    tables = {
+        name: arrays[f"table{at}"].view(np.float64)
+        for at, name in enumerate(content.get("tables", ()))
+    }
     return Compiled(
-        program, tuple(circuits), indicator_rules, clauses, conditions, is_split, queries=queries
+        program,
+        tuple(circuits),
+        indicator_rules,
+        clauses,
+        conditions,
+        is_split,
+        queries=queries,
+        on_demand=options and CompileOptions(*options),
+        tables=tables,
     )
 
 
 def _narrow(array: Ints) -> Any:
     """The array in the smallest signed type that holds it."""
     largest = max(int(array.max(initial=0)), -int(array.min(initial=0)))
-    return array.astype(np.min_scalar_type(-largest - 1))
+    return array.astype(np.min_scalar_type(max(-largest - 1, -(2**63))))
 
 
 def _program_as_data(program: Program, numbers: dict[Term, int]) -> dict[str, Any]:

@@ -70,7 +70,6 @@ def test_a_count_of_many_digits(run, folder):
 @pytest.mark.parametrize(
     ("text", "options", "reason"),
     [
-        ("domain P output x[P]: bool rule: any(x)", "", "the domain P has no size"),
         ("output x: real rule: x > 0", "", "all variables are real"),
         ("fact knows(A, A) = {(a, b)}", "", "there are only facts"),
         (RULES, "--no-circuit", "it was not asked for"),
