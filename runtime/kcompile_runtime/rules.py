@@ -110,6 +110,7 @@ class Rules(Checkpointed):
         self.factors = factor_tables.table_parameters(compiled)
         self.exact = not options.split if options else compiled.exact
         self.edges = compiled.edges
+        self._binds_reals = self.program.binds_real_outputs
         weights = [rule.weight for rule in self.program.rules if rule.weight is not None]
         self._keep(_written_weights=np.array(weights, np.float64))
         self.register_parameter("learned_weights", None)
@@ -398,10 +399,11 @@ class Rules(Checkpointed):
         r"""The most probable assignment given the rules: argmax_y q(y).
 
         `x`, `given`, `inputs`, `partial`, `known` and `dim` are as in `Rules`.
-        A row that has no valid assignment raises `InputError`.
+        A row that has no valid assignment raises `InputError`. With real outputs, it is the most
+        probable discrete answer for which the linear rules can be met, and the nearest such reals.
 
         Args:
-            timeout: the seconds for each row, where the rules were split and a solver answers.
+            timeout: the seconds for each row that a solver answers: for split rules, or reals.
 
         Shape:
             - x: `[..., columns]`, or a dict with a tensor for each output.
@@ -413,10 +415,31 @@ class Rules(Checkpointed):
             >>> rules.predict({"a": torch.tensor(1.0), "b": torch.tensor(-2.0)})
             {'a': tensor(0), 'b': tensor(0)}
         """
+        if self._binds_reals and not is_for_sequences(self, mask, factors):
+            answer = self._predict_with_reals(x, given, inputs, timeout, partial, known, dim)
+            return cast(Form, columns_at(answer, dim))
         asked = self._ask(
             "predict", Task.PREDICT, x, given, inputs, partial, dim, mask, factors, known
         )
         return cast(Form, columns_at(asked.predict(timeout), dim_of_values(self.layout, dim)))
+
+    def _predict_with_reals(
+        self,
+        x: Tensors,
+        given: Given,
+        inputs: str,
+        timeout: float,
+        partial: bool,
+        known: Tensors | None,
+        dim: int,
+    ) -> Tensors:
+        from kcompile_runtime.queries import mixed_answers
+
+        mixed_answers.require_linear(self._engine, partial)
+        if known is None and not mixed_answers.needs_circuit(self._engine):
+            return mixed_answers.predict_reals(self._engine, scores_last(x, dim), given, inputs)
+        scores = self._read("predict", Task.PREDICT, x, given, inputs, True, dim, known)
+        return mixed_answers.predict_mixed(self._engine, scores, x, given, timeout)
 
     def top_k(
         self,
@@ -586,9 +609,10 @@ class Rules(Checkpointed):
         r"""A query's value on each assignment.
 
         A formula gives bools, a named value its position, and a number with fractions floats.
+        A number over reals is differentiable, and NaN where it is undefined.
 
         Args:
-            y: assignments, as `predict` gives them.
+            y: assignments, as `predict` gives them, or `{}` if the query reads only givens.
             name: the name of a `query` statement.
             given: the observed variables' values, by name.
             dim: the axis of a flat `y` that holds the columns.
@@ -662,12 +686,25 @@ class Rules(Checkpointed):
         return report(self._engine, self._sequences, scores_last(x, dim), given, inputs, mask)
 
     def project(
-        self, x: Form, given: Given = None, *, partial: bool = False, dim: int = -1
+        self,
+        x: Form,
+        given: Given = None,
+        *,
+        scale: Any = None,
+        inputs: str = "logits",
+        partial: bool = False,
+        dim: int = -1,
     ) -> Form:
-        r"""The nearest real outputs that meet the hard linear equations A y = b. Differentiable.
+        r"""The nearest real outputs that meet the hard linear rules. Differentiable.
 
-        It is argmin ‖y - x‖ over those y. Discrete outputs pass through. `given`, `partial`
-        and `dim` are as in `Rules`.
+        It is argmin ‖(y - x) / scale‖ over the y that meet the equations, inequalities,
+        disjunctions and guards. Discrete outputs pass through, and a guard reads their likeliest
+        values. `given`, `inputs`, `partial` and `dim` are as in `Rules`.
+        A row that has no valid point raises `InputError`.
+
+        Args:
+            scale: each column's unit of distance, such as its standard deviation: `[columns]`,
+                or a dict by real output. A column with a larger one moves more.
 
         Shape:
             - x: `[..., columns]`, or a dict with a tensor for each output.
@@ -675,13 +712,14 @@ class Rules(Checkpointed):
 
         Example:
             >>> import kcompile, torch
-            >>> rules = kcompile.compile_text("output u, v: real\nrule: u + v == 1")
-            >>> rules.project(torch.tensor([1.0, 0.5]))
-            tensor([0.7500, 0.2500])
+            >>> rules = kcompile.compile_text("output u, v: real\nrule: u + v == 1 and v >= 0")
+            >>> rules.project(torch.tensor([[1.0, 0.5], [3.0, 0.0]]))
+            tensor([[0.7500, 0.2500],
+                    [1.0000, 0.0000]])
         """
         from kcompile_runtime.queries.nearest_point import nearest_point
 
-        nearest = nearest_point(self._engine, scores_last(x, dim), given, partial)
+        nearest = nearest_point(self._engine, scores_last(x, dim), given, scale, inputs, partial)
         return cast(Form, columns_at(nearest, dim))
 
     def graph(self, fact: str) -> Any:

@@ -16,8 +16,8 @@ import numpy as np
 
 from kcompile.checking.simplex import Bound, Number, Simplex, Value
 from kcompile.support.budget import Budget
-from kcompile_runtime.direct.lowering.linear_entries import linear_entries
-from kcompile_runtime.direct.lowering.reals import LINEAR, MONOTONE
+from kcompile_runtime.direct.lowering.linear_entries import monomials
+from kcompile_runtime.direct.lowering.reals import MONOTONE, is_linear_step
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.conditions import (
     COMPARISONS,
@@ -63,7 +63,7 @@ def _linear_comparisons(program: Program) -> set[Term]:
             variable = program.variables[term.value]
             if variable.kind is Kind.REAL or variable.role is not Role.HIDDEN:
                 sums.add(term)
-        elif term.static or (term.op in LINEAR | {Op.EACH} and sums.issuperset(term.args)):
+        elif term.static or (is_linear_step(term) and sums.issuperset(term.args)):
             sums.add(term)
     comparisons = COMPARISONS - {Op.ALL_DIFFERENT}
     return {term for term in over_reals if term.op in comparisons and sums.issuperset(term.args)}
@@ -161,7 +161,8 @@ def _rows(condition: Condition, program: Program, first: dict[str, int]) -> list
     """For each instance, the left side less the right, by column."""
     rows: list[dict[int, Number]] = [defaultdict(int) for _ in condition.codes]
     for side, sign in zip(condition.term.args, (1, -1), strict=True):
-        for entries in linear_entries(side, condition.scope(program), first, _CONSTANT, _exactly):
+        for part in monomials(side, condition.scope(program), numbers=_exactly):
+            entries = part.parents, part.columns(first, _CONSTANT), part.factors
             for at, column, factor in zip(*(array.tolist() for array in entries), strict=True):
                 rows[at][column] += sign * factor
     return rows

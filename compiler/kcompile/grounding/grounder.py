@@ -33,7 +33,7 @@ from kcompile_runtime.ir.word_automata import WordAutomaton
 
 _ARITHMETIC = frozenset(
     {Op.NUMBER, Op.BOUND, Op.RECODE, Op.ADD, Op.NEGATE, Op.MULTIPLY, Op.SUM}
-    | {Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO, Op.POWER, Op.EXPANDED}
+    | {Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO, Op.POWER, Op.FUNCTION, Op.EXPANDED}
 )
 
 

@@ -130,6 +130,9 @@ def step_of(terms: Sequence[Term], span: Span) -> Fraction:
         if op is Op.DIVIDE or (op is Op.POWER and find(args[0]).denominator > 1):
             cause = "here a divisor must be a constant, and the base of a power a whole number"
             raise SourceError(cause, term.span or span, "move the factor outside, or use '//'")
+        if op is Op.FUNCTION:
+            cause = f"here {term.value} can only take a constant"
+            raise SourceError(cause, term.span or span, "move the factor outside")
         return Fraction(1)
 
     def check_step(step: Fraction) -> Fraction:

@@ -35,6 +35,7 @@ from kcompile.semantics.meanings import (
     shared_domain,
     static_integer,
 )
+from kcompile.semantics.nonlinear import any_power, divide
 from kcompile.semantics.staircases import product
 from kcompile.semantics.typed_operators import truth
 from kcompile.semantics.walks import contains, holds, quantify, select, untupled, walk_over, where
@@ -206,7 +207,7 @@ def _product(node: Node, context: Context) -> Meaning:
         return scale(left, symbol, factor, span)
     if symbol == "*":
         return product(numeric(left), factor, span, context.symbols)
-    return operators.multiply(left, symbol, factor, span)
+    return divide(left, symbol, factor, span, context.symbols.program)
 
 
 def _signed(node: Node, context: Context) -> Meaning:
@@ -216,7 +217,7 @@ def _signed(node: Node, context: Context) -> Meaning:
 
 def _power(node: Node, context: Context) -> TypedTerm:
     base, exponent = (check(child, context) for child in node.children)
-    return operators.power(base, exponent, base.span)
+    return any_power(base, exponent, base.span, context.symbols.program)
 
 
 def _tuple(node: Node, context: Context) -> ItemGroup:

@@ -21,7 +21,7 @@ from kcompile.semantics.walks import quantify
 from kcompile.support.limits import MAX_EXPANSION
 from kcompile.support.term_chains import connect
 from kcompile_runtime.errors import LimitError, SourceError, Span
-from kcompile_runtime.ir.terms import Op, Term
+from kcompile_runtime.ir.terms import Op, Term, walk
 
 _MIRRORED = str.maketrans("<>", "><")
 _AS_ORDERS = {"==": (Op.AND, "<=", ">="), "!=": (Op.OR, "<", ">")}
@@ -83,9 +83,12 @@ def compare_sides(left: Meaning, symbol: str, right: Meaning, span: Span) -> Ter
     has_decimals = any(numeric(item.body).type is Sort.REAL for ex in extremes for item in ex.items)
     is_costly = cases > _FEW_CASES or (sum(map(bool, binders)) > 1 and not has_decimals)
     if is_shared or (is_costly and len(extremes) > len(sides)):
-        # Only discrete variables allow this way.
         with suppress(SourceError):
-            return compare(left, symbol, right, span)
+            whole = compare(left, symbol, right, span)
+            # Over reals the cases are linear, which `project` and `check` need.
+            is_real = any(term.op is Op.GREATEST for term in walk([whole]))
+            if is_shared or cases > MAX_EXPANSION or not is_real:
+                return whole
     if is_shared:
         raise SourceError("this uses one generator twice", span, "write it out in each place")
     if len(extremes) > 1 and cases > MAX_EXPANSION:

@@ -28,6 +28,7 @@ from kcompile.semantics.meanings import (
     scalar,
     static_integer,
 )
+from kcompile.semantics.nonlinear import derivative, function
 from kcompile.semantics.staircases import piecewise_number, product
 from kcompile.semantics.typed_operators import (
     compare,
@@ -41,7 +42,7 @@ from kcompile.semantics.walks import KnownNames, quantify, walk_over
 from kcompile.support.limits import MAX_EXPANSION
 from kcompile.support.term_chains import connect
 from kcompile_runtime.errors import LimitError, SourceError, Span
-from kcompile_runtime.ir.terms import Op, Term
+from kcompile_runtime.ir.terms import FUNCTION_ARITIES, Op, Term
 
 Arguments = Sequence[Meaning]
 
@@ -226,6 +227,15 @@ def _absolute(arguments: Arguments, span: Span, names: KnownNames) -> Meaning:
     return result
 
 
+def _function(name: str, arguments: Arguments, span: Span, names: KnownNames) -> TypedTerm:
+    return function(name, _exactly(1, f"{name}(x)", arguments, span)[0], span, names.program)
+
+
+def _derivative(arguments: Arguments, span: Span, names: KnownNames) -> TypedTerm:
+    y, t = _exactly(2, "derivative(y, t)", arguments, span)
+    return derivative(y, t, span, names.program)
+
+
 def _exactly(count: int, usage: str, arguments: Arguments, span: Span) -> Arguments:
     if len(arguments) != count:
         raise SourceError(f"wrong number of arguments: write {usage}", span)
@@ -242,6 +252,9 @@ OTHER_FUNCTIONS = {
     "implies": "write 'a -> b'",
     "mean": "write 'sum(x) / len(x)'",
     "set": "for distinct values, write all_different(...)",
+    "pow": "write 'x ** y'",
+    "ln": "write log(x)",
+    "tan": "write 'sin(x) / cos(x)'",
     "round": "'//' divides and rounds down",
     **dict.fromkeys(("int", "float"), "a bool counts as 0 or 1 without it"),
     **dict.fromkeys(("zip", "enumerate"), "walk the indices: 'i in range(len(x))'"),
@@ -266,4 +279,6 @@ FUNCTIONS: dict[str, Callable[[Arguments, Span, KnownNames], Meaning]] = {
     "min": partial(_extreme, False),
     "max": partial(_extreme, True),
     "abs": _absolute,
+    **{name: partial(_function, name) for name, arity in FUNCTION_ARITIES.items() if arity == 1},
+    "derivative": _derivative,
 }

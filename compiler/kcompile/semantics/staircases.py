@@ -19,6 +19,7 @@ from kcompile.semantics.meanings import (
     number,
     numeric,
 )
+from kcompile.semantics.nonlinear import is_continuous, real_extreme, real_term
 from kcompile.semantics.typed_operators import add, compare, multiply, shifted, sort_of, truth
 from kcompile.semantics.walks import KnownNames, walk_over
 from kcompile.support.term_chains import connect
@@ -40,9 +41,11 @@ def product(
         return multiply(left, "*", right, span)
     if left.type is Sort.BOOL and right.type is Sort.BOOL:
         return TypedTerm(connect(Op.AND, [left.term, right.term], span), Sort.BOOL, left.span)
+    if any(is_continuous(side.term, names.program) for side in (left, right)):
+        return real_term(Op.MULTIPLY, (left, right), span)
     if any(has_reals(side.term, names.program) for side in (left, right)):
-        hint = "split into cases with '->', or compute the product in Python and pass it in"
-        raise SourceError("cannot multiply by a real variable: its rules are linear", span, hint)
+        cause = "cannot multiply an integer variable by a comparison of reals"
+        raise SourceError(cause, span, "split into cases with '->'")
     for one, other in ((left, right), (right, left)):
         if one.term.op is Op.MULTIPLY:
             # Inside, a price such as 70.17 would make thousands of steps.
@@ -66,9 +69,11 @@ def product(
 def _extreme_number(extreme: Extreme, names: KnownNames) -> TypedTerm:
     span, items = extreme.span, extreme.items
     values = [numeric(item.body) for item in items]
+    if any(is_continuous(value.term, names.program) for value in values):
+        return add([*_emptiness_checks(extreme), real_extreme(extreme)], span)
     if any(has_reals(value.term, names.program) for value in values):
         raise SourceError(
-            "over reals, abs, min and max can only be added, scaled by a constant and compared",
+            "over comparisons of reals, abs, min and max can only be added and compared",
             span,
             "bound each term instead, as in 'forall i in D: abs(x[i] - y[i]) <= 2'",
         )

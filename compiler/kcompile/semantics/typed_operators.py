@@ -46,12 +46,12 @@ def sort_of(values: Iterable[TypedTerm]) -> Sort:
 
 def add(meanings: Sequence[Meaning], span: Span) -> TypedTerm:
     values = [numeric(meaning) for meaning in meanings]
-    return _folded(connect(Op.ADD, [value.term for value in values], span), sort_of(values), span)
+    return folded(connect(Op.ADD, [value.term for value in values], span), sort_of(values), span)
 
 
 def negate(meaning: Meaning, span: Span) -> TypedTerm:
     value = numeric(meaning)
-    return _folded(Term(Op.NEGATE, (value.term,), None, span), sort_of([value]), span)
+    return folded(Term(Op.NEGATE, (value.term,), None, span), sort_of([value]), span)
 
 
 def shifted(term: Term, offset: int, span: Span) -> Term:
@@ -68,7 +68,7 @@ def multiply(first: Meaning, symbol: str, second: Meaning, span: Span) -> TypedT
         raise SourceError("division by zero", span)
     if op in (Op.FLOOR_DIVIDE, Op.MODULO) and sort is Sort.REAL and not left.term.static:
         raise SourceError(f"'{symbol}' takes integers", span, "'/' divides reals")
-    return _folded(Term(op, (left.term, right.term), None, span), sort, left.span)
+    return folded(Term(op, (left.term, right.term), None, span), sort, left.span)
 
 
 def power(first: Meaning, second: Meaning, span: Span) -> TypedTerm:
@@ -79,7 +79,7 @@ def power(first: Meaning, second: Meaning, span: Span) -> TypedTerm:
     if exponent.op is Op.NUMBER and exponent.value < 0:
         divisor = power(base, number(-exponent.value, span), span)
         return multiply(number(1, span), "/", divisor, span)
-    return _folded(Term(Op.POWER, (base.term, exponent), None, span), sort_of([base]), span)
+    return folded(Term(Op.POWER, (base.term, exponent), None, span), sort_of([base]), span)
 
 
 def fixed_extreme(is_largest: bool, values: Sequence[TypedTerm], span: Span) -> TypedTerm:
@@ -139,7 +139,7 @@ def code_for(meaning: Meaning, domain: Domain) -> TypedTerm:
     return value
 
 
-def _folded(term: Term, sort: Sort, span: Span) -> TypedTerm:
+def folded(term: Term, sort: Sort, span: Span) -> TypedTerm:
     if all(arg.op in _CONSTANTS for arg in term.args):
         return number(check_magnitude(evaluate(term, _NO_NAMES), span), span)
     return TypedTerm(term, sort, span)

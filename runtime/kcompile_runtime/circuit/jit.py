@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import numba
 from llvmlite import binding
 from numba.core.caching import FunctionCache
+from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -58,3 +59,11 @@ def is_stored(dispatcher: Any) -> bool:
         return bool(dispatcher._cache._cache_file._load_index())
     except Exception:  # There is no cache, or a damaged one.
         return False
+
+
+def subroutine(function: Function) -> Function:
+    """For a function that only compiled code calls, and that allocates nothing.
+
+    It gets no wrapper for Python, which takes long to compile, and counts no references.
+    """
+    return cast(Function, register_jitable(_nrt=False, error_model="numpy")(function))

@@ -5,15 +5,18 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from kcompile_runtime.direct.derivatives import add_derivatives
 from kcompile_runtime.direct.execution.block_inputs import Call, read_block
 from kcompile_runtime.direct.execution.spaces import PLAIN, Space
 from kcompile_runtime.direct.execution.torch_runner import LayeredPlan
 from kcompile_runtime.direct.lowering.connectives import Lowering
+from kcompile_runtime.direct.lowering.derivative_variables import derivative_variables
 from kcompile_runtime.direct.lowering.stages import ACROSS_ROWS
 from kcompile_runtime.errors import InputError, SourceError, listing
 from kcompile_runtime.inputs.tensors import (
@@ -70,7 +73,13 @@ class Evaluator(Preparable):
     """Some rules of a program under one reading. Rules that it cannot read are refused at once."""
 
     def __init__(self, program: Program, indices: Sequence[int], reading: Reading) -> None:
-        self.program = program = skipping_absent(program)
+        program = skipping_absent(program)
+        bodies = (program.rules[index].body for index in indices)
+        self.derivatives = derivative_variables(program, bodies)
+        if self.derivatives:
+            added = {variable.name: variable for variable in self.derivatives.values()}
+            program = replace(program, variables=program.variables | added)
+        self.program = program
         self.indices = list(indices)
         self.reading = reading
         self._plans: dict[Sizes, Prepared] = {}
@@ -110,11 +119,16 @@ class Evaluator(Preparable):
         else:
             batch = layout.predictions(x)
         scores = tuple(batch.tensors.values()) if flat is None else (flat,)
-        self.add_givens(layout, batch, given)
+        self.add_givens(layout, batch, given, None if flat is None else x)
         return Call(batch, inputs, result_dtype(*scores), flat, scores)
 
-    def add_givens(self, layout: Layout, batch: Batch, given: Given) -> None:
-        """Add the givens that the rules mention, and any other that tells a domain's size."""
+    def add_givens(
+        self, layout: Layout, batch: Batch, given: Given, flat: Tensors | None = None
+    ) -> None:
+        """Add the givens that the rules mention, and any other that tells a domain's size.
+
+        The derivatives follow. They need the `flat` prediction if the batch lacks the outputs.
+        """
         if given is None and not self._mentioned:
             return
         passed = given if isinstance(given, Mapping) else {}
@@ -129,6 +143,10 @@ class Evaluator(Preparable):
             else:
                 needed.append(variable)
         layout.add_givens(batch, given, needed)
+        if self.derivatives:
+            with torch.enable_grad():
+                outputs = batch if flat is None else layout.predictions(flat)
+                add_derivatives(self.program, self.derivatives, outputs, batch, passed)
 
     def sizes(self, call: Call) -> Sizes:
         return sizes_of(call.batch, self.unsized) if self.unsized else ()

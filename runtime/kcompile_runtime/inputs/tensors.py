@@ -256,6 +256,12 @@ def require(valid: Tensor, values: Tensor, cause: str) -> None:
         raise InputError(f"{cause}, but has {values[tuple(where)].tolist()}{place}")
 
 
+def name_row(row: int, shape: tuple[int, ...]) -> str:
+    if len(shape) > 1:
+        return f"row {[int(at) for at in np.unravel_index(row, shape)]}"
+    return f"row {row}" if shape else "the row"
+
+
 def _check_dense(tensor: Tensor) -> None:
     if tensor.layout != torch.strided:
         raise InputError(f"expected a dense tensor, not {tensor.layout}", hint="call .to_dense()")

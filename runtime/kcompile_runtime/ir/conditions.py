@@ -234,6 +234,8 @@ def _text(term: Term, texts: dict[Term, str]) -> str:
         return f"{term.value}[{inside}]" if parts else str(term.value)
     if term.op is Op.EACH:
         return parts[-1]
+    if term.op is Op.FUNCTION:
+        return f"{term.value}({inside})"
     if term.op is Op.NEGATE:
         return f"-{inside}"
     return inside if term.op in (Op.POSITION, Op.ROW) else f"{term.op}({inside})"

@@ -113,6 +113,12 @@ class Program:
         """Whether the rule mentions a real. Grounding skips such rules."""
         return bool(self._reals) and not self._reals.isdisjoint(rule.variables)
 
+    @property
+    def binds_real_outputs(self) -> bool:
+        """Whether a hard rule mentions a real output."""
+        reals = self._reals & {output.name for output in self.with_role(Role.OUTPUT)}
+        return any(reals & rule.variables for rule in self.hard_rules_over_reals())
+
     def hard_rules_over_reals(self) -> list[Rule]:
         return [rule for rule in self.rules if rule.weight is None and self.is_numeric(rule)]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -184,6 +185,8 @@ def _apply(term: Term, args: list[Any], scope: Scope) -> Any:
         return -_exact(args[0])
     if op is Op.POWER:
         return np.frompyfunc(partial(exact_power, span=term.span), 2, 1)(*map(_exact, args))
+    if op is Op.FUNCTION:
+        return np.frompyfunc(partial(_in_floats, term), len(args), 1)(*map(_exact, args))
     if op is Op.IN:
         return reduce(np.logical_or, (args[0] == member for member in args[1:]), np.False_)
     codes = [_int64(arg, term) for arg in args]
@@ -200,6 +203,18 @@ def _apply(term: Term, args: list[Any], scope: Scope) -> Any:
         shown = ", ".join(map(_show, fact.domains, missing))
         raise SourceError(f"index ({shown}) is not a tuple of '{fact.name}'", term.span)
     return rows
+
+
+def _in_floats(term: Term, *args: Any) -> Fraction:
+    """A function of constants has no exact value, so it is the nearest float64."""
+    function = math.pow if term.value == "power" else getattr(math, term.value)
+    try:
+        return Fraction(function(*args))
+    except ValueError:
+        shown = ", ".join(f"{float(arg):g}" for arg in args)
+        raise SourceError(f"{term.value}({shown}) is undefined", term.span) from None
+    except OverflowError:
+        raise too_many_digits(term.span) from None
 
 
 def _arithmetic(term: Term, args: list[Any]) -> Any:

@@ -28,14 +28,18 @@ class Op(StrEnum):
     # A formula in arithmetic counts as 0 or 1.
     ADD = "add"  # two or more terms
     NEGATE = "negate"  # (term,)
-    MULTIPLY = "multiply"  # (left, right), at least one of them static outside EXPANDED
-    DIVIDE = "divide"  # (left, static right)
+    MULTIPLY = "multiply"  # (left, right), of which one is static outside EXPANDED and reals
+    DIVIDE = "divide"  # (left, right), the latter static outside reals
     FLOOR_DIVIDE = "floor_divide"  # (left, static right), as in Python
     MODULO = "modulo"  # (left, static right), as in Python
     POWER = "power"  # static (base, exponent), the latter a whole number from 0 up
     SUM = "sum"  # items; `count` too
     EXPANDED = "expanded"  # (a number as a sum of comparisons, the same as a MULTIPLY or MAXIMUM)
     MAXIMUM = "maximum"  # items; only in the second part of an EXPANDED, which fuzzy truths read
+    # Each of the next three is static, or has a real variable in its arithmetic.
+    FUNCTION = "function"  # (argument,), or (base, exponent); a name from `FUNCTION_ARITIES`
+    GREATEST = "greatest"  # items; never static
+    DERIVATIVE = "derivative"  # (a real VARIABLE or a DERIVATIVE, the VARIABLE of a real given)
 
     EQUAL = "equal"  # (left, right), as are the next three; `>` and `>=` swap their sides
     NOT_EQUAL = "not_equal"
@@ -76,6 +80,7 @@ class Op(StrEnum):
     WHERE = "where"  # (static formula,)
 
 
+FUNCTION_ARITIES = {"sqrt": 1, "exp": 1, "log": 1, "sin": 1, "cos": 1, "tanh": 1, "power": 2}
 _READS_VARIABLES = frozenset({Op.VARIABLE, Op.CIRCUIT, Op.CONNECTED, Op.RECUR, Op.FIXPOINT})
 SEARCHED = frozenset({Op.PATH, Op.CONNECTED, Op.FIXPOINT, Op.RECUR, Op.CIRCUIT})
 """The forms that only a circuit or a solver can judge."""

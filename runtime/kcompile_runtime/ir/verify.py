@@ -14,7 +14,7 @@ from kcompile_runtime.ir.conditions import Condition
 from kcompile_runtime.ir.gate_graph import Circuit
 from kcompile_runtime.ir.program import Factor, Program
 from kcompile_runtime.ir.symbols import Ints, Kind, Role
-from kcompile_runtime.ir.terms import MAX_DEPTH, Op, Term, free_names, walk
+from kcompile_runtime.ir.terms import FUNCTION_ARITIES, MAX_DEPTH, Op, Term, free_names, walk
 from kcompile_runtime.ir.word_automata import WordAutomaton
 
 MAX_CIRCUIT_SIZE = 2**28
@@ -23,7 +23,7 @@ MAX_CIRCUIT_SIZE = 2**28
 _BINDERS = frozenset({Op.FOR_RANGE, Op.FOR_DOMAIN, Op.FOR_FACT, Op.WHERE})
 _BINDING = frozenset({Op.FORALL, Op.EXISTS, Op.EACH})
 _TAKING_ITEMS = frozenset(
-    {Op.SUM, Op.MAXIMUM, Op.EXACTLY_ONE, Op.AT_MOST_ONE, Op.ALL_DIFFERENT}
+    {Op.SUM, Op.MAXIMUM, Op.GREATEST, Op.EXACTLY_ONE, Op.AT_MOST_ONE, Op.ALL_DIFFERENT}
     | {Op.PATH, Op.CONNECTED, Op.MATCHES}
 )
 _ARITIES = {
@@ -35,7 +35,7 @@ _ARITIES = {
             (
                 *(Op.MULTIPLY, Op.DIVIDE, Op.FLOOR_DIVIDE, Op.MODULO, Op.IMPLIES, Op.IFF),
                 *(Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL, Op.POWER, Op.FIXPOINT),
-                *(Op.PATH, Op.INCREASING, Op.DECREASING, Op.FOR_RANGE, Op.EXPANDED),
+                *(Op.PATH, Op.INCREASING, Op.DECREASING, Op.FOR_RANGE, Op.EXPANDED, Op.DERIVATIVE),
             ),
         )
     )
@@ -194,6 +194,10 @@ def _fits(term: Term, program: Program) -> bool:
         case Op.VARIABLE:
             axes = [axis.name for axis in program.variables[value].axes]
             return [arg.op in (Op.POSITION, Op.ROW) and arg.value for arg in args] == axes
+        case Op.FUNCTION:
+            return len(args) == FUNCTION_ARITIES[value]
+        case Op.DERIVATIVE:
+            return args[0].op in (Op.VARIABLE, Op.DERIVATIVE) and args[1].op is Op.VARIABLE
         case Op.POWER:
             return term.static
         case Op.LENGTH:

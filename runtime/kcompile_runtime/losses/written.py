@@ -88,6 +88,9 @@ class WrittenLoss(RuleLoss):
         self, x: Tensors, given: Given, mask: Mask, evaluate: Evaluate, if_empty: Tensor
     ) -> ByRow:
         rules = self.rules
+        if self.evaluator.derivatives:
+            hint = "pass the rows of each length in a call of their own"
+            raise UnsupportedError("a derivative cannot be taken through a mask", hint=hint)
         return for_each_length(rules.program, rules.layout, x, given, mask, evaluate, if_empty)
 
     def _total(self, call: Call, dtype: torch.dtype, reduction: str) -> Tensor:

@@ -10,6 +10,7 @@ from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.errors import InputError, listing
 from kcompile_runtime.inputs.scores import Columns, Scores
 from kcompile_runtime.inputs.tensors import Tensors
+from kcompile_runtime.inputs.tensors import name_row as name_row
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.symbols import Ints
 
@@ -47,9 +48,3 @@ def refusing_rules(compiled: Compiled, positions: Ints) -> str:
 
     found = [rules[index] for index in conflicting_rules(compiled, positions)]
     return f"the rule{'s' * (len(found) > 1)} {listing(found)}" if found else ""
-
-
-def name_row(row: int, shape: tuple[int, ...]) -> str:
-    if len(shape) > 1:
-        return f"row {[int(at) for at in np.unravel_index(row, shape)]}"
-    return f"row {row}" if shape else "the row"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,14 +15,15 @@ from torch.nn.functional import one_hot
 from kcompile_runtime.direct.execution.block_inputs import Call
 from kcompile_runtime.direct.lowering.connectives import needs_search
 from kcompile_runtime.direct.lowering.crisp import EXACT_IN_SINGLE, CrispLowering
+from kcompile_runtime.direct.lowering.reals import check_monotonicity
 from kcompile_runtime.direct.lowering.stages import Value
 from kcompile_runtime.direct.rule_evaluator import Evaluator
 from kcompile_runtime.engines.engine import Engine
-from kcompile_runtime.errors import InputError, UnsupportedError
-from kcompile_runtime.inputs.tensors import Batch, Given, Tensors
+from kcompile_runtime.errors import InputError
+from kcompile_runtime.inputs.tensors import Batch, Given, Tensors, as_tensor, result_dtype
 from kcompile_runtime.ir.program import Program, Query
 from kcompile_runtime.ir.symbols import Kind
-from kcompile_runtime.ir.terms import Term
+from kcompile_runtime.ir.terms import Op, Term
 from kcompile_runtime.queries.value_engines import compiled_query, query_named, value_engine
 from kcompile_runtime.torch_compat.precision import widest
 
@@ -41,7 +43,15 @@ def values(engine: Engine, name: str) -> list[Any]:
 def evaluate(engine: Engine, y: Tensors, name: str, given: Given) -> Tensor:
     """Bools for a formula, int64 for integers and named values' positions, and else floats."""
     query, program = query_named(engine, name), engine.compiled.program
-    batch = engine.layout.assignments(y)
+    outputs = {output.name for output in engine.layout.outputs}
+    is_feature = isinstance(y, Mapping) and not y and outputs.isdisjoint(query.variables)
+    if is_feature and not needs_search(program, query):
+        batch = _batch_of_givens(program, query, given)
+    else:
+        batch = engine.layout.assignments(y)
+    passed = given.values() if isinstance(given, Mapping) and is_feature else batch.tensors.values()
+    # As a feature, a real must be of the type that the network computes in.
+    own_type = result_dtype(*(each for each in passed if isinstance(each, Tensor)))
     if needs_search(program, query):
         numbers = _by_circuit(engine, query, batch, given)
     else:
@@ -49,17 +59,28 @@ def evaluate(engine: Engine, y: Tensors, name: str, given: Given) -> Tensor:
         if name not in known:
             known[name] = _AsWritten(program, query)
         numbers = known[name].numbers(engine, batch, given)
+        if known[name].is_real and not query.is_whole:
+            return numbers.to(own_type).reshape(batch.shape)
     whole = torch.int64 if query.is_whole else widest(batch.device)
     return numbers.to(torch.bool if query.is_formula else whole).reshape(batch.shape)
+
+
+def _batch_of_givens(program: Program, query: Query, given: Given) -> Batch:
+    """With no outputs to tell the batch, the given with the most rows does."""
+    batches = [Batch((), torch.device("cpu"))]
+    for name in sorted(query.variables):
+        if isinstance(given, Mapping) and name in given:
+            tensor = as_tensor(name, given[name], program.variables[name].domain)
+            lead = max(tensor.dim() - len(program.variables[name].axes), 0)
+            batches.append(Batch(tuple(tensor.shape[:lead]), tensor.device))
+    return max(batches, key=lambda batch: (len(batch.shape), math.prod(batch.shape)))
 
 
 class _AsWritten:
     """Works a query out from its expression, exactly."""
 
     def __init__(self, program: Program, query: Query) -> None:
-        self._has_reals = program.is_numeric(query)
-        if self._has_reals and not query.is_formula:
-            raise UnsupportedError(f"the query '{query.name}' is a real number", query.span)
+        self.is_real = program.is_numeric(query) and not query.is_formula
         self._units: dict[tuple[int, ...], int] = {}
         self._is_formula = query.is_formula
         self._evaluator = Evaluator(replace(program, rules=(query,)), [0], self._reading)
@@ -67,11 +88,15 @@ class _AsWritten:
     def _reading(self, program: Program, sizes: Mapping[str, int]) -> CrispLowering:
         if self._is_formula:
             return CrispLowering(program, sizes)
+        if self.is_real:
+            return _RealQueryLowering(program, sizes)
         return _NumberLowering(program, sizes, self._units)
 
     def numbers(self, engine: Engine, batch: Batch, given: Given) -> Tensor:
         evaluator, call = self._evaluator, Call(batch)
         evaluator.add_givens(engine.layout, batch, given)
+        if self.is_real:
+            return evaluator.values(call, widest(batch.device))
         sizes = evaluator.sizes(call)
         is_large = evaluator.prepared(sizes).largest > EXACT_IN_SINGLE
         with torch.no_grad():
@@ -92,6 +117,14 @@ class _NumberLowering(CrispLowering):
         number = self.exact(body, self.top)
         self._units[self._sizes] = number.unit
         return number.value
+
+
+class _RealQueryLowering(CrispLowering):
+    """A rule here is a real number, which is NaN where it is undefined."""
+
+    def root(self, body: Term) -> Value:
+        check_monotonicity(Term(Op.SUM, (body,)))
+        return self.real_or_nan(body, self.top)
 
 
 def _by_circuit(engine: Engine, query: Query, batch: Batch, given: Given) -> Tensor:

@@ -22,7 +22,7 @@ from kcompile_runtime.inputs.tensors import (
     check_range,
     require,
 )
-from kcompile_runtime.ir.symbols import Kind
+from kcompile_runtime.ir.symbols import Kind, Variable
 from kcompile_runtime.queries.judge import Judge
 from kcompile_runtime.queries.report import Report
 
@@ -77,11 +77,14 @@ def _has_integers(values: Any) -> bool:
 def _decisions(layout: Layout, x: Tensors, inputs: str) -> Batch:
     batch = layout.predictions(x)
     for output in layout.outputs:
-        scores = batch.tensors[output.name].detach()
         if output.kind is not Kind.REAL:
-            require(~scores.isnan(), scores, f"'{output.name}' must be a number")
-            check_range(scores, inputs, output.domain is None)
-            choice = output.kind is Kind.CHOICE
-            scores = scores.argmax(-1) if choice else (scores > EVEN_ODDS[inputs]).long()
-        batch.tensors[output.name] = scores
+            batch.tensors[output.name] = decision(output, batch.tensors[output.name], inputs)
     return batch
+
+
+def decision(output: Variable, scores: Tensor, inputs: str) -> Tensor:
+    """The position of a discrete output's likeliest value, taken alone."""
+    scores = scores.detach()
+    require(~scores.isnan(), scores, f"'{output.name}' must be a number")
+    check_range(scores, inputs, output.domain is None)
+    return scores.argmax(-1) if output.domain else (scores > EVEN_ODDS[inputs]).long()

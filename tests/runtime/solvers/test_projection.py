@@ -59,13 +59,18 @@ def test_independent_equations_are_not_one_large_system():
 
 
 def test_what_it_cannot_meet_is_named():
-    header = "output a, b: real\ngiven on: bool\nrule guarded: on -> a == 1\n"
-    with pytest.raises(kcompile.UnsupportedError, match="'guarded'"):
-        kcompile.compile_text(header).project(torch.zeros(2))
-    rules = kcompile.compile_text(header + "rule: b == 2\nrule low: b == 2 and b >= 0")
-    with pytest.raises(kcompile.UnsupportedError, match=r"'guarded'.*'low'"):
+    header = "output a, b: real\noutput on: bool\nrule counted: count(a > 0, b > 0) == 1\n"
+    with pytest.raises(kcompile.UnsupportedError, match="'counted'"):
+        kcompile.compile_text(header).project(torch.zeros(3))
+    rules = kcompile.compile_text(
+        header + "rule trend: b == 2 and increasing(a, b)\nrule off: not on"
+    )
+    with pytest.raises(kcompile.UnsupportedError, match=r"'counted'.*'trend'"):
+        rules.project(torch.zeros(3))
+    assert rules.project(torch.zeros(3), partial=True).tolist() == [0, 2, 0]
+    rules = kcompile.compile_text("output a: real\noutput on: bool\nrule: a > 0\nrule off: not on")
+    with pytest.raises(kcompile.UnsupportedError, match="'off'"):
         rules.project(torch.zeros(2))
-    assert rules.project(torch.zeros(2), partial=True).tolist() == [0, 2]
     chain = "output a[3000]: real\nrule: forall i in 1..2999: a[i] == a[i - 1]"
     with pytest.raises(kcompile.LimitError, match="3,000 outputs"):
         kcompile.compile_text(chain).project(torch.zeros(3000))

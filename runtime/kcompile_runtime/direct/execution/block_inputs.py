@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kcompile_runtime.direct.execution.spaces import LOGARITHMIC, PLAIN, Space
 from kcompile_runtime.direct.lowering.blocks import Form, InputBlock
-from kcompile_runtime.direct.lowering.reals import DOUBLE_ROUNDING
+from kcompile_runtime.direct.lowering.reals import DOUBLE_ROUNDING, SINGLE_ROUNDING
 from kcompile_runtime.direct.lowering.stages import Do
 from kcompile_runtime.inputs.score_forms import (
     LOG_ZERO,
@@ -21,8 +21,6 @@ from kcompile_runtime.inputs.score_forms import (
 )
 from kcompile_runtime.inputs.tensors import Batch, check_range, codes_of
 from kcompile_runtime.ir.symbols import Kind, Role
-
-_SINGLE_ROUNDING = 2.0**-24
 
 
 class Call(NamedTuple):
@@ -92,7 +90,7 @@ def _negate_once(truths: Tensor) -> Tensor:
 def _rounding(values: Tensor, dtype: torch.dtype) -> Tensor:
     coarse = values.is_floating_point() and values.dtype is not torch.float64
     sizes = values.detach().to(dtype).abs().nan_to_num(0, 0)
-    return sizes * (_SINGLE_ROUNDING if coarse else DOUBLE_ROUNDING)
+    return sizes * (SINGLE_ROUNDING if coarse else DOUBLE_ROUNDING)
 
 
 def bool_chances(

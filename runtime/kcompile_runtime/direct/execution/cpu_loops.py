@@ -15,6 +15,11 @@ import numba
 from numba.extending import register_jitable
 
 from kcompile_runtime.circuit.jit import jit
+from kcompile_runtime.direct.execution.cpu_functions import (
+    FIRST_FUNCTION,
+    function_slope,
+    function_value,
+)
 from kcompile_runtime.direct.lowering.stages import Do
 
 LANES = 512
@@ -97,6 +102,9 @@ def _compute(op: int, a: Array, b: Array, out: Array, numbers: Array) -> None:
     elif op == _EQUAL:
         for j in range(len(out)):
             out[j] = one if a[j] == b[j] else zero
+    elif op >= FIRST_FUNCTION:
+        for j in range(len(out)):
+            out[j] = function_value(op, a[j], b[j])
     else:
         for j in range(len(out)):
             out[j] = a[j] // b[j]
@@ -142,6 +150,10 @@ def _pull(op: int, left: bool, x: Array, y: Array, up: Array, down: Array, numbe
     elif op == _POWER and left:
         for j in range(len(up)):
             down[j] += zero if x[j] < floor else up[j] * y[j] * x[j] ** (y[j] - one)
+    elif op >= FIRST_FUNCTION:
+        first, second = (x, y) if left else (y, x)
+        for j in range(len(up)):
+            down[j] += up[j] * function_slope(op, left, first[j], second[j]) if up[j] else zero
 
 
 @_reassociating

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kcompile_runtime.direct.execution.monotone import disorder, in_order
+from kcompile_runtime.direct.execution.torch_functions import FUNCTIONS
 from kcompile_runtime.direct.lowering.stages import Do
 from kcompile_runtime.inputs.score_forms import LOG_ZERO, safe_log
 
@@ -74,6 +75,7 @@ PLAIN = Space(
         Do.FLOOR_DIVIDE: lambda a, b: (a / b).floor(),
         Do.DISORDER: disorder,
         Do.IN_ORDER: in_order,
+        **FUNCTIONS,
     },
     torch.sum,
     _scattered,

@@ -133,7 +133,7 @@ class Lowering(ABC):
             return self._all_different(term, frame, holds)
         if op is Op.MATCHES:
             return spelled(term, frame.scope, holds, self.builder, self._truths_in)
-        if op in _REWRITTEN:
+        if op in REWRITTEN:
             return self.formula(self.rewritten(term), frame, holds)
         return self.relation(term, [(arg, frame) for arg in args], holds)
 
@@ -177,7 +177,7 @@ class Lowering(ABC):
 
     def rewritten(self, term: Term) -> Term:
         """A derived form in terms of simpler ones."""
-        return self.top.once(term, lambda: _REWRITTEN[term.op](*term.args))
+        return self.top.once(term, lambda: REWRITTEN[term.op](*term.args))
 
     def mentions(self, term: Term) -> frozenset[str]:
         """The names of the variables under a term."""
@@ -232,7 +232,7 @@ def _counted(op: Op, *items: Term) -> Term:
     return Term(op, (Term(Op.SUM, items), Term(Op.NUMBER, value=1)))
 
 
-_REWRITTEN: dict[Op, Callable[..., Term]] = {
+REWRITTEN: dict[Op, Callable[..., Term]] = {
     Op.IMPLIES: lambda a, b: Term(Op.OR, (_not(a), b)),
     Op.IFF: lambda a, b: Term(Op.AND, (Term(Op.IMPLIES, (a, b)), Term(Op.IMPLIES, (b, a)))),
     Op.XOR: lambda *args: balanced(_xor, args),

@@ -63,7 +63,7 @@ class Range:
             return slots
         return slots.map(lambda part: np.broadcast_to(part, self.outer).ravel()[self.parents])
 
-    def reduce(self, builder: Builder, op: Do, value: Value, empty: int = 0) -> Slots:
+    def reduce(self, builder: Builder, op: Do, value: Value, empty: float = 0) -> Slots:
         """The sum, least or greatest of the instances' values; `empty` where there are none."""
         counts = self.counts()
         if self.parents is None:

@@ -46,6 +46,16 @@ class Do(IntEnum):
     FLOOR_DIVIDE = auto()
     DISORDER = auto()  # across rows: how far a is from rising with b
     IN_ORDER = auto()  # across rows: whether a rises with b
+    # The rest are nonlinear functions, of which each is 0 where it is undefined.
+    DIVIDE = auto()
+    RAISE = auto()  # a^b
+    SQRT = auto()  # of a, as are the next five
+    EXP = auto()
+    LOG = auto()
+    SIN = auto()
+    COS = auto()
+    TANH = auto()
+    UNLESS = auto()  # NaN if b > 0, else a
 
 
 ACROSS_ROWS = frozenset({Do.DISORDER, Do.IN_ORDER})

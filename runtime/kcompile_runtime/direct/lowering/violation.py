@@ -65,7 +65,19 @@ class ViolationLowering(FuzzyLowering, RealLowering):
             raise UnsupportedError(
                 f"{op} over reals has no distance to measure", term.span, _ALTERNATIVE
             )
-        left, *others = (self.real(arg, frame) for arg in args)
+        distance = self._distance_from(term, frame, holds)
+        outside = self.outside([(arg, frame) for arg in args])
+        if outside is None:
+            return distance
+        if holds:
+            return self.apply(Do.ADD, distance, outside)
+        is_defined = self.apply(Do.LESS_EQUAL, outside, self.builder.zero)
+        return self.apply(Do.MULTIPLY, distance, is_defined)
+
+    def _distance_from(self, term: Term, frame: Frame, holds: bool) -> Value:
+        """The violation of a comparison, or of its negation, where its sides are defined."""
+        op = term.op
+        left, *others = (self.real(arg, frame) for arg in term.args)
         if op is Op.LESS or op is Op.LESS_EQUAL:
             return self.apply(Do.EXCESS, *((left, others[0]) if holds else (others[0], left)))
         if (op is Op.NOT_EQUAL) == holds:

@@ -1,0 +1,364 @@
+"""The shortest step that meets some linear constraints, by Goldfarb and Idnani's dual method.
+
+It starts from no step, and makes one broken constraint *active* at a time, dropping those whose
+multiplier would turn negative. The active normals are kept as `triangle.T @ basis`, with
+orthonormal rows in `basis`. Steps are measured in each output's `scale`.
+"""
+
+from __future__ import annotations
+
+from math import hypot, inf, isfinite, sqrt
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kcompile_runtime.circuit.jit import jit, subroutine
+from kcompile_runtime.direct.lowering.linear_system import APART, AT_MOST, EQUAL, GUARD, Graph
+from kcompile_runtime.direct.lowering.reals import EQUATION_FLOOR, EQUATION_ROUNDINGS
+
+Array = Any
+NOISE = 2.0**-45
+"""What solving may leave, as a share of the numbers that it worked with."""
+_WAITING, _ACTIVE, _IMPLIED = range(3)
+_PASSES = 50
+
+
+class Part(NamedTuple):
+    """The nodes from `first` up to `last`, over `width` outputs."""
+
+    first: int
+    last: int
+    width: int
+
+
+class Workspace(NamedTuple):
+    """Memory for one part at a time. A point has 1 after its outputs, where its scale is 0."""
+
+    coefficients: Array
+    spreads: Array
+    """For each entry, the rounding that `satisfied` allows for each unit of its output."""
+    norms: Array
+    residuals: Array
+    states: Array
+    enforced: Array
+    """The constraints to meet."""
+    point: Array
+    trial: Array
+    scale: Array
+    step: Array
+    direction: Array
+    basis: Array
+    triangle: Array
+    active: Array
+    multipliers: Array
+    along: Array
+    shares: Array
+
+
+def new_workspace(graph: Graph, width: int, rank: int) -> Workspace:
+    entries, nodes = len(graph.targets), len(graph.kinds)
+    return Workspace._make(
+        [
+            *np.empty((2, entries)),
+            *np.empty((2, nodes)),
+            *np.empty((2, nodes), np.int64),
+            *np.zeros((5, width + 1)),
+            np.empty((rank, width)),
+            np.empty((rank, rank)),
+            np.empty(rank + 1, np.int64),
+            *np.empty((3, rank + 1)),
+        ]
+    )
+
+
+@subroutine
+def part_of(graph: Graph, index: int) -> Part:
+    width = graph.part_columns[index + 1] - graph.part_columns[index]
+    return Part(graph.part_nodes[index], graph.part_nodes[index + 1], width)
+
+
+@subroutine
+def load_row(graph: Graph, work: Workspace, index: int, point: Array, scales: Array) -> None:
+    """Read a part's outputs from a row. An empty `scales` stands for ones."""
+    first, width = graph.part_columns[index], part_of(graph, index).width
+    for at in range(width):
+        column = graph.columns[first + at]
+        work.point[at] = point[column]
+        work.scale[at] = scales[column] if len(scales) else 1.0
+    work.point[width], work.scale[width], work.step[width] = 1.0, 0.0, 0.0
+
+
+@subroutine
+def load_coefficients(
+    graph: Graph, work: Workspace, part: Part, parameters: Array, rounding: float
+) -> None:
+    """`parameters` has values and their roundings, and `rounding` is that of an output."""
+    for at in range(part.width + 1):
+        work.direction[at] = 0.0
+    for node in range(part.first, part.last):
+        if graph.kinds[node] > GUARD:
+            continue
+        for entry in range(graph.starts[node], graph.starts[node + 1]):
+            factor, target = graph.factors[entry], graph.targets[entry]
+            coefficient = factor * parameters[graph.parameters[entry], 0]
+            spread = abs(factor) * parameters[graph.parameters[entry], 1]
+            if target < part.width:
+                spread += abs(coefficient) * rounding
+                work.direction[target] += coefficient * work.scale[target]
+            work.coefficients[entry], work.spreads[entry] = coefficient, spread
+        squares = 0.0
+        for entry in range(graph.starts[node], graph.starts[node + 1]):
+            squares += work.direction[graph.targets[entry]] ** 2
+            work.direction[graph.targets[entry]] = 0.0
+        work.norms[node] = sqrt(squares)
+
+
+@subroutine
+def measure(graph: Graph, work: Workspace, node: int, point: Array) -> tuple[float, float, float]:
+    """A constraint's sum at a point, the size of its terms, and what `satisfied` lets it be off."""
+    total, lost, size, slack = 0.0, 0.0, 0.0, 0.0
+    for entry in range(graph.starts[node], graph.starts[node + 1]):
+        value = point[graph.targets[entry]]
+        term = work.coefficients[entry] * value
+        before, total = total, total + term
+        if isfinite(total):  # A bound may be infinite.
+            # Knuth's two-sum recovers what the addition rounded away.
+            added = total - before
+            lost += (before - (total - added)) + (term - added)
+            size += abs(term)
+            slack += work.spreads[entry] * abs(value)
+    if graph.kinds[node] == EQUAL or graph.kinds[node] == APART:
+        slack = EQUATION_ROUNDINGS * slack + EQUATION_FLOOR
+    return total + lost, size, slack
+
+
+@subroutine
+def orthogonalize(graph: Graph, work: Workspace, node: int, rank: int, width: int) -> float:
+    """Split a normal into `along` the basis and a `direction` across it. Returns its square."""
+    direction, basis, along = work.direction, work.basis, work.along
+    for at in range(width + 1):
+        direction[at] = 0.0
+    for row in range(rank):
+        along[row] = 0.0
+    for entry in range(graph.starts[node], graph.starts[node + 1]):
+        target = graph.targets[entry]
+        if target < width:
+            coefficient = work.coefficients[entry] * work.scale[target]
+            direction[target] += coefficient
+            for row in range(rank):
+                along[row] += coefficient * basis[row, target]
+    for row in range(rank):
+        _subtract(direction, along[row], basis, row, width)
+    squares = _square(direction, width)
+    if squares < 0.01 * work.norms[node] ** 2:
+        # So much cancelled that what is left leans on the basis. Once more is enough.
+        for row in range(rank):
+            rest = 0.0
+            for at in range(width):
+                rest += basis[row, at] * direction[at]
+            along[row] += rest
+            _subtract(direction, rest, basis, row, width)
+        squares = _square(direction, width)
+    return squares
+
+
+@subroutine
+def _subtract(vector: Array, times: float, basis: Array, row: int, width: int) -> None:
+    if times:
+        for at in range(width):
+            vector[at] -= times * basis[row, at]
+
+
+@subroutine
+def _square(vector: Array, width: int) -> float:
+    squares = 0.0
+    for at in range(width):
+        squares += vector[at] ** 2
+    return squares
+
+
+@subroutine
+def _back_substitute(work: Workspace, rank: int) -> None:
+    """`shares`: the combination of the active normals that is `along` the basis."""
+    for row in range(rank - 1, -1, -1):
+        total = work.along[row]
+        for later in range(row + 1, rank):
+            total -= work.triangle[row, later] * work.shares[later]
+        work.shares[row] = total / work.triangle[row, row]
+
+
+@subroutine
+def _append(work: Workspace, node: int, squares: float, rank: int, width: int) -> None:
+    length = sqrt(squares)
+    for at in range(width):
+        work.basis[rank, at] = work.direction[at] / length
+    for row in range(rank):
+        work.triangle[row, rank] = work.along[row]
+    work.triangle[rank, rank], work.active[rank] = length, node
+
+
+@subroutine
+def _drop(work: Workspace, place: int, rank: int, width: int) -> None:
+    """Remove an active constraint, and restore the triangle with Givens rotations."""
+    triangle, basis = work.triangle, work.basis
+    for at in range(place, rank - 1):
+        work.active[at], work.multipliers[at] = work.active[at + 1], work.multipliers[at + 1]
+        for row in range(at + 2):
+            triangle[row, at] = triangle[row, at + 1]
+    for row in range(place, rank - 1):
+        length = hypot(triangle[row, row], triangle[row + 1, row])
+        cos, sin = triangle[row, row] / length, triangle[row + 1, row] / length
+        _rotate(triangle, row, row, rank - 1, cos, sin)
+        _rotate(basis, row, 0, width, cos, sin)
+
+
+@subroutine
+def _rotate(matrix: Array, row: int, start: int, stop: int, cos: float, sin: float) -> None:
+    for at in range(start, stop):
+        upper, lower = matrix[row, at], matrix[row + 1, at]
+        matrix[row, at], matrix[row + 1, at] = cos * upper + sin * lower, cos * lower - sin * upper
+
+
+@subroutine
+def _most_broken(graph: Graph, work: Workspace, count: int, reach: float) -> tuple[int, float]:
+    """A waiting equation, or else the farthest broken constraint, or -1; and its sum."""
+    worst, worst_sum, farthest = -1, 0.0, NOISE * reach
+    for at in range(count):
+        node = work.enforced[at]
+        if work.states[node] != _WAITING:
+            continue
+        total = work.residuals[node]
+        for entry in range(graph.starts[node], graph.starts[node + 1]):
+            target = graph.targets[entry]
+            if work.step[target]:
+                total += work.coefficients[entry] * work.scale[target] * work.step[target]
+        if graph.kinds[node] == EQUAL or (total > 0 and not work.norms[node]):
+            return node, total
+        if total > farthest * work.norms[node]:
+            worst, worst_sum, farthest = node, total, total / work.norms[node]
+    return worst, worst_sum
+
+
+@subroutine
+def _excused(graph: Graph, work: Workspace, node: int, rank: int, width: int) -> float:
+    """How far rounding lets a constraint disagree with the active ones that it depends on."""
+    for at in range(width + 1):
+        work.trial[at] = work.point[at] + work.scale[at] * work.step[at]
+    work.active[rank], work.shares[rank], total = node, 1.0, 0.0
+    for row in range(rank + 1):
+        if graph.kinds[work.active[row]] <= AT_MOST:
+            total += abs(work.shares[row]) * measure(graph, work, work.active[row], work.trial)[2]
+    return total
+
+
+@subroutine
+def shortest_step(graph: Graph, work: Workspace, count: int, width: int) -> tuple[bool, int]:
+    """Find the `step` that brings the `residuals` of the first `count` enforced to 0 or below.
+
+    Returns whether there is one, and how many constraints in `active` decide it or rule it out.
+    Equations must come first among the enforced.
+    """
+    for at in range(width):
+        work.step[at] = 0.0
+    for at in range(count):
+        work.states[work.enforced[at]] = _WAITING
+    rank, reach = 0, 0.0
+    for _ in range(_PASSES * (count + 1)):
+        node, broken_by = _most_broken(graph, work, count, reach)
+        if node < 0:
+            return True, rank
+        multiplier = 0.0
+        while True:
+            squares = orthogonalize(graph, work, node, rank, width)
+            _back_substitute(work, rank)
+            size = work.norms[node]
+            for row in range(rank):
+                size += abs(work.shares[row]) * work.norms[work.active[row]]
+            blocking, length = -1, inf
+            for row in range(rank):
+                other, share = work.active[row], work.shares[row]
+                is_leaving = (
+                    graph.kinds[other] != EQUAL and share * work.norms[other] > NOISE * size
+                )
+                if is_leaving and work.multipliers[row] < length * share:
+                    blocking, length = row, work.multipliers[row] / share
+            if rank == width or sqrt(squares) <= NOISE * size:
+                allowed, squares = NOISE * size * reach, 0.0
+                if blocking < 0:
+                    allowed += _excused(graph, work, node, rank, width)
+                if abs(broken_by) <= allowed:
+                    work.states[node] = _IMPLIED
+                    break
+                if blocking < 0:
+                    return False, rank + 1
+            elif broken_by <= length * squares:
+                blocking, length = -1, broken_by / squares
+            for at in range(width if squares else 0):
+                work.step[at] -= length * work.direction[at]
+                reach = max(reach, abs(work.step[at]))
+            for row in range(rank):
+                work.multipliers[row] -= length * work.shares[row]
+            multiplier, broken_by = multiplier + length, broken_by - length * squares
+            if blocking < 0:
+                _append(work, node, squares, rank, width)
+                work.states[node], work.multipliers[rank] = _ACTIVE, multiplier
+                rank += 1
+                break
+            work.states[work.active[blocking]] = _WAITING
+            _drop(work, blocking, rank, width)
+            rank -= 1
+            for at in range(count):
+                other = work.enforced[at]
+                if work.states[other] == _IMPLIED and graph.kinds[other] != EQUAL:
+                    work.states[other] = _WAITING
+    raise ArithmeticError("project did not converge: the rules are too close to dependent")
+
+
+@jit
+def solve_active(
+    graph: Graph,
+    work: Workspace,
+    points: Array,
+    sums: Array,
+    parameters: Array,
+    scales: Array,
+    is_active: Array,
+    multipliers: Array,
+) -> None:
+    """Move each row of `points` the least, so that the active constraints have these `sums`.
+
+    Constant terms are left out, and empty `sums` stand for zeros. This is the projection's
+    derivative, and its own.
+    """
+    for row in range(len(points)):
+        own_parameters, own_scales = parameters[row % len(parameters)], scales[row % len(scales)]
+        is_new = row == 0 or len(parameters) > 1 or len(scales) > 1
+        for index in range(len(graph.part_nodes) - 1):
+            part, rank = part_of(graph, index), 0
+            load_row(graph, work, index, points[row], own_scales)
+            if is_new:
+                load_coefficients(graph, work, part, own_parameters, 0.0)
+            for node in range(part.first, part.last):
+                if not is_active[row, node]:
+                    continue
+                squares = orthogonalize(graph, work, node, rank, part.width)
+                _append(work, node, squares, rank, part.width)
+                excess = -sums[row, node] if len(sums) else 0.0
+                for entry in range(graph.starts[node], graph.starts[node + 1]):
+                    if graph.targets[entry] < part.width:
+                        excess += work.coefficients[entry] * work.point[graph.targets[entry]]
+                for earlier in range(rank):
+                    excess -= work.along[earlier] * work.multipliers[earlier]
+                work.multipliers[rank] = excess / sqrt(squares)
+                rank += 1
+            for at in range(part.width):
+                work.step[at] = 0.0
+            for place in range(rank):
+                work.along[place] = work.multipliers[place]
+                _subtract(work.step, work.along[place], work.basis, place, part.width)
+            _back_substitute(work, rank)
+            for place in range(rank):
+                multipliers[row, work.active[place]] = work.shares[place]
+            for at in range(part.width):
+                column = graph.columns[graph.part_columns[index] + at]
+                points[row, column] += work.scale[at] * work.step[at]
