@@ -50,7 +50,7 @@ def _compile_query(
         number = ground(replace(no_rules, rules=(query,)), budget).number(query.body)
         values = _sums(number, budget)
         are_attained = all(isinstance(operand, int) for operand in number.tables)
-    if values is None or max(map(abs, values)) * _unit(values) > _LARGEST_CODE:
+    if values is None or max(values[-1], -values[0]) * _unit(values) > _LARGEST_CODE:
         return None
 
     def tied(rules: Program, values: tuple[Number, ...]) -> Compiled:

@@ -57,6 +57,7 @@ def summary_lines(compiled: Compiled, summary: Summary, with_circuit: bool = Tru
             listing(factor.name + axes_text(factor) for factor in program.factors.values()),
         ),
         ("rules", _rule_counts(compiled)),
+        ("queries", listing(program.queries)),
         ("circuit", _circuit(compiled) if with_circuit else ""),
         ("models", "" if count is None else _count(count)),
         ("left out", f"axioms by kind: {', '.join(dropped)}" if dropped else ""),
@@ -84,6 +85,7 @@ def as_json(compiled: Compiled, summary: Summary) -> str:
             name: [None if size < 0 else size for size in factor.shape]
             for name, factor in program.factors.items()
         },
+        "queries": {name: query.text for name, query in program.queries.items()},
         "exact": compiled.exact,
         "circuits": len(compiled.circuits),
         "edges": compiled.edges,

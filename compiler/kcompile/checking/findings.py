@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kcompile.checking.free_hidden import Idle, idle_rules
 from kcompile.checking.linear_rules import LinearTheory, with_inequalities
 from kcompile.checking.questions import Questions
 from kcompile.cnf.encode import Encoding, encode
@@ -46,6 +47,7 @@ class Findings:
     unmentioned: list[str] = field(default_factory=list)
     redundant: dict[Rule, list[Rule]] = field(default_factory=dict)
     futile: list[Futile] = field(default_factory=list)
+    idle: list[Idle] = field(default_factory=list)
     all_false: bool = False
     unchecked: list[Rule] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
@@ -71,6 +73,12 @@ def examine(program: Program, budget: Budget) -> Findings:
         if any(rule.weight is None for rule in findings.unchecked):
             findings.satisfiable = None
         _reason(compiled, questions, findings, budget)
+        # This needs circuits, which rules that are worth checking may not have.
+        share = Budget(budget.seconds / 10, budget.max_bytes)
+        try:
+            findings.idle.extend(idle_rules(Compiled(program), share, each_alone=True))
+        except LimitError:
+            findings.unfinished.append("free hidden variables")
     return findings
 
 

@@ -25,6 +25,7 @@ def report_lines(file: str, program: Program, findings: Findings, most: int | No
         "values that can never occur": [_never(*entry) for entry in findings.impossible.items()],
         "outputs that no rule mentions": findings.unmentioned,
         "redundant rules": [_redundant(*entry) for entry in findings.redundant.items()],
+        "rules that a free hidden variable makes idle": list(map(str, findings.idle)),
         "soft rules that the hard rules decide": list(map(_futile, findings.futile)),
     }
     for title, entries in sections.items():
@@ -83,6 +84,14 @@ def as_dict(findings: Findings) -> dict[str, Any]:
         ],
         "decided_soft_rules": [
             {**futile._asdict(), **_place(futile.rule)} for futile in findings.futile
+        ],
+        "idle": [
+            {
+                "rules": list(map(_place, idle.rules)),
+                "when": idle.case and str(idle.case),
+                "hidden": idle.hidden,
+            }
+            for idle in findings.idle
         ],
         "all_false": findings.all_false,
         "unchecked": list(map(_place, findings.unchecked)),

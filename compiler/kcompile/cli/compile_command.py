@@ -42,6 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    from kcompile.checking.free_hidden import summary_notes
     from kcompile.pipeline import compile_file
     from kcompile.summary import as_json, summarize, summary_lines
     from kcompile.support.read_log import ReadLog
@@ -73,7 +74,8 @@ def run(arguments: Namespace) -> int:
         for path, kind in written.items():
             options.check_output(path, kind, log.files, arguments.force)
         silent = arguments.quiet and not arguments.json
-        summary = None if silent else summarize(compiled, log.notes + log.doubts)
+        notes = log.notes + log.doubts
+        summary = None if silent else summarize(compiled, notes + summary_notes(compiled))
         if suffix in FOREIGN_SUFFIXES:
             from kcompile.export.write_foreign import write_foreign
 

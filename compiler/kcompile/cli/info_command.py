@@ -19,11 +19,12 @@ def run(arguments: Namespace) -> int:
     if path.suffix in (".kr", ".rules"):
         hint = f"compile it first: kcompile {path} -o circuit.pt"
         raise ArtifactError("info reads a compiled file, not a rule file", Span(str(path)), hint)
+    from kcompile.checking.free_hidden import summary_notes
     from kcompile.summary import as_json, detail_lines, summarize, summary_lines
     from kcompile_runtime.storage.circuit_file import read_artifact
 
     compiled = read_artifact(path)
-    summary = summarize(compiled)
+    summary = summarize(compiled, summary_notes(compiled))
     if arguments.json:
         print(as_json(compiled, summary))
     else:

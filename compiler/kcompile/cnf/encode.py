@@ -173,7 +173,8 @@ class _Encoder:
             marked = tuple([self._own_bool(part, taken) for part in formula.marked])
             if isinstance(formula, IsPath):
                 return Path(formula.edges, used, marked, None, self.rule)
-            return Connected(formula.edges, formula.used and used, marked, None, self.rule)
+            own = None if formula.used is None else used
+            return Connected(formula.edges, own, marked, None, self.rule)
         if isinstance(formula, Node) and self._derivations.is_whole(formula):
             return self._derivations.constraint(formula, self.rule, lambda: self.define(True))
         return None

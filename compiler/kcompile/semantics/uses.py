@@ -51,7 +51,7 @@ def cycle_of(fact: str, statements: Mapping[str, Statement]) -> list[str]:
 
 def defines_in_cycles(statements: Mapping[str, Statement]) -> set[str]:
     """The defines with parameters that call themselves, at any remove."""
-    bodies = {
+    bodies: dict[str, Node] = {
         name: tree.children[3]
         for name, (tree, _, _) in statements.items()
         if tree.data == "define" and tree.children[2] and isinstance(tree.children[3], Tree)

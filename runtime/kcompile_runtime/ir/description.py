@@ -47,11 +47,13 @@ def _rows(compiled: Compiled, weights: Sequence[float]) -> list[tuple[str, str]]
     factors = [
         (f"factor {name}{axes_text(each)}", each.text) for name, each in program.factors.items()
     ]
+    queries = [(f"query {name}", query.text) for name, query in program.queries.items()]
     rows = []
     for section, noun in (
         (variables, "variables"),
         (facts, "facts"),
         (rules, "rules"),
+        (queries, "queries"),
         (factors, "factors"),
     ):
         rows += [(one_line(label), one_line(text)) for label, text in section[:_MOST_ROWS]]

@@ -19,6 +19,7 @@ from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.errors import UnsupportedError, listing
 from kcompile_runtime.inputs.tensors import Batch, Given
 from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.hidden_links import linked_rules
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.torch_compat.precision import widest
@@ -111,18 +112,6 @@ def _too_large(program: Program, index: int) -> bool:
         CrispLowering(program, {}).rule(program.rules[index])
         return False
     return True
-
-
-def linked_rules(program: Program, indices: Sequence[int]) -> list[list[int]]:
-    hidden = {variable.name for variable in program.with_role(Role.HIDDEN)}
-    groups: list[tuple[set[str], list[int]]] = []
-    for at in indices:
-        names, members = hidden & program.rules[at].variables, [at]
-        for group in [group for group in groups if group[0] & names]:
-            groups.remove(group)
-            names, members = names | group[0], members + group[1]
-        groups.append((names, sorted(members)))
-    return [members for _, members in groups]
 
 
 def _positions(engine: Engine, batch: Batch) -> Tensor:

@@ -11,8 +11,8 @@ from kcompile_runtime.direct.lowering.connectives import needs_search
 from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.inputs.masks import Mask
 from kcompile_runtime.inputs.tensors import Given, Tensors
+from kcompile_runtime.ir.hidden_links import linked_rules
 from kcompile_runtime.queries import verdicts
-from kcompile_runtime.queries.judge import linked_rules
 from kcompile_runtime.queries.report import Report
 from kcompile_runtime.sequences.by_length import for_each_length
 from kcompile_runtime.sequences.compacted import by_name, compact

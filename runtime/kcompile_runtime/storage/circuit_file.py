@@ -77,7 +77,9 @@ def compiled_as_data(compiled: Compiled) -> tuple[dict[str, Any], Arrays]:
     return content, {name: _narrow(array) for name, array in arrays.items()}
 
 
-def _query_as_data(name: str, query: CompiledQuery, prefix: str, arrays: Arrays) -> list[Any]:
+def _query_as_data(
+    name: str, query: CompiledQuery, prefix: str, arrays: dict[str, Any]
+) -> list[Any]:
     """Adds the arrays of the query's circuits, under the prefix."""
     contents: list[Any] = [None, None]
     for at, tied in enumerate((query.joint, query.alone)):
@@ -275,9 +277,16 @@ def _program_from_data(content: dict[str, Any], arrays: Arrays, terms: list[Term
     }
     queries = {
         name: Query(
-            name, terms[body], None, Span(file, line), text, *sort, named and domains[named]
+            name,
+            terms[body],
+            None,
+            Span(file, line),
+            text,
+            formula,
+            whole,
+            named and domains[named],
         )
-        for name, body, file, line, text, *sort, named in content.get("queries", ())
+        for name, body, file, line, text, formula, whole, named in content.get("queries", ())
     }
     return Program(domains, facts, variables, rules, factors, queries)
 

@@ -137,3 +137,21 @@ def test_refusals(rules):
     assert wide.evaluate({"d": [1] + [9] * 11}, "n") == 999_999_999_991
     with pytest.raises(kcompile.LimitError, match="100,000 values"):
         wide.log_distribution(torch.zeros(120), "n")
+
+
+@pytest.mark.parametrize("scale", [1, 400])
+@pytest.mark.parametrize("sign", [1, -1, 0])
+def test_the_training_gradient_is_the_general_one(scale, sign):
+    rules = kcompile.compile_text(TEXT.split("rule weight")[0] + "query total = sum(d) + on")
+    generator = torch.Generator().manual_seed(scale)
+    x = scale * torch.randn(5, 12, dtype=torch.float64, generator=generator)
+    weights = torch.randn(5, len(rules.values("total")), dtype=torch.float64, generator=generator)
+    weights = sign * weights.relu() if sign else weights
+    weights[0] = 0
+
+    def score(x):
+        log_probs = rules.log_distribution(x, "total", {"limit": 4})
+        return (log_probs.masked_fill(log_probs.isinf(), 0) * weights).sum()
+
+    (found,) = torch.autograd.grad(score(x.requires_grad_()), x)
+    torch.testing.assert_close(found, torch.func.grad(score)(x.detach()))
