@@ -26,6 +26,9 @@ from kcompile_runtime.ir.symbols import Ints
 
 Reals = NDArray[Any]
 """Floats, or `Decimal`s where huge scores would absorb the others."""
+Slots = NDArray[np.uint32]
+"""Unsigned indices spare numba its test for negative ones."""
+Detour = tuple[int, int, int]
 
 _SHRINK = 2.0**-32
 """Scales logarithms without rounding them, so that no sum overflows."""
@@ -38,10 +41,7 @@ _MOST_ENTRIES = 2_000_000_000
 class Ranking:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._groups, sweep = plan, plan.groups(), plan.forward
-        # Unsigned indices spare numba its test for negative ones.
-        self._terms = tuple(
-            part.astype(np.uint32) for part in (sweep.starts, sweep.left, sweep.right)
-        )
+        self._terms = sweep.starts, sweep.left.astype(np.uint32), sweep.right.astype(np.uint32)
         self._columns = np.full(sweep.first, -1)
         """The column that each leaf's slot sets to 1."""
         for run, columns, leaves in self._groups:
@@ -74,8 +74,8 @@ class Ranking:
             is_huge = (best < -LARGEST_PRECISE_LOG * _SHRINK) & (best > -inf)
             best[is_huge] = -inf
             _rank(*self._terms, self._plan.root, self._columns, slots, start, gaps, answers)
-            for lane in np.flatnonzero(is_huge):
-                self._rank_exactly(logs[:, [lane]], start + lane, gaps, answers)
+            for lane in np.flatnonzero(is_huge).tolist():
+                self._rank_exactly(logs[:, lane], start + lane, gaps, answers)
         exists = gaps > -inf
         gaps[exists] = gaps[exists].clip(np.finfo(np.float64).min * _SHRINK) / _SHRINK
         answers[~exists] = UNKNOWN
@@ -108,13 +108,13 @@ class Ranking:
         """For a row whose every assignment pays for a mask: the same code, on `Decimal`s."""
         fill_maxima, rank = (getattr(step, "py_func", step) for step in (_fill_maxima, _rank))
         with localcontext(prec=_EXACT_DIGITS):
-            slots = self._slots(np.frompyfunc(Decimal, 1, 1)(logs))
+            slots = self._slots(np.array([[Decimal(log)] for log in logs.tolist()]))
             fill_maxima(*self._terms, slots)
             rank(*self._terms, self._plan.root, self._columns, slots, row, gaps, answers)
 
 
 @jit
-def _fill_maxima(starts: Ints, left: Ints, right: Ints, slots: Reals) -> None:
+def _fill_maxima(starts: Ints, left: Slots, right: Slots, slots: Reals) -> None:
     first, lanes = len(slots) - (len(starts) - 1), slots.shape[1]
     for node in range(len(starts) - 1):
         best, one, other = (
@@ -134,8 +134,8 @@ def _fill_maxima(starts: Ints, left: Ints, right: Ints, slots: Reals) -> None:
 @jit
 def _rank(
     starts: Ints,
-    left: Ints,
-    right: Ints,
+    left: Slots,
+    right: Slots,
     root: int,
     columns: Ints,
     slots: Reals,
@@ -143,73 +143,74 @@ def _rank(
     gaps: Reals,
     answers: Reals,
 ) -> None:
-    first, count, nodes = len(columns), len(gaps), len(starts) - 1
-    never = slots[ZERO, 0]
-    # An answer is an earlier one with one more detour: the parent's rank, a node and its term.
+    """The helpers are nested so that the same source runs compiled and on `Decimal`s."""
+    first, count, nodes, never = len(columns), len(gaps), len(starts) - 1, slots[ZERO, 0]
+    # An answer is an earlier one with one more detour: that parent's rank, a node and its term.
     detours = np.empty((count, 3), np.int64)
     forced, stack = np.full(nodes, -1), np.empty(nodes + 1, np.int64)
     # The two best terms of each node that this row's walks have met.
     met_in, leaders = np.full(nodes, -1), np.empty((nodes, 2), np.int64)
+
+    def weight(logs: Reals, term: int) -> Any:
+        return logs[left[term]] + logs[right[term]]
+
+    def next_best(logs: Reals, node: int, after: int) -> int:
+        """The term that follows `after` by weight, and on a tie by position. -1 is none."""
+        bound = logs[first + node] if after < 0 else weight(logs, after)
+        found, heaviest = -1, never
+        for term in range(starts[node], starts[node + 1]):
+            own = weight(logs, term)
+            if own > heaviest and (own < bound or (own == bound and term > after)):
+                found, heaviest = term, own
+        return found
+
+    def offer(offers: Any, cutoffs: Any, logs: Reals, cost: Any, detour: Detour) -> None:
+        """`cutoffs` is a heap of the `count` best gaps so far. No worse one can be needed."""
+        parent, node, term = detour
+        if term >= 0:
+            total = cost + (logs[first + node] - weight(logs, term))
+            if -total > cutoffs[0]:
+                heapreplace(cutoffs, -total)
+                heappush(offers, (total, parent, node, term))
+
     for lane in range(slots.shape[1]):
         logs, row = slots[:, lane], first_row + lane
         if not logs[root] > never:
             continue
-        candidates = [(logs[ONE], -1, -1, -1)]
-        # `cutoffs` is a heap of the `count` best log-weights on offer. No worse one can be needed.
-        costs, cutoffs = [logs[ONE]], [never] * count
+        offers, cutoffs, costs = [(logs[ONE], -1, -1, -1)], [never] * count, [logs[ONE]] * count
         for rank in range(count):
-            if not candidates:
+            if not offers:
                 break
-            cost, parent, last, last_term = heappop(candidates)
-            costs.append(cost)
-            gaps[rank, row] = 0 - cost
+            cost, parent, last, last_term = heappop(offers)
+            costs[rank], gaps[rank, row] = cost, 0 - cost
             detours[rank, 0], detours[rank, 1], detours[rank, 2] = parent, last, last_term
             link = rank
             while link > 0:
                 forced[detours[link, 1]] = detours[link, 2]
                 link = detours[link, 0]
-            offers, stack[0], depth = rank == 0 and count > 1, root, 1
+            if rank:
+                following = next_best(logs, last, last_term)
+                offer(offers, cutoffs, logs, costs[parent], (parent, last, following))
+            is_past_last, stack[0], depth = rank == 0, root, 1
             while depth:
                 depth -= 1
-                slot = stack[depth]
-                if slot < first:
-                    if columns[slot] >= 0:
-                        answers[rank, row, columns[slot]] = 1
+                node = stack[depth] - first
+                if node < 0:
+                    column = columns[stack[depth]]
+                    if column >= 0:
+                        answers[rank, row, column] = 1
                     continue
-                node = slot - first
-                start, stop = np.int64(starts[node]), np.int64(starts[node + 1])
-                term = start
                 if forced[node] >= 0:
                     term, forced[node] = forced[node], -1
-                    if node == last and rank + 1 < count:
-                        offers, bound = True, logs[left[term]] + logs[right[term]]
-                        following, heaviest = -1, never
-                        for other in range(start, stop):
-                            weight = logs[left[other]] + logs[right[other]]
-                            is_later = weight < bound or (weight == bound and other > term)
-                            if is_later and weight > heaviest:
-                                following, heaviest = other, weight
-                        if following >= 0:
-                            total = costs[parent + 1] + (logs[slot] - heaviest)
-                            if -total > cutoffs[0]:
-                                heapreplace(cutoffs, -total)
-                                heappush(candidates, (total, parent, node, following))
-                elif stop - start > 1:
+                    is_past_last = is_past_last or node == last
+                elif starts[node + 1] - starts[node] == 1:
+                    term = starts[node]
+                else:
                     if met_in[node] != lane:
-                        best, second, heaviest, next_heaviest = -1, -1, never, never
-                        for other in range(start, stop):
-                            weight = logs[left[other]] + logs[right[other]]
-                            if weight > heaviest:
-                                second, next_heaviest = best, heaviest
-                                best, heaviest = other, weight
-                            elif weight > next_heaviest:
-                                second, next_heaviest = other, weight
-                        met_in[node], leaders[node, 0], leaders[node, 1] = lane, best, second
-                    term, second = leaders[node, 0], leaders[node, 1]
-                    if offers and second >= 0:
-                        total = cost + (logs[slot] - (logs[left[second]] + logs[right[second]]))
-                        if -total > cutoffs[0]:
-                            heapreplace(cutoffs, -total)
-                            heappush(candidates, (total, rank, node, second))
+                        met_in[node], leaders[node, 0] = lane, next_best(logs, node, -1)
+                        leaders[node, 1] = next_best(logs, node, leaders[node, 0])
+                    term = leaders[node, 0]
+                    if is_past_last:
+                        offer(offers, cutoffs, logs, cost, (rank, node, leaders[node, 1]))
                 stack[depth], stack[depth + 1] = right[term], left[term]
                 depth += 2

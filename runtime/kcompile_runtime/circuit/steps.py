@@ -55,7 +55,7 @@ class Step(NamedTuple):
             elif target is not None:
                 target = target.mT.flatten(0, 1)
             by_rows = self.gradient(scores.mT.flatten(0, 1), target)
-            return by_rows.unflatten(0, (-1, self.storage.span)).mT
+            return by_rows.reshape(scores.mT.shape).mT
         return run(self.call, self.task, scores, target)[1] * self.outcome.factor(target)
 
 

@@ -70,11 +70,11 @@ def _check_possible(values: Tensor, scores: Scores, compiled: Compiled, columns:
 
 def _certainties(scores: Scores, row: int, columns: Columns, unknown: Ints) -> Ints:
     """`unknown`, with the position of each output whose scores leave it a single value."""
-    logits = columns.as_logits(scores.matrix[row : row + 1].detach(), scores.inputs)
+    own = columns.as_logits(scores.matrix[row : row + 1].detach(), scores.inputs)
     logits, is_bool, variables, values = (
         tensor.numpy(force=True)
         for tensor in (
-            logits[0, : columns.count],
+            own[0, : columns.count],
             columns.is_bool,
             columns.variables,
             columns.values,

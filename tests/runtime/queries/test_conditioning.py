@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import kcompile
+from kcompile.backends import portfolio, splitter
 from tests.oracle import random_case, rule_files
 from tests.runtime.truth import KERNELS, Truth, assert_same_with_gradient, rules_on
 
@@ -252,3 +253,15 @@ def test_torch_compile_captures_the_queries(kernel):
 def test_too_many_answers_are_refused():
     with pytest.raises(kcompile.LimitError, match="k x rows x columns"):
         kcompile.compile_text(ORDER).top_k(torch.zeros(5), 10**10, MONDAY)
+
+
+def test_split_rules_predict_with_known_and_refuse_the_rest(monkeypatch):
+    whole, x = kcompile.compile_text(ORDER), torch.linspace(0, 40, 30).sin().view(6, 5)
+    monkeypatch.setattr(portfolio, "WORK_BEFORE_SPLITTING", -math.inf)
+    monkeypatch.setattr(splitter, "WORK_PER_PART", -math.inf)
+    rules, asked = kcompile.compile_text(ORDER, split=True), {"given": MONDAY, "known": {"gift": 1}}
+    assert not rules.exact
+    assert_close(rules.predict(x, **asked), whole.predict(x, **asked))
+    for query in (partial(rules.top_k, x, 2), rules.allowed):
+        with pytest.raises(kcompile.UnsupportedError, match="split"):
+            query(**asked)
