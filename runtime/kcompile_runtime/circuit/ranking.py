@@ -69,11 +69,10 @@ class Ranking:
             logs, tops = self._leaves(scores)
             slots = self._slots(logs - tops)
             _fill_maxima(*self._terms, slots)
-            best = slots[self._plan.root]
-            best[np.isnan(scores).any(0)] = -inf
+            best = np.where(np.isnan(scores).any(0), -inf, slots[self._plan.root])
             is_huge = (best < -LARGEST_PRECISE_LOG * _SHRINK) & (best > -inf)
-            best[is_huge] = -inf
-            _rank(*self._terms, self._plan.root, self._columns, slots, start, gaps, answers)
+            lanes = np.flatnonzero((best > -inf) & ~is_huge)
+            _rank(*self._terms, self._plan.root, self._columns, slots, lanes, start, gaps, answers)
             for lane in np.flatnonzero(is_huge).tolist():
                 self._rank_exactly(logs[:, lane], start + lane, gaps, answers)
         exists = gaps > -inf
@@ -106,11 +105,12 @@ class Ranking:
 
     def _rank_exactly(self, logs: Reals, row: int, gaps: Reals, answers: Reals) -> None:
         """For a row whose every assignment pays for a mask: the same code, on `Decimal`s."""
-        fill_maxima, rank = (getattr(step, "py_func", step) for step in (_fill_maxima, _rank))
+        steps: tuple[Any, Any] = _fill_maxima, _rank
+        fill_maxima, rank = (getattr(step, "py_func", step) for step in steps)
         with localcontext(prec=_EXACT_DIGITS):
             slots = self._slots(np.array([[Decimal(log)] for log in logs.tolist()]))
             fill_maxima(*self._terms, slots)
-            rank(*self._terms, self._plan.root, self._columns, slots, row, gaps, answers)
+            rank(*self._terms, self._plan.root, self._columns, slots, [0], row, gaps, answers)
 
 
 @jit
@@ -139,6 +139,7 @@ def _rank(
     root: int,
     columns: Ints,
     slots: Reals,
+    lanes: Ints,
     first_row: int,
     gaps: Reals,
     answers: Reals,
@@ -150,34 +151,37 @@ def _rank(
     forced, stack = np.full(nodes, -1), np.empty(nodes + 1, np.int64)
     # The two best terms of each node that this row's walks have met.
     met_in, leaders = np.full(nodes, -1), np.empty((nodes, 2), np.int64)
+    no_cost = slots[ONE, 0]
+    offers, cutoffs, costs = [(no_cost, -1, -1, -1)], [never] * count, [no_cost] * count
 
-    def weight(logs: Reals, term: int) -> Any:
-        return logs[left[term]] + logs[right[term]]
+    def weight(lane: int, term: int) -> Any:
+        return slots[left[term], lane] + slots[right[term], lane]
 
-    def next_best(logs: Reals, node: int, after: int) -> int:
+    def next_best(lane: int, node: int, after: int) -> int:
         """The term that follows `after` by weight, and on a tie by position. -1 is none."""
-        bound = logs[first + node] if after < 0 else weight(logs, after)
+        bound = slots[first + node, lane] if after < 0 else weight(lane, after)
         found, heaviest = -1, never
         for term in range(starts[node], starts[node + 1]):
-            own = weight(logs, term)
+            own = weight(lane, term)
             if own > heaviest and (own < bound or (own == bound and term > after)):
                 found, heaviest = term, own
         return found
 
-    def offer(offers: Any, cutoffs: Any, logs: Reals, cost: Any, detour: Detour) -> None:
+    def offer(lane: int, cost: Any, detour: Detour) -> None:
         """`cutoffs` is a heap of the `count` best gaps so far. No worse one can be needed."""
         parent, node, term = detour
         if term >= 0:
-            total = cost + (logs[first + node] - weight(logs, term))
+            total = cost + (slots[first + node, lane] - weight(lane, term))
             if -total > cutoffs[0]:
                 heapreplace(cutoffs, -total)
                 heappush(offers, (total, parent, node, term))
 
-    for lane in range(slots.shape[1]):
-        logs, row = slots[:, lane], first_row + lane
-        if not logs[root] > never:
-            continue
-        offers, cutoffs, costs = [(logs[ONE], -1, -1, -1)], [never] * count, [logs[ONE]] * count
+    for lane in lanes:
+        row = first_row + lane
+        offers.clear()
+        offers.append((no_cost, -1, -1, -1))
+        for rank in range(count):
+            cutoffs[rank] = never
         for rank in range(count):
             if not offers:
                 break
@@ -189,8 +193,8 @@ def _rank(
                 forced[detours[link, 1]] = detours[link, 2]
                 link = detours[link, 0]
             if rank:
-                following = next_best(logs, last, last_term)
-                offer(offers, cutoffs, logs, costs[parent], (parent, last, following))
+                following = next_best(lane, last, last_term)
+                offer(lane, costs[parent], (parent, last, following))
             is_past_last, stack[0], depth = rank == 0, root, 1
             while depth:
                 depth -= 1
@@ -207,10 +211,10 @@ def _rank(
                     term = starts[node]
                 else:
                     if met_in[node] != lane:
-                        met_in[node], leaders[node, 0] = lane, next_best(logs, node, -1)
-                        leaders[node, 1] = next_best(logs, node, leaders[node, 0])
+                        met_in[node], leaders[node, 0] = lane, next_best(lane, node, -1)
+                        leaders[node, 1] = next_best(lane, node, leaders[node, 0])
                     term = leaders[node, 0]
                     if is_past_last:
-                        offer(offers, cutoffs, logs, cost, (rank, node, leaders[node, 1]))
+                        offer(lane, cost, (rank, node, leaders[node, 1]))
                 stack[depth], stack[depth + 1] = right[term], left[term]
                 depth += 2
