@@ -51,18 +51,15 @@ def own_compilation(name: str, data: Path) -> kcompile.Rules:
 
 
 def klay_loss(
-    file: Path, device: str = "cpu", compiled: bool = False, own_graphs: bool = True
+    file: Path, device: str = "cpu", compiled: bool = False
 ) -> Callable[[Tensor], Tensor]:
-    """Semantic loss on logits. `compiled` is KLay's own `torch.compile`, with CUDA graphs.
-
-    Without `own_graphs` it is compiled without them, so that a whole step can be captured.
-    """
+    """Semantic loss on logits. `compiled` has KLay's own options, but leaves CUDA graphs to us."""
     import klay
 
     circuit = klay.Circuit()
     read = circuit.add_sdd_from_file if file.suffix == ".sdd" else circuit.add_d4_from_file
     read(str(file))
-    module = circuit.to_torch_module(compile=compiled and own_graphs).to(device)
-    if compiled and not own_graphs:
-        module = torch.compile(module)
+    module = circuit.to_torch_module(compile=False).to(device)
+    if compiled:
+        module = torch.compile(module, options={"triton.autotune_pointwise": False})
     return lambda x: -module(logsigmoid(x), logsigmoid(-x)).mean()

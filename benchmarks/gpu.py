@@ -17,7 +17,7 @@ import kcompile
 from benchmarks.circuits import SDDS, klay_loss, own_compilation
 from benchmarks.timing import duration, print_header, print_row, race, with_gradient
 
-BATCHES = (1, 128, 1024)
+BATCHES = (128, 1024)
 
 
 def captured(loss: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
@@ -37,7 +37,9 @@ def captured(loss: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor
     return replay
 
 
-def time_cell(name: str, batch: int, data: Path, ready: Any, turn: Any) -> dict[str, float]:
+def time_cell(
+    name: str, batch: int, data: Path, compiled: bool, ready: Any, turn: Any
+) -> dict[str, float]:
     """The cells compile side by side, which takes KLay minutes, and are then timed in turn."""
     try:
         torch.set_num_threads(1)
@@ -46,16 +48,17 @@ def time_cell(name: str, batch: int, data: Path, ready: Any, turn: Any) -> dict[
         x = torch.randn(batch, len(own.columns), device="cuda")
         loss, layered = kcompile.SemanticLoss(own), own_compilation(name, data)
         layered.kernel = "torch"
+        on_cpu, klay = kcompile.SemanticLoss(own), klay_loss(sdd, "cuda", compiled)
+        klay_graph = captured(klay, x)
         losses = {
-            "KLay": klay_loss(sdd, "cuda", compiled=True),
+            "KLay": torch.cuda.make_graphed_callables(klay, (x.clone().requires_grad_(),)),
             "ours": loss,
             "same SDD": kcompile.SemanticLoss(kcompile.compile(sdd)),
             "torch": kcompile.SemanticLoss(layered),
             "CPU": lambda x: on_cpu(x.cpu()).cuda(),
         }
-        on_cpu = kcompile.SemanticLoss(own)
         steps = {contender: with_gradient(function, x) for contender, function in losses.items()}
-        steps["KLay graph"] = captured(klay_loss(sdd, "cuda", compiled=True, own_graphs=False), x)
+        steps["KLay graph"] = klay_graph
         steps["our graph"] = captured(loss, x)
         expected = klay_loss(sdd, "cuda")(x)
         for step in [*steps.values()] * 3:
@@ -72,13 +75,13 @@ def time_cell(name: str, batch: int, data: Path, ready: Any, turn: Any) -> dict[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data sets")
-    data = parser.parse_args().data
+    parser.add_argument("--eager", action="store_true", help="skip KLay's slow compilation")
+    options = parser.parse_args()
     cells = [(name, batch) for name in SDDS for batch in BATCHES]
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(cells), context) as pool:
-        shared = data, manager.Barrier(len(cells)), manager.Lock()
+        shared = options.data, not options.eager, manager.Barrier(len(cells)), manager.Lock()
         jobs = [pool.submit(time_cell, *cell, *shared) for cell in cells]
-        # Every process stays until all are timed, since leaving would disturb the card.
         errors = [error for job in jobs if (error := job.exception())]
         if errors:
             raise ExceptionGroup("some cells failed", errors)
