@@ -14,6 +14,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from kcompile.backends.portfolio import BACKENDS, compile_cnf
@@ -84,14 +85,14 @@ def compile_program(
         return Compiled(program)
     budget = budget or Budget()
     options = CompileOptions(backend, split, budget.seconds, budget.max_bytes)
-    if not program.sized:
-        return Compiled(program, on_demand=options)
-    compiled = _compile_rules(program, budget, backend, split)
-    if program.factors:
+    compiled = Compiled(program)
+    if program.sized:
+        compiled = _compile_rules(program, budget, backend, split)
+    if program.factors or not program.sized:
         compiled = replace(compiled, on_demand=options)
     if not program.queries:
         return compiled
-    return with_queries(compiled, budget, lambda tied: _compile_rules(tied, budget, backend, False))
+    return with_queries(compiled, budget, partial(compile_program, budget=budget, backend=backend))
 
 
 def compile_on_demand(program: Program, options: CompileOptions) -> Compiled:

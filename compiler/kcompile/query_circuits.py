@@ -43,6 +43,11 @@ def _compile_query(
     program = compiled.program
     hidden = [each for each in program.with_role(Role.HIDDEN) if each.name in query.variables]
     freed = {each.name: replace(each, role=Role.OUTPUT) for each in hidden}
+    if not program.sized:
+        # A number's values depend on the length, and so would any proof about hidden variables.
+        if hidden or not query.is_formula:
+            return None
+        return CompiledQuery((0, 1), compile_rules(_with_value(program, query, (0, 1))), None)
     no_rules = Program(program.domains, program.facts, program.variables | freed, ())
     values: tuple[Number, ...] | None = (0, 1)
     are_attained = query.is_formula

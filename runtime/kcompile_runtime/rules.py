@@ -38,6 +38,7 @@ from kcompile_runtime.sequences import factor_tables
 from kcompile_runtime.sequences.compacted import tables_for
 from kcompile_runtime.sequences.engine_choice import sequence_engine
 from kcompile_runtime.sequences.padded_engine import PaddedEngine
+from kcompile_runtime.sequences.sequence_distribution import padded_distribution
 from kcompile_runtime.sequences.sequence_question import SequenceQuestion, even_scores
 from kcompile_runtime.storage.atomic_write import FOREIGN_SUFFIXES, TEXT_SUFFIXES, FilePath, as_path
 from kcompile_runtime.storage.checkpoints import (
@@ -581,11 +582,13 @@ class Rules(Checkpointed):
         partial: bool = False,
         known: Tensors | None = None,
         dim: int = -1,
+        mask: Mask = None,
+        factors: Factors = None,
     ) -> Tensor:
         r"""log Σ_y q(y) [the query is v at y], for each of its `values` v. Differentiable.
 
         It is exact in the tails: only a value that cannot occur has -inf.
-        `x`, `given`, `inputs`, `partial`, `known` and `dim` are as in `Rules`.
+        The other arguments are as in `Rules`.
 
         Args:
             name: the name of a `query` statement.
@@ -602,10 +605,21 @@ class Rules(Checkpointed):
         """
         user, engine = "log_distribution", self._engine
         tied = value_engine(engine, query_named(engine, name), user)
-        scores = self._read(user, Task.MARGINAL_LOGITS, x, given, inputs, partial, dim, known)
-        return log_distribution(engine, tied, scores)
+        if not is_for_sequences(self, mask, factors):
+            scores = self._read(user, Task.MARGINAL_LOGITS, x, given, inputs, partial, dim, known)
+            return log_distribution(engine, tied, scores)
+        require_task(self, user, Task.MARGINAL_LOGITS, partial)
+        tables = tables_of(self, factors)
 
-    def evaluate(self, y: Tensors, name: str, given: Given = None, *, dim: int = -1) -> Tensor:
+        def ask(padded: PaddedEngine, x: Tensors, known: Tensors | None) -> SequenceQuestion:
+            return SequenceQuestion(padded, x, given, mask, tables, inputs, self.weights, known)
+
+        known = known_last(known, x, dim_of_values(self.layout, dim))
+        return padded_distribution(engine, tied, scores_last(x, dim), known, inputs, ask)
+
+    def evaluate(
+        self, y: Tensors, name: str, given: Given = None, *, dim: int = -1, mask: Mask = None
+    ) -> Tensor:
         r"""A query's value on each assignment.
 
         A formula gives bools, a named value its position, and a number with fractions floats.
@@ -615,6 +629,7 @@ class Rules(Checkpointed):
             y: assignments, as `predict` gives them, or `{}` if the query reads only givens.
             name: the name of a `query` statement.
             given: the observed variables' values, by name.
+            mask: as in `Rules`. Each row must keep some output.
             dim: the axis of a flat `y` that holds the columns.
 
         Shape:
@@ -627,9 +642,10 @@ class Rules(Checkpointed):
             >>> rules.evaluate({"d": torch.tensor([[3, 4], [9, 9]])}, "total")
             tensor([ 7, 18])
         """
-        from kcompile_runtime.queries.derived_values import evaluate
+        from kcompile_runtime.sequences.masked_values import masked_evaluate
 
-        return evaluate(self._engine, columns_last(y, dim), name, given)
+        y = columns_last(y, dim_of_values(self.layout, dim))
+        return masked_evaluate(self._engine, y, name, given, mask)
 
     def satisfied(
         self, y: Tensors, given: Given = None, *, dim: int = -1, mask: Mask = None

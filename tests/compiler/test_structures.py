@@ -206,6 +206,30 @@ def test_the_fuzzy_truth_of_a_match_is_its_probability():
         )
 
 
+def test_matches_works_on_masked_rows_of_any_length(tmp_path):
+    header = "domain T\noutput x[T]: {O, B, I}\n"
+    formula = 'matches(x, "O* (B I*)+ O?")'
+    hard = kcompile.compile_text(f"{header}rule: not {formula}")
+    kcompile.compile_text(f"{header}query ok = {formula}").save(tmp_path / "rules.pt")
+    asked = kcompile.load(tmp_path / "rules.pt")
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(6, 5, 3, dtype=torch.float64, generator=generator)
+    mask = torch.rand(6, 5, generator=generator) < 0.6
+    mask[0], mask[:, 2] = True, True
+    expected = x.new_zeros(6)
+    for row in range(6):
+        probs = x[row, mask[row]].softmax(1)
+        for word in product(range(3), repeat=len(probs)):
+            if re.fullmatch("0*(12*)+0?", "".join(map(str, word))):
+                expected[row] += probs[range(len(word)), word].prod()
+    torch.testing.assert_close(hard.log_prob(x, mask=mask).exp(), 1 - expected)
+    torch.testing.assert_close(asked.log_distribution(x, "ok", mask=mask)[:, 1].exp(), expected)
+    y = torch.tensor([[0, 1, 2, 2, 0], [0, 2, 1, 2, 0]])
+    assert hard.satisfied(y).tolist() == [False, True]
+    assert asked.evaluate(y, "ok").tolist() == [True, False]
+    assert asked.evaluate(y, "ok", mask=y != 1).tolist() == [False, False]
+
+
 def test_recursion_takes_variables_rows_and_guards(tmp_path):
     header = (
         "output next[3]: 0..2\noutput x[2, 3]: bool\n"

@@ -204,7 +204,8 @@ class _Encoder:
         return not node.inside if isinstance(node, Within) else self._derivations.is_denial(node)
 
     def _spelled(self, node: Spells) -> int:
-        accepts, clauses = chain_of_states(node, self.formulas)
+        present = [self._name(each) if isinstance(each, Node) else each for each in node.present]
+        accepts, clauses = chain_of_states(node, present, self.formulas)
         for literals in clauses:
             self._add(Clause(literals, self.rule), STRUCTURAL)
         return accepts

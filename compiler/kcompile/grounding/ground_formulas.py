@@ -71,10 +71,11 @@ class IsConnected(Structure):
 
 @dataclass(eq=False, slots=True)
 class Spells(Structure):
-    """The automaton accepts the values of one or more variables."""
+    """The automaton accepts the values of one or more variables, where they are `present`."""
 
     automaton: WordAutomaton
     variables: tuple[int, ...]
+    present: tuple[Formula, ...]
 
 
 @dataclass(eq=False, slots=True)

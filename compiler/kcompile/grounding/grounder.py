@@ -145,12 +145,8 @@ class Grounder:
             return (sums.within(build, count, int(op is Op.EXACTLY_ONE), 1) for count in counts)
         if op is Op.PATH or op is Op.CONNECTED:
             return self._on_graph(term, frame)
-        if op is Op.MATCHES:
-            automaton = WordAutomaton(*term.value)
-            return (
-                build.node(Spells, True, automaton, tuple(word)) if word else automaton.accepting[0]
-                for word in self._groups(term.args[0], frame, self._elements)
-            )
+        if op is Op.MATCHES or op is Op.MATCHES_PADDED:
+            return self._words(term, frame)
         if op is Op.FIXPOINT or op is Op.RECUR:
             return self._calls(term, frame)
         raise UnsupportedError("this rule was read as a circuit, and has no formula", term.span)
@@ -161,6 +157,16 @@ class Grounder:
         groups = [map(tuple, self._groups(arg, frame, self._formulas)) for arg in term.args]
         for *used, marked in zip(*groups, strict=True):
             yield self.formulas.node(kind, True, edges, used[0] if used else None, marked)
+
+    def _words(self, term: Term, frame: GroundFrame) -> Iterator[Formula]:
+        automaton = WordAutomaton(*term.value)
+        words = self._groups(term.args[0], frame, self._elements)
+        presences = [[True] * len(word) for word in words]
+        if term.op is Op.MATCHES_PADDED:
+            presences = self._groups(term.args[1], frame, self._formulas)
+        for word, present in zip(words, presences, strict=True):
+            spells = self.formulas.node(Spells, True, automaton, tuple(word), tuple(present))
+            yield spells if word else automaton.accepting[0]
 
     def _calls(self, term: Term, frame: GroundFrame) -> Iterator[Formula]:
         build, table = self.formulas, term.args[-1].value

@@ -75,12 +75,15 @@ class Scope:
 def bind(binders: Sequence[Term], scope: Scope) -> tuple[Scope, Ints]:
     """The flat scope inside the binders, and each instance's parent in `scope`, ascending."""
     parents = np.arange(np.prod(scope.shape, dtype=np.int64))
-    for binder in binders:
+    for at, binder in enumerate(binders):
         if binder.op is Op.WHERE:
             kept = np.flatnonzero(scope.spread(evaluate(binder.args[0], scope)))
             scope, parents = scope.take(kept), parents[kept]
             continue
-        if binder.op is Op.FOR_RANGE:
+        joined = _joined(binder, binders[at + 1 : at + 2], scope)
+        if joined:
+            order, firsts, counts = joined
+        elif binder.op is Op.FOR_RANGE:
             low, high = (scope.spread(_int64(evaluate(end, scope), end)) for end in binder.args)
             counts = np.maximum(high - low + 1, 0)
         elif binder.op is Op.FOR_DOMAIN:
@@ -99,10 +102,36 @@ def bind(binders: Sequence[Term], scope: Scope) -> tuple[Scope, Ints]:
         if binder.op is Op.FOR_RANGE:
             added = {binder.value: low[owners] + steps}
         else:
-            added = bound_codes(binder, steps, scope.program)
+            rows = order[firsts[owners] + steps] if joined else steps
+            added = bound_codes(binder, rows, scope.program)
         scope, parents = scope.take(owners), parents[owners]
         scope = replace(scope, codes={**scope.codes, **added})
     return scope, parents
+
+
+def _joined(
+    binder: Term, following: Sequence[Term], scope: Scope
+) -> tuple[Ints, Ints, Ints] | None:
+    """Look up the tuples of `(p, c) in edge where p == a`, in place of trying them all.
+
+    Gives the fact's rows in the order of that column, and each instance's first and count there.
+    """
+    if binder.op is not Op.FOR_FACT or [each.op for each in following] != [Op.WHERE]:
+        return None
+    (names, source), test = binder.value, following[0].args[0]
+    if test.op is not Op.EQUAL or any(side.op is not Op.BOUND for side in test.args):
+        return None
+    own, outer = sorted((side.value for side in test.args), key=lambda name: name not in names)
+    if own not in names or outer in names:
+        return None
+    fact, column = scope.program.facts[source], names.index(own)
+    codes, wanted = (
+        fact.domains[column].codes(fact.rows[:, column]),
+        scope.spread(scope.codes[outer]),
+    )
+    order = np.argsort(codes, kind="stable")
+    firsts, stops = (np.searchsorted(codes[order], wanted, side) for side in ("left", "right"))
+    return order, firsts, stops - firsts
 
 
 def bound_codes(binder: Term, positions: Ints, program: Program) -> dict[str, Ints]:

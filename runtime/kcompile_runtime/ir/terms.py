@@ -64,6 +64,7 @@ class Op(StrEnum):
     PATH = "path"  # (EACH edge's use, EACH node's mark); the name of the fact of edges
     CONNECTED = "connected"  # as PATH; without the uses, the edges between marked nodes count
     MATCHES = "matches"  # (EACH VARIABLE,); the fields of a `WordAutomaton`
+    MATCHES_PADDED = "matches_padded"  # the same, and then EACH element's presence; in no file
     # A recursive define has a fact with the arguments of its calls. Its definition is a FORALL over
     # that fact, and is read not as a formula but as an equation for each row.
     FIXPOINT = "fixpoint"  # (the definition, a ROW): that row's truth in the least solution
@@ -82,7 +83,7 @@ class Op(StrEnum):
 
 FUNCTION_ARITIES = {"sqrt": 1, "exp": 1, "log": 1, "sin": 1, "cos": 1, "tanh": 1, "power": 2}
 _READS_VARIABLES = frozenset({Op.VARIABLE, Op.CIRCUIT, Op.CONNECTED, Op.RECUR, Op.FIXPOINT})
-SEARCHED = frozenset({Op.PATH, Op.CONNECTED, Op.FIXPOINT, Op.RECUR, Op.CIRCUIT})
+SEARCHED = frozenset({Op.PATH, Op.MATCHES_PADDED, Op.CONNECTED, Op.FIXPOINT, Op.RECUR, Op.CIRCUIT})
 """The forms that only a circuit or a solver can judge."""
 _NO_NAMES: frozenset[str] = frozenset()
 

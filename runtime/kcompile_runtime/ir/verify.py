@@ -81,7 +81,7 @@ def verify(compiled: Compiled) -> None:
         for tied in filter(None, (query.joint, query.alone)):
             verify(tied)
             *outputs, value = tied.table.outputs
-            ensure(tied.exact and value.width == len(query.values), "a query's values")
+            ensure(not tied.is_split and value.width == len(query.values), "a query's values")
             own = [output.name for output in compiled.table.outputs]
             ensure([output.name for output in outputs] == own, "a query has other outputs")
 
@@ -219,6 +219,8 @@ def _fits(term: Term, program: Program) -> bool:
             is_array = args[0].op is Op.EACH and element.op is Op.VARIABLE
             choices = program.variables[element.value].choices
             return is_array and WordAutomaton(*value).is_well_formed(choices)
+        case Op.MATCHES_PADDED:
+            return False
         case Op.FIXPOINT | Op.RECUR:
             return args[-1].op is Op.ROW and (op is Op.RECUR or args[0].op is Op.FORALL)
     return bool(args) or op in _ARITIES or op in _TAKING_ITEMS

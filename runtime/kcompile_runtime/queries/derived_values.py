@@ -19,7 +19,7 @@ from kcompile_runtime.direct.lowering.reals import check_monotonicity
 from kcompile_runtime.direct.lowering.stages import Value
 from kcompile_runtime.direct.rule_evaluator import Evaluator
 from kcompile_runtime.engines.engine import Engine
-from kcompile_runtime.errors import InputError
+from kcompile_runtime.errors import InputError, UnsupportedError
 from kcompile_runtime.inputs.tensors import Batch, Given, Tensors, as_tensor, result_dtype
 from kcompile_runtime.ir.program import Program, Query
 from kcompile_runtime.ir.symbols import Kind
@@ -130,6 +130,9 @@ class _RealQueryLowering(CrispLowering):
 def _by_circuit(engine: Engine, query: Query, batch: Batch, given: Given) -> Tensor:
     """The one value that the query's circuit allows beside each assignment."""
     stored = compiled_query(engine, query, "evaluate")
+    if not engine.compiled.program.sized:
+        cause = f"evaluate cannot take the query '{query.name}': it needs a search"
+        raise UnsupportedError(cause, query.span, "give every domain a size")
     tied = value_engine(engine, query, "evaluate", with_rules=stored.alone is None)
     certain = {}
     for output in engine.layout.outputs:

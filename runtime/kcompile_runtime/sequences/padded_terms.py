@@ -109,6 +109,10 @@ class Padder:
                 Op.IMPLIES if op is Op.FORALL else Op.AND, is_present, self.formula(args[-1])
             )
             return with_args(term, (*binders, body))
+        if op is Op.MATCHES and not self.measured(args[0].args[-1]):
+            binders, is_present = self.hull(args[0].args[:-1])
+            parts = (make(Op.EACH, *binders, each) for each in (args[0].args[-1], is_present))
+            return make(Op.MATCHES_PADDED, *parts, value=term.value)
         if term.static and len(self.measured(term)) == 1:
             return self._test_of_length(term)
         if op in _COMPARISONS:

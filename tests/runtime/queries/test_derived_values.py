@@ -155,3 +155,16 @@ def test_the_training_gradient_is_the_general_one(scale, sign):
 
     (found,) = torch.autograd.grad(score(x.requires_grad_()), x)
     torch.testing.assert_close(found, torch.func.grad(score)(x.detach()))
+
+
+def test_factors_and_known_values_shape_the_distribution():
+    rules = kcompile.compile_text(
+        "output a, b: bool\nfactor pair[bool, bool]: (a, b)\nquery total = a + b"
+    )
+    weights = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    x, factors = torch.zeros(2), {"pair": weights.log()}
+    found = rules.log_distribution(x, "total", factors=factors)
+    torch.testing.assert_close(found.exp(), torch.tensor([0.1, 0.5, 0.4]))
+    for known in ({"a": 1}, torch.tensor([1, -100])):
+        found = rules.log_distribution(x, "total", factors=factors, known=known)
+        torch.testing.assert_close(found.exp(), torch.tensor([0, 3 / 7, 4 / 7]))
