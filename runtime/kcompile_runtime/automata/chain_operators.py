@@ -1,0 +1,199 @@
+"""A chain's tasks as differentiable torch operations.
+
+An eager call keeps its trellis for `backward`. Under graph capture two custom operators stand in,
+and the second sweeps forward again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kcompile_runtime.automata.chain_evaluator import ChainEvaluator, chain_by_key
+from kcompile_runtime.automata.inference import Inference
+from kcompile_runtime.circuit.interface import Task
+from kcompile_runtime.circuit.operators import plain
+from kcompile_runtime.errors import UnsupportedError
+from kcompile_runtime.torch_compat.eager import has_memory, is_eager, without_functorch
+from kcompile_runtime.torch_compat.precision import widest
+
+_UNSAFE = (torch.Tag.cudagraph_unsafe,)
+
+
+class ChainCall(NamedTuple):
+    """`scores` is `[rows, positions, values]`, and `target` has -1 where it is unknown."""
+
+    evaluator: ChainEvaluator
+    kernel: str
+    task: Task
+    scores: Tensor
+    lengths: Tensor
+    target: Tensor | None
+    tables: Sequence[Tensor]
+
+    def is_eager(self) -> bool:
+        others = [self.lengths, *self.tables, *([] if self.target is None else [self.target])]
+        return is_eager(self.scores) and all(map(has_memory, others))
+
+    def operands(self) -> tuple[Any, ...]:
+        settings = self.evaluator.key, self.kernel, self.task.value
+        return self.scores, list(self.tables), self.lengths, self.target, *settings
+
+    def infer(self) -> Inference:
+        backend = self.evaluator.backend(self.kernel, self.scores.device)
+        device = backend.placed.labels.device
+        scores, lengths, *tables = (
+            plain(each.detach().to(device)) for each in (self.scores, self.lengths, *self.tables)
+        )
+        target = None if self.target is None else plain(self.target.to(device))
+        return Inference(backend, self.task, scores, lengths, target, tables)
+
+    def result(self, inference: Inference) -> Tensor:
+        dtype = self.scores.dtype if self.task is Task.MARGINALS else widest(self.scores.device)
+        return inference.result().to(dtype).to(self.scores.device)
+
+    def gradients(self, inference: Inference, upstream: Tensor, wants_tables: bool) -> list[Tensor]:
+        by_score, flat = inference.gradients(upstream, wants_tables)
+        parts = [] if flat is None else flat.split([table.numel() for table in self.tables])
+        pairs = zip(parts, self.tables, strict=False)
+        by_table = [part.view(table.shape).to(table, copy=True) for part, table in pairs]
+        return [by_score.to(self.scores.device), *by_table]
+
+
+Differentiable = Callable[[Tensor, Sequence[Tensor]], Tensor]
+
+
+def run_chain(call: ChainCall, with_graph: Differentiable) -> Tensor:
+    """The task's result. `with_graph` gives the same, and serves for second derivatives."""
+    if not call.is_eager():
+        result: Tensor = _chain_result(*call.operands())
+        return result
+    if torch.is_grad_enabled() and any(each.requires_grad for each in (call.scores, *call.tables)):
+        return _apply(call, with_graph, call.scores, *call.tables)
+    return call.result(call.infer())
+
+
+def descend_chain(call: ChainCall, uniforms: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`Inference.is_possible`, and `[draws, rows, positions]` of best or drawn values."""
+    if call.is_eager():
+        return _descend(call, uniforms)
+    call = call._replace(scores=call.scores.detach(), tables=[t.detach() for t in call.tables])
+    pair: tuple[Tensor, Tensor] = _chain_descent(uniforms, *call.operands())
+    return pair
+
+
+def _descend(call: ChainCall, uniforms: Tensor | None) -> tuple[Tensor, Tensor]:
+    inference, device = call.infer(), call.scores.device
+    is_possible = torch.from_numpy(inference.is_possible).float()
+    return is_possible, inference.descend(uniforms).to(device)
+
+
+class _KeptTrellis(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: ChainCall, with_graph: Differentiable, *learned: Tensor) -> Tensor:
+        ctx.inference, ctx.call, ctx.with_graph = call.infer(), call, with_graph
+        ctx.save_for_backward(*learned)
+        return call.result(ctx.inference)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (scores, *tables), wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        inference, ctx.inference = ctx.inference, None
+        if torch.is_grad_enabled() or not is_eager(upstream):
+            with torch.enable_grad():
+                result = ctx.with_graph(scores, tables)
+            learned = [each for each, needs in zip([scores, *tables], wanted, strict=True) if needs]
+            found = iter(
+                torch.autograd.grad(result, learned, upstream, create_graph=True, allow_unused=True)
+            )
+            return None, None, *(next(found) if needs else None for needs in wanted)
+        gradients = ctx.call.gradients(inference or ctx.call.infer(), upstream, any(wanted[1:]))
+        return None, None, *gradients, *[None] * (len(wanted) - len(gradients))
+
+
+_apply: Callable[..., Tensor] = without_functorch(_KeptTrellis)
+
+
+def _call_of(*operands: Any) -> ChainCall:
+    scores, tables, lengths, target, key, kernel, task = operands
+    evaluator = chain_by_key(key)
+    # The sweeps check no bounds.
+    if scores.shape[2:] != (evaluator.chain.values,) or lengths.shape != scores.shape[:1]:
+        raise UnsupportedError("the scores do not fit the rules")
+    lengths = lengths.long().clamp(0, scores.shape[1])
+    return ChainCall(evaluator, kernel, Task(task), scores, lengths, target, tables)
+
+
+_OPERANDS = (
+    "Tensor scores, Tensor[] tables, Tensor lengths, Tensor? target, str key, str kernel, str task"
+)
+
+
+@torch.library.custom_op(
+    "kcompile::chain_result", mutates_args=(), schema=f"({_OPERANDS}) -> Tensor", tags=_UNSAFE
+)
+def _chain_result(*operands: Any) -> Tensor:
+    call = _call_of(*operands)
+    return call.result(call.infer())
+
+
+@torch.library.custom_op(
+    "kcompile::chain_gradients",
+    mutates_args=(),
+    schema=f"(Tensor upstream, {_OPERANDS}) -> Tensor[]",
+    tags=_UNSAFE,
+)
+def _chain_gradients(upstream: Tensor, *operands: Any) -> list[Tensor]:
+    call = _call_of(*operands)
+    return call.gradients(call.infer(), upstream, wants_tables=True)
+
+
+@torch.library.custom_op(
+    "kcompile::chain_descent",
+    mutates_args=(),
+    schema=f"(Tensor? uniforms, {_OPERANDS}) -> (Tensor, Tensor)",
+    tags=_UNSAFE,
+)
+def _chain_descent(uniforms: Tensor | None, *operands: Any) -> tuple[Tensor, Tensor]:
+    is_possible, values = _descend(_call_of(*operands), uniforms)
+    return is_possible.to(values.device), values
+
+
+@_chain_result.register_fake
+def _result_shape(scores: Tensor, *operands: Any) -> Tensor:
+    if operands[-1] == Task.MARGINALS:
+        return scores.new_empty(scores.shape)
+    return scores.new_empty(scores.shape[0], dtype=widest(scores.device))
+
+
+@_chain_gradients.register_fake
+def _gradient_shapes(
+    _upstream: Tensor, scores: Tensor, tables: list[Tensor], *_: Any
+) -> list[Tensor]:
+    return [each.new_empty(each.shape) for each in (scores, *tables)]
+
+
+@_chain_descent.register_fake
+def _descent_shapes(uniforms: Tensor | None, scores: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    shape = (1 if uniforms is None else uniforms.shape[1], *scores.shape[:2])
+    is_possible = scores.new_empty(scores.shape[0], dtype=torch.float32)
+    return is_possible, scores.new_empty(shape, dtype=torch.int64)
+
+
+def _remember_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    scores, tables, lengths, target, *ctx.settings = inputs
+    # The graph keeps the chain alive, since the rules may be dropped before `backward`.
+    ctx.evaluator = chain_by_key(ctx.settings[0])
+    ctx.save_for_backward(scores, lengths, target, *tables)
+
+
+def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+    scores, lengths, target, *tables = ctx.saved_tensors
+    by_score, *by_table = _chain_gradients(upstream, scores, tables, lengths, target, *ctx.settings)
+    return by_score, by_table, *[None] * 5
+
+
+_chain_result.register_autograd(_differentiate, setup_context=_remember_operands)

@@ -1,0 +1,204 @@
+"""Exact answers for rules that are finite-state along one sequence, with nothing compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import inf, log
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from kcompile_runtime.automata.chain_evaluator import ChainEvaluator, evaluator_of_chain
+from kcompile_runtime.automata.chain_operators import ChainCall, descend_chain, run_chain
+from kcompile_runtime.automata.finite_state import FiniteState, finite_state
+from kcompile_runtime.circuit.interface import Task
+from kcompile_runtime.errors import InputError, listing
+from kcompile_runtime.inputs.tensors import can_inspect, require
+from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.queries.blame import name_row
+from kcompile_runtime.sequences.compacted import Compacted, Named
+from kcompile_runtime.sequences.padded_engine import PaddedEngine
+from kcompile_runtime.torch_compat.eager import is_eager, is_transformed
+from kcompile_runtime.torch_compat.preparation import preparation
+
+_NEAR_CERTAIN = 1e-4
+"""A log-probability closer to 0 needs more digits than a sweep has."""
+
+
+class ChainEngine(PaddedEngine):
+    """Sweeps along the rules' chain if they have one, and leaves all else to padded circuits."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        super().__init__(compiled)
+        self._finite_state: FiniteState | None = None
+        self._has_soft_rules = any(rule.weight is not None for rule in self.program.rules)
+        self._chains: dict[str, ChainEvaluator | None] = {}
+
+    def log_prob(self, rows: Compacted, task: Task) -> Tensor:
+        def general(rows: Compacted) -> Tensor:
+            return PaddedEngine.log_prob(self, rows, task)
+
+        call = self._call(rows, Task.LOG_PROB)
+        if call is None:
+            return general(rows)
+        values = self._run(call, rows, general)
+        if task is Task.LOG_PROB or rows.tables:
+            return values
+        is_near = rows.has_output & (values.detach().abs() < _NEAR_CERTAIN)
+        if can_inspect(is_near) and not is_near.any():
+            return values
+        if self._has_soft_rules or not _has_chain(self, "complement"):
+            return values if is_eager(values) and not is_near.any() else general(rows)
+        # The words that break the rules have a chain too, which gives 1 - P all its digits.
+        call = call._replace(evaluator=self._chains["complement"])  # type: ignore[arg-type]
+        log_rest = self._run(call, rows, lambda rows: (-general(rows).expm1()).log())
+        return torch.where(is_near, (-log_rest.clamp(max=log(0.5)).exp()).log1p(), values)
+
+    def log_likelihood(self, rows: Compacted, target: Named, strict: bool) -> Tensor:
+        def general(rows: Compacted) -> Tensor:
+            return PaddedEngine.log_likelihood(self, rows, target, strict)
+
+        call = self._likelihood(rows, target, strict)
+        return general(rows) if call is None else self._run(call, rows, general)
+
+    def refuse_broken_target(self, rows: Compacted, target: Named) -> None:
+        call = self._likelihood(rows, target, strict=True)
+        if call is None or call.target is None:
+            return super().refuse_broken_target(rows, target)
+        for row in (call.result(call.infer()) == inf).nonzero()[:1, 0].tolist():
+            broken = self._refusing_rules(call.target[row, : call.lengths[row]])
+            raise InputError(f"the target of {name_row(row, rows.shape)} breaks {broken}")
+        return None
+
+    def entropy(self, rows: Compacted) -> Tensor:
+        def general(rows: Compacted) -> Tensor:
+            return PaddedEngine.entropy(self, rows)
+
+        call = self._call(rows, Task.ENTROPY)
+        return general(rows) if call is None else self._run(call, rows, general)
+
+    def marginals(self, rows: Compacted, known: Named | None = None) -> Named:
+        call = self._call(rows, Task.MARGINALS, known)
+        if call is None:
+            return super().marginals(rows, known)
+        (output,) = self.layout.outputs
+
+        def general(rows: Compacted) -> Tensor:
+            marginals = PaddedEngine.marginals(self, rows)[output.name]
+            return marginals if output.domain else torch.stack([1 - marginals, marginals], -1)
+
+        marginals = self._run(call, rows, general)
+        return {output.name: marginals if output.domain else marginals[..., 1]}
+
+    def predict(self, rows: Compacted, known: Named | None = None, timeout: float = 60.0) -> Named:
+        call = self._call(rows, Task.PREDICT, known)
+        if call is None:
+            return super().predict(rows, known, timeout)
+        return {self.layout.outputs[0].name: self._descend(call, rows, None)[0]}
+
+    def sample(
+        self,
+        rows: Compacted,
+        draws: int,
+        generator: torch.Generator | None,
+        known: Named | None = None,
+    ) -> Named:
+        call = self._call(rows, Task.SAMPLE, known)
+        if call is None or not draws:
+            return super().sample(rows, draws, generator, known)
+        shape = (2, draws, *call.scores.shape[:2])
+        device = generator.device if generator else "cpu"
+        uniforms = torch.rand(shape, generator=generator, dtype=torch.float64, device=device)
+        return {self.layout.outputs[0].name: self._descend(call, rows, uniforms)}
+
+    def _likelihood(self, rows: Compacted, target: Named, strict: bool) -> ChainCall | None:
+        call = self._call(rows, Task.STRICT_LIKELIHOOD if strict else Task.LIKELIHOOD)
+        return None if call is None else call._replace(target=target[self.layout.outputs[0].name])
+
+    def _call(self, rows: Compacted, task: Task, known: Named | None = None) -> ChainCall | None:
+        """None unless the chain serves this call."""
+        if self.kernel == "torch" or self._can_overrun or not _has_chain(self, "rules"):
+            return None
+        (output,), tables = self.layout.outputs, list(rows.tables.values())
+        scores = rows.scores[output.name]
+        is_shared = all(table.shape[0] == 1 for table in tables)
+        if not is_shared or len(tables) != len(self.program.factors) or 0 in scores.shape:
+            return None
+        if scores.is_meta or (not torch.compiler.is_compiling() and is_transformed()):
+            return None
+        logits = _as_logits(scores, rows.inputs, bool(output.domain), task.descends)
+        if logits is None:
+            return None
+        if known is not None:
+            wanted = known[output.name][..., None]
+            is_other = wanted != torch.arange(output.choices, device=wanted.device)
+            certain = torch.zeros_like(logits).masked_fill(is_other, -inf)
+            logits = torch.where((wanted < 0) | logits.isnan(), logits, certain)
+        tables += [rows.weights] * self._has_soft_rules
+        lengths = rows.lengths[output.axes[0].name]
+        return ChainCall(self._chains["rules"], self.kernel, task, logits, lengths, None, tables)  # type: ignore[arg-type]
+
+    def _run(
+        self, call: ChainCall, rows: Compacted, general: Callable[[Compacted], Tensor]
+    ) -> Tensor:
+        def with_graph(logits: Tensor, tables: Sequence[Tensor]) -> Tensor:
+            (output,) = self.layout.outputs
+            scores = logits if output.domain else logits[..., 1] - logits[..., 0]
+            return general(
+                rows._replace(
+                    inputs="logits",
+                    scores={output.name: scores},
+                    tables=dict(zip(rows.tables, tables, strict=False)),
+                    weights=tables[-1] if self._has_soft_rules else rows.weights,
+                )
+            )
+
+        return run_chain(call, with_graph)
+
+    def _descend(self, call: ChainCall, rows: Compacted, uniforms: Tensor | None) -> Tensor:
+        is_possible, values = descend_chain(call, uniforms)
+        if not can_inspect(is_possible):
+            require(is_possible == 1, is_possible, "a row has no valid assignment")
+        elif is_possible.min() != 1:
+            row = int((is_possible != 1).nonzero()[0])
+            name, length = name_row(row, rows.shape), int(call.lengths[row])
+            if is_possible[row].isnan():
+                raise InputError(f"{name} holds NaN")
+            cause = "every valid one has probability 0"
+            if not cast(FiniteState, self._finite_state).has_word_of(length):
+                broken = self._refusing_rules(torch.full((length,), -1))
+                cause = f"its length of {length} breaks {broken}"
+            raise InputError(f"{name} has no valid assignment: {cause}")
+        return values
+
+    def _refusing_rules(self, known: Tensor) -> str:
+        found = cast(FiniteState, self._finite_state).refusing_rules(known.numpy(force=True))
+        return f"the rule{'s' * (len(found) > 1)} {listing(found)}"
+
+
+def _as_logits(scores: Tensor, inputs: str, is_choice: bool, is_decoded: bool) -> Tensor | None:
+    """A logit for each value; None where a certainty has a gradient that logits would lose."""
+    if inputs == "logits" or (is_choice and inputs == "log_probs"):
+        return scores if is_choice else torch.stack([torch.zeros_like(scores), scores], -1)
+    scores = scores.double()
+    if is_choice:
+        logits = scores.log()
+    elif inputs == "probs":
+        logits = torch.stack([(-scores).log1p(), scores.log()], -1)
+    else:
+        logits = torch.stack([(-scores.expm1()).log(), scores], -1)
+    learns = scores.requires_grad and not is_decoded
+    return None if learns and not (is_eager(logits) and logits.isfinite().all()) else logits
+
+
+@preparation
+def _has_chain(engine: ChainEngine, which: str) -> bool:
+    """Find the chain of the "rules", or of their "complement"."""
+    if not engine._chains:
+        found = engine._finite_state = finite_state(engine.program)
+        engine._chains["rules"] = evaluator_of_chain(found.chain) if found else None
+    if which not in engine._chains:
+        complement = engine._finite_state and engine._finite_state.complement()
+        engine._chains[which] = evaluator_of_chain(complement) if complement else None
+    return engine._chains[which] is not None

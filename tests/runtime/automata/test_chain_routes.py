@@ -1,0 +1,63 @@
+"""What leaves the chain for the general route, and the Triton sweeps without a card."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import kcompile
+from kcompile_runtime.automata.finite_state import finite_state
+from tests.runtime.automata import test_chains
+from tests.runtime.automata.test_chains import HEAD
+
+INTERPRETED = ("triton", "cpu")
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "rule: count(y == 0) == count(y == 1)",
+        "rule: 2 * count(y == 0) <= len(T)",
+        "rule: all_different(y)",
+        "rule: forall t in T: y[t] == y[len(T) - 1 - t]",
+        "rule: sum(y[t] - 1 for t in T) >= 0",
+        "factor skip[V, V]: (y[t - 2], y[t]) for t in 2..len(T) - 1",
+        "factor late[V, V]: (y[t - 1], y[t]) for t in 2..len(T) - 1",
+        "given g[T]: V\nrule: forall t in T: y[t] != g[t]",
+    ],
+)
+def test_other_rules_have_no_chain(statement):
+    assert finite_state(kcompile.compile_text(HEAD.format(2) + statement).program) is None
+
+
+def test_second_derivatives_and_zero_probabilities_take_the_general_route():
+    text = HEAD.format(2) + "rule: any(y == 1)"
+    losses = [kcompile.SemanticLoss(kcompile.compile_text(text), inputs="probs") for _ in "ab"]
+    losses[1].rules.kernel = "torch"
+    probs = torch.tensor([[0.5, 0.0, 0.5], [0.2, 0.3, 0.5]], requires_grad=True)
+    assert_close(*(torch.autograd.grad(loss(probs), probs) for loss in losses))
+    losses[0].inputs = "logits"
+    assert torch.autograd.gradgradcheck(losses[0], probs.double())
+
+
+def check_interpreted():
+    for seed, scale in (0, 1.0), (3, 1e4):
+        test_chains.check_file(INTERPRETED, seed, lengths=(3, 0, 1), scale=scale)
+    test_chains.check_crf(INTERPRETED, tags=70, rows=2, positions=3)
+    test_chains.check_huge_masks(INTERPRETED, torch.float32, 3)
+    test_chains.check_samples(INTERPRETED, 3, 0.0, draws=40)
+    test_chains.test_certainties_nan_and_impossible_rows(INTERPRETED, 3)
+
+
+def test_the_interpreted_triton_sweeps_equal_enumeration(pytestconfig):
+    pytest.importorskip("triton")
+    # Triton reads the variable when a kernel is defined.
+    script = "from tests.runtime.automata.test_chain_routes import *; check_interpreted()"
+    environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, cwd=pytestconfig.rootpath
+    )
+    assert done.returncode == 0
