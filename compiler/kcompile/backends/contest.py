@@ -12,7 +12,7 @@ from kcompile.backends.prepare.resolution import resolve
 from kcompile.backends.race import Finish, Race, run_alone
 from kcompile.backends.search.determined import classify
 from kcompile.backends.strategies import Strategies
-from kcompile.circuits.builder import FALSE, Built
+from kcompile.circuits.measures import heights_of, is_false
 from kcompile.circuits.passes import Passes, shrink
 from kcompile.cnf.constraints import Clause, of_kind
 from kcompile.support.budget import Budget
@@ -54,17 +54,17 @@ def best_circuit(
     first = race.first_finished(most_work, share)
     if first is None:
         return None
-    if first.built[1] == FALSE:
+    if is_false(first.circuit):
         raise unsatisfiable()
-    candidates = [_Candidate.of(first.built)]
+    candidates = [_Candidate.of(first.circuit, budget)]
     rivals = _rivals(race, first.work, spare_work, _invites_search(component, first, candidates[0]))
     del race
-    candidates += [_Candidate.of(built) for built in rivals]
+    candidates += [_Candidate.of(circuit, budget) for circuit in rivals]
     depth = min(candidates, key=_Candidate.cost).depth
     if depth > _DEEP:
         shallow = run_alone(strategies.shallow(depth), 2 * first.work, budget)
         if shallow is not None:
-            candidates.append(_Candidate.of(shallow))
+            candidates.append(_Candidate.of(shallow, budget))
     return _cheapest(candidates, spare_work, budget, passes)
 
 
@@ -75,7 +75,7 @@ def _invites_search(component: Component, first: Finish, candidate: _Candidate) 
     )
 
 
-def _rivals(race: Race, work: int, spare_work: int, search: bool) -> list[Built]:
+def _rivals(race: Race, work: int, spare_work: int, search: bool) -> list[Circuit]:
     """Look for a smaller circuit, with an effort in proportion to the winner's `work`."""
     left = spare_work - (race.work - work)
     if not search:
@@ -84,16 +84,13 @@ def _rivals(race: Race, work: int, spare_work: int, search: bool) -> list[Built]
 
 
 class _Candidate(NamedTuple):
-    built: Built
+    circuit: Circuit
     edges: int
     depth: int
 
     @classmethod
-    def of(cls, built: Built) -> _Candidate:
-        builder, root = built
-        gates = builder.reachable(root)
-        edges = sum([len(builder.children[gate - builder.leaves]) for gate in gates])
-        return cls(built, edges, builder.heights(root)[root] if gates else 0)
+    def of(cls, circuit: Circuit, budget: Budget) -> _Candidate:
+        return cls(circuit, circuit.edges, int(heights_of(circuit, budget)[-1]))
 
     def cost(self) -> float:
         return self.edges * (1 + self.depth / _DEPTH_THAT_DOUBLES)
@@ -105,13 +102,12 @@ def _cheapest(
     """Shrink the cheapest, and as many of the others as have a chance and can be afforded."""
     distinct = {candidate.cost(): candidate for candidate in candidates}
     best, *others = sorted(distinct.values(), key=_Candidate.cost)
-    shrunk = [shrink(best.built, budget, passes)]
+    shrunk = [shrink(best.circuit, budget, passes)]
     for other in others:
         spare_work -= _SHRINK_WORK_PER_EDGE * other.edges
         if spare_work < 0 or other.cost() > 1.5 * best.cost():
             break
-        shrunk.append(shrink(other.built, budget, passes))
+        shrunk.append(shrink(other.circuit, budget, passes))
     if len(shrunk) > 1:
-        shrunk.sort(key=lambda built: _Candidate.of(built).cost())
-    builder, root = shrunk[0]
-    return builder.circuit(root)
+        shrunk.sort(key=lambda circuit: _Candidate.of(circuit, budget).cost())
+    return shrunk[0]

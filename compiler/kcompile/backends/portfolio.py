@@ -12,6 +12,7 @@ from kcompile.backends.sdd.compile_sdd import compile_sdd
 from kcompile.backends.shapes import ComponentCache
 from kcompile.circuits.assembly import Copies, assemble
 from kcompile.circuits.builder import CircuitBuilder
+from kcompile.circuits.measures import is_false
 from kcompile.circuits.passes import PASSES, Passes, simplify
 from kcompile.cnf.constraints import Clause, Cnf
 from kcompile.support.budget import Budget, checked
@@ -131,6 +132,6 @@ def _as_cnf(component: Component, rule: int) -> Cnf:
 
 def _by_pysdd(cnf: Cnf, budget: Budget, passes: Passes) -> Circuit:
     circuit = simplify(compile_sdd(cnf, budget, compile_ddnnf), budget, passes)
-    if circuit.is_or[-1] and not circuit.edges:
+    if is_false(circuit):
         raise unsatisfiable()
     return circuit

@@ -7,10 +7,10 @@ from collections.abc import Callable, Generator, Iterable
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from kcompile.circuits.builder import Built
 from kcompile.support.budget import Budget
+from kcompile_runtime.ir.gate_graph import Circuit
 
-Attempt = Generator[tuple[int, float], None, Built | None]
+Attempt = Generator[tuple[int, float], None, Circuit | None]
 """One way to compile a component. It yields the work done since it last yielded, in units of about
 a microsecond, and how far it is, from 0 to 1. It returns None if it has nothing to add."""
 
@@ -33,7 +33,7 @@ class Entrant(NamedTuple):
 
 
 class Finish(NamedTuple):
-    built: Built
+    circuit: Circuit
     work: int
 
 
@@ -61,8 +61,8 @@ class Race:
         while queue and self.work <= most_work:
             _, place = heappop(queue)
             entrant = self._entrants[place]
-            if built := self._advance(place):
-                return Finish(built, self._spent[place])
+            if circuit := self._advance(place):
+                return Finish(circuit, self._spent[place])
             if place in self._entrants:
                 # One that has come far is likelier to finish soon.
                 pace = entrant.pace * (1 + 2 * self._done[place])
@@ -72,7 +72,7 @@ class Race:
 
     def others_finished(
         self, spare_work: int, winners_work: int, quickest_first: bool = False
-    ) -> list[Built]:
+    ) -> list[Circuit]:
         """Give the rest a turn each while the spare work lasts.
 
         Those that are on course to need much less work than the winner go first, and get a share
@@ -91,8 +91,8 @@ class Race:
             if not promising:
                 break
             _, place = min(promising)
-            if built := self._advance(place):
-                finished.append(built)
+            if circuit := self._advance(place):
+                finished.append(circuit)
                 winners_work = self._spent[place]
         others = list(self._entrants.items())
         if quickest_first:
@@ -102,8 +102,8 @@ class Race:
             if entrant.delay > spare_work:
                 continue
             while place in self._entrants and self._spent[place] < turn and self.work < most_work:
-                if built := self._advance(place):
-                    finished.append(built)
+                if circuit := self._advance(place):
+                    finished.append(circuit)
         return finished
 
     def _projected(self, place: int) -> float:
@@ -113,7 +113,7 @@ class Race:
             return setup + (self._spent[place] - setup) / done
         return setup if setup and self._spent[place] == setup else math.inf
 
-    def _advance(self, place: int) -> Built | None:
+    def _advance(self, place: int) -> Circuit | None:
         self._budget.check()
         if place not in self._running:
             self._running[place] = self._entrants[place].start()
@@ -121,15 +121,15 @@ class Race:
             work, self._done[place] = next(self._running[place])
         except StopIteration as ended:
             del self._entrants[place], self._running[place]
-            built: Built | None = ended.value
-            return built
+            circuit: Circuit | None = ended.value
+            return circuit
         self._setups.setdefault(place, 0 if self._done[place] else work)
         self.work += work
         self._spent[place] += work
         return None
 
 
-def run_alone(attempt: Attempt, most_work: float, budget: Budget) -> Built | None:
+def run_alone(attempt: Attempt, most_work: float, budget: Budget) -> Circuit | None:
     """The attempt's result, unless it needs more work than this."""
     finish = Race([Entrant(lambda: attempt)], budget).first_finished(most_work)
-    return finish.built if finish else None
+    return finish.circuit if finish else None

@@ -135,11 +135,12 @@ def count(component: Component, linear: Linear, budget: Budget) -> Attempt:
                 work = 0
     yield work, 1.0
     if linear.result is None:
-        return builder, builder.disjoin([top.gates[sums] for _, sums in cases])
-    return builder, builder.disjoin(
+        return builder.circuit(builder.disjoin([top.gates[sums] for _, sums in cases]))
+    root = builder.disjoin(
         builder.product(builder.literal(linear.result, truth), top.gates[sums])
         for truth, sums in cases
     )
+    return builder.circuit(root)
 
 
 def _from_zero(

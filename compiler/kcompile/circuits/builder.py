@@ -208,15 +208,6 @@ class CircuitBuilder:
             self._reached = root, list(compress(range(leaves, root + 1), seen[leaves:]))
         return self._reached[1]
 
-    def heights(self, root: int) -> list[int]:
-        """For each node at or below the root, the longest way down to a leaf."""
-        leaves, children = self.leaves, self.children
-        heights = [0] * (leaves + len(children))
-        height_of = heights.__getitem__
-        for gate in batch_checked(self.reachable(root), self._budget):
-            heights[gate] = 1 + max(map(height_of, children[gate - leaves]))
-        return heights
-
     def circuit(self, root: int) -> Circuit:
         """What lies below the root."""
         leaves = self.leaves
@@ -261,7 +252,3 @@ class CircuitBuilder:
     def _are_all_values(self, leaves: tuple[int, ...]) -> bool:
         variable = self.variable_of(leaves[0])
         return len(leaves) == self.sizes[variable] and leaves[-1] < self.first_leaves[variable + 1]
-
-
-Built = tuple[CircuitBuilder, int]
-"""Gates, and their root."""

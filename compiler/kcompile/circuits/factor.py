@@ -2,66 +2,155 @@
 
 from __future__ import annotations
 
-from heapq import heapify, heappop, heappush
+from typing import NamedTuple
 
-from kcompile.circuits.builder import TRUE, Built, CircuitBuilder
-from kcompile.circuits.flatten import flat_gates
-from kcompile.support.budget import Budget, batch_checked
+import numpy as np
 
-_DEEPEST_NESTING = 16
+from kcompile.circuits.draft import Draft, add_child, finished, new_gate, redraft
+from kcompile.circuits.gate_table import AND, OR
+from kcompile.circuits.measures import parent_counts, root_of
+from kcompile.support.budget import Budget
+from kcompile.support.native import STEPS_PER_CALL, Array, kernel, subroutine
+from kcompile_runtime.ir.gate_graph import Circuit
+
+_ROOM_PER_EDGE = 3
 
 
-def factor(builder: CircuitBuilder, root: int, budget: Budget) -> Built:
+class _Holders(NamedTuple):
+    """For the sum in hand, a linked list of the products that hold each factor."""
+
+    is_free: Array
+    """By node: a product that nothing else reads, and that no factor has been taken from."""
+    counts: Array
+    heads: Array
+    links: Array
+    """By the edge from a product to a factor: the next such edge, plus 1."""
+    products: Array
+    factors: Array
+    tally: Array
+
+
+def factor(circuit: Circuit, budget: Budget) -> Circuit:
     """Only products that nothing else reads are taken apart."""
-    gates, parents = flat_gates(builder, root, budget)
-    leaves, is_or = builder.leaves, builder.is_or
-    result = CircuitBuilder(builder.sizes, budget)
-    nodes: dict[int, int] = {}
-    private: dict[int, list[int]] = {}
-    for gate in batch_checked(gates, budget):
-        children = gates[gate]
-        if is_or[gate - leaves]:
-            if private.keys().isdisjoint(children):
-                nodes[gate] = result.disjoin(map(nodes.get, children, children))
-                continue
-            terms = [private.pop(child, []) or [nodes.get(child, child)] for child in children]
-            nodes[gate] = _sum(result, terms, _DEEPEST_NESTING)
-        elif parents[gate] == 1:
-            private[gate] = list(map(nodes.get, children, children))
+    root = root_of(circuit)
+    draft = redraft(circuit, budget, _ROOM_PER_EDGE * circuit.edges)
+    nodes, edges = len(draft.is_or), len(draft.children)
+    lengths = nodes, nodes, nodes, edges, edges, nodes, nodes
+    holders = _Holders(*[np.zeros(length, np.int32) for length in lengths])
+    is_private = parent_counts(circuit)[circuit.leaves :] == 1
+    holders.is_free[circuit.leaves : root + 1] = is_private & ~circuit.is_or
+    node = circuit.leaves
+    while node < draft.used[0]:
+        node = _factor_sums(budget, draft, holders, node)
+    if node == root + 1:
+        return circuit
+    del holders
+    return finished(draft, circuit.sizes, root, budget)
+
+
+@kernel
+def _factor_sums(draft: Draft, holders: _Holders, node: int) -> int:
+    """From this node on. The inner sums are new gates, and so get their turn later."""
+    is_or, starts, stops, children, used = draft
+    is_free, counts, heads, links, products, factors, _ = holders
+    steps = 0
+    while node < used[0] and steps < STEPS_PER_CALL:
+        steps += 1
+        if is_or[node]:
+            found = most = 0
+            for product in children[starts[node] : stops[node]]:
+                if is_free[product]:
+                    for edge in range(starts[product], stops[product]):
+                        child = children[edge]
+                        if counts[child]:
+                            most = max(most, counts[child] + 1)
+                        else:
+                            factors[found], heads[child] = child, 0
+                            found += 1
+                        counts[child] += 1
+                        links[edge], heads[child], products[edge] = heads[child], edge + 1, product
+                        steps += 1
+            if most:
+                _factor_sum(draft, holders, node, found, most)
+            for child in factors[:found]:
+                counts[child] = 0
+        node += 1
+    return node
+
+
+@subroutine
+def _factor_sum(draft: Draft, holders: _Holders, node: int, found: int, least: int) -> None:
+    """Take out first the factors that the most products hold."""
+    _, starts, stops, children, used = draft
+    is_free, counts = holders.is_free, holders.counts
+    first_new, terms = used[0], stops[node] - starts[node]
+    while least > 1:
+        for child in holders.factors[:found]:
+            if counts[child] >= least:
+                counts[child] = _take_out(draft, holders, child, least, terms)
+        least = least * 3 // 4
+    stop = starts[node]
+    for child in children[starts[node] : stops[node]]:
+        if is_free[child] < 0:
+            is_free[child] = 1
         else:
-            nodes[gate] = result.conjoin(map(nodes.get, children, children))
-    return result, nodes.get(root, root)
+            children[stop] = child
+            stop += 1
+    # Each factor has made a sum, and then a product.
+    for product in range(first_new + 1, used[0], 2):
+        children[stop] = product
+        stop += 1
+    stops[node] = stop
 
 
-def _sum(result: CircuitBuilder, terms: list[list[int]], nesting: int) -> int:
-    """The sum of the products, taking out first the factor that the most of them hold."""
-    if not nesting or len(set().union(*terms)) == sum(map(len, terms)):
-        return result.disjoin(map(result.conjoin, terms))
-    holders: dict[int, list[int]] = {}
-    for index, term in enumerate(terms):
-        for node in term:
-            if node != TRUE:  # What factoring folds to true can stand twice in a term.
-                holders.setdefault(node, []).append(index)
-    heap = [(-len(held), -node) for node, held in holders.items() if len(held) > 1]
-    heapify(heap)
-    left = dict(enumerate(terms))
-    summands = []
-    while heap:
-        # Both are negated, as the heap gives its least entry first.
-        minus_count, minus_node = heappop(heap)
-        group = [index for index in holders[-minus_node] if index in left]
-        if len(group) < 2:
-            continue
-        if len(group) < -minus_count:
-            heappush(heap, (-len(group), minus_node))
-            continue
-        common = set(left[group[0]]).intersection(*[left[index] for index in group])
-        rests = [[factor for factor in left[index] if factor not in common] for index in group]
-        # The new product and sum cost edges too, unless they replace the old sum.
-        saved = (len(group) - 1) * len(common) + sum(len(rest) == 1 for rest in rests)
-        added = 1 if len(group) == len(terms) else 2
-        if saved >= added:
-            summands.append(result.conjoin([*common, _sum(result, rests, nesting - 1)]))
-            for index in group:
-                del left[index]
-    return result.disjoin([*summands, *map(result.conjoin, left.values())])
+@subroutine
+def _take_out(draft: Draft, holders: _Holders, shared: int, least: int, terms: int) -> int:
+    """If `least` products still hold the factor, and it pays. Gives how many are left to try."""
+    _, starts, stops, children, used = draft
+    is_free, _, heads, links, products, _, tally = holders
+    # The group is listed where the new sum's children would lie.
+    start = stop = used[1]
+    link = heads[shared]
+    while link and stop < len(children):
+        if is_free[products[link - 1]] > 0:
+            children[stop] = products[link - 1]
+            stop += 1
+        link = links[link - 1]
+    group = children[start:stop]
+    if len(group) < least:
+        return len(group)
+    for product in group:
+        for child in children[starts[product] : stops[product]]:
+            tally[child] += 1
+    first = children[starts[group[0]] : stops[group[0]]]
+    common = 0
+    for child in first:
+        common += tally[child] == len(group)
+    saved = (len(group) - 1) * common
+    for product in group:
+        saved += stops[product] - starts[product] == common + 1
+    # The new product and sum cost edges too, unless they replace the old sum.
+    pays = saved >= (1 if len(group) == terms else 2) and stop + common < len(children)
+    if pays:
+        inner = new_gate(draft, OR)
+        for product in group:
+            add_child(draft, inner, product)
+        outer = new_gate(draft, AND)
+        for child in first:
+            if tally[child] == len(group):
+                add_child(draft, outer, child)
+        add_child(draft, outer, inner)
+        for product in group:
+            is_free[product] = -1
+            kept = starts[product]
+            for child in children[starts[product] : stops[product]]:
+                if tally[child] < len(group):
+                    children[kept] = child
+                    kept += 1
+            stops[product] = kept
+        for child in children[starts[outer] : stops[outer]]:
+            tally[child] = 0
+    for product in group:
+        for child in children[starts[product] : stops[product]]:
+            tally[child] = 0
+    return 0

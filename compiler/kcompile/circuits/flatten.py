@@ -2,46 +2,35 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from itertools import chain
+import numpy as np
 
-from kcompile.circuits.builder import Built, CircuitBuilder
-from kcompile.support.budget import Budget, batch_checked
+from kcompile.circuits.gate_table import as_circuit
+from kcompile.circuits.measures import edge_owners, parent_counts
+from kcompile.support.budget import Budget
+from kcompile_runtime.ir.gate_graph import Circuit
 
-Gates = dict[int, list[int]]
-"""Each gate's children, with children listed before their parents."""
-
-
-def flat_gates(builder: CircuitBuilder, root: int, budget: Budget) -> tuple[Gates, Counter[int]]:
-    """The gates that remain after merging, and how many parents each node has."""
-    leaves, is_or, children = builder.leaves, builder.is_or, builder.children
-    reachable = builder.reachable(root)
-    rows = [children[gate - leaves] for gate in reachable]
-    parents = Counter(chain.from_iterable(batch_checked(rows, budget)))
-    gates: Gates = {}
-    for gate in batch_checked(reachable, budget):
-        kind = is_or[gate - leaves]
-        merged: list[int] = []
-        for child in children[gate - leaves]:
-            if child >= leaves and parents[child] == 1 and is_or[child - leaves] == kind:
-                inner = gates.pop(child)
-                # Extending the longer list keeps a long chain of merges linear.
-                if len(inner) > len(merged):
-                    merged, inner = inner, merged
-                merged += inner
-            else:
-                merged.append(child)
-        gates[gate] = merged
-    return gates, parents
+_BYTES_PER_EDGE = 40
 
 
-def flatten(builder: CircuitBuilder, root: int, budget: Budget) -> Built:
-    gates, parents = flat_gates(builder, root, budget)
-    if len(gates) == 1 + sum(node >= builder.leaves for node in parents):
-        return builder, root
-    result = CircuitBuilder(builder.sizes, budget)
-    nodes: dict[int, int] = {}
-    for gate in batch_checked(gates, budget):
-        join = result.disjoin if builder.is_or[gate - builder.leaves] else result.conjoin
-        nodes[gate] = join(map(nodes.get, gates[gate], gates[gate]))
-    return result, nodes.get(root, root)
+def flatten(circuit: Circuit, budget: Budget) -> Circuit:
+    budget.foresee(_BYTES_PER_EDGE * circuit.edges)
+    leaves, children, owners = circuit.leaves, circuit.children, edge_owners(circuit)
+    kinds = np.concatenate([np.full(leaves, -1, np.int8), circuit.is_or])
+    merges = (parent_counts(circuit) == 1)[children] & (kinds[children] == kinds[owners])
+    if not merges.any():
+        return circuit
+    merged = children[merges]
+    homes = np.arange(len(kinds), dtype=np.int32)
+    homes[merged] = owners[merges]
+    stays = np.ones(len(kinds), np.bool_)
+    stays[merged] = False
+    # Each round halves the way to the gate that takes the children in the end.
+    while len(merged := merged[~stays[homes[merged]]]):
+        budget.check()
+        homes[merged] = homes[homes[merged]]
+    renamed = np.cumsum(stays, dtype=np.int32) - 1
+    owners, children = renamed[homes[owners[~merges]]], renamed[children[~merges]]
+    budget.check()
+    children = children[np.argsort(owners, kind="stable")]
+    widths = np.bincount(owners)[leaves:]
+    return as_circuit(circuit.sizes, circuit.is_or[stays[leaves:]], widths, children)

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from kcompile.circuits.builder import Built, CircuitBuilder
+from kcompile.circuits.draft import finished, redraft
 from kcompile.circuits.factor import factor
 from kcompile.circuits.flatten import flatten
+from kcompile.circuits.measures import root_of
 from kcompile.circuits.reverse import reverse
 from kcompile.circuits.share import share
 from kcompile.support.budget import Budget
 from kcompile_runtime.ir.gate_graph import Circuit
 
-Passes = Sequence[Callable[[CircuitBuilder, int, Budget], Built]]
+Passes = Sequence[Callable[[Circuit, Budget], Circuit]]
 
-PASSES: Passes = (factor, reverse, share, flatten)
+PASSES: Passes = (flatten, factor, reverse, flatten, share, flatten)
 
 
-def shrink(built: Built, budget: Budget, passes: Passes) -> Built:
+def shrink(circuit: Circuit, budget: Budget, passes: Passes) -> Circuit:
+    """For a circuit that has no constant inside, and no gate that the root does not need."""
     for apply in passes:
-        built = apply(*built, budget)
-    return built
+        circuit = apply(circuit, budget)
+    return circuit
 
 
 def simplify(circuit: Circuit, budget: Budget, passes: Passes = PASSES) -> Circuit:
     """The same function with fewer edges."""
-    builder = CircuitBuilder(circuit.sizes, budget)
-    root = builder.include(circuit, range(len(circuit.sizes)))
-    builder, root = shrink((builder, root), budget, passes)
-    return builder.circuit(root)
+    tidy = finished(redraft(circuit, budget), circuit.sizes, root_of(circuit), budget)
+    return shrink(tidy, budget, passes)

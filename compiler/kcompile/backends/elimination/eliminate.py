@@ -114,7 +114,7 @@ def eliminate(component: Component, order: Sequence[int], budget: Budget) -> Att
                 yield work, 1 - 0.3 * node / count
                 work = 0
     yield work, 1.0
-    return builder, gates[0][0]
+    return builder.circuit(gates[0][0])
 
 
 def _existential_scopes(

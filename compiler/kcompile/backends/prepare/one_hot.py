@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from kcompile.backends.prepare.component import Component
 from kcompile.backends.prepare.preprocess import preprocess
-from kcompile.backends.race import WORK_PER_YIELD, Attempt
-from kcompile.circuits.builder import TRUE, CircuitBuilder
+from kcompile.backends.race import Attempt
+from kcompile.circuits.builder import FALSE, TRUE, CircuitBuilder
+from kcompile.circuits.draft import substitute
 from kcompile.cnf.constraints import Clause, of_kind
 from kcompile.cnf.constraints.protocols import IS_EITHER, IS_FALSE, IS_TRUE, Term
 from kcompile.support.bit_masks import Literal
@@ -32,27 +33,19 @@ class Merged(NamedTuple):
 
     def restoring(self, start: Callable[[], Attempt]) -> Attempt:
         """An attempt on the component, as one on the original."""
-        built = yield from start()
-        if built is None:
+        merged = yield from start()
+        if merged is None:
             return None
-        merged, root = built
         builder = self.original.builder(self.budget)
-        nodes: dict[int, int] = {}
-        for first, size, group in zip(
-            merged.first_leaves, merged.sizes, self.members, strict=False
-        ):
+        nodes: list[int] = []
+        for size, group in zip(merged.sizes.tolist(), self.members, strict=False):
             if len(group) > 1:
-                nodes.update(enumerate(one_hot_gates(builder, group), first))
+                nodes += [*one_hot_gates(builder, group), FALSE]
             else:
-                nodes.update(
-                    {first + value: builder.leaf(group[0], value) for value in range(size)}
-                )
-        for done, gate in enumerate(merged.reachable(root)):
-            join = builder.disjoin if merged.is_or[gate - merged.leaves] else builder.conjoin
-            nodes[gate] = join([nodes[child] for child in merged.children[gate - merged.leaves]])
-            if not done % WORK_PER_YIELD:
-                yield (WORK_PER_YIELD if done else 0), 1.0
-        return builder, nodes.get(root, root)
+                nodes += [builder.leaf(group[0], value) for value in range(size)]
+        # Propagation may have added auxiliaries.
+        nodes += [TRUE] * (merged.leaves - len(nodes))
+        return substitute(merged, builder, nodes, self.budget)
 
 
 def merge_one_hot(component: Component, budget: Budget) -> Merged | None:

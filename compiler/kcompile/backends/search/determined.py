@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from kcompile.backends.prepare.component import Component, extract, occurrences
 from kcompile.backends.race import run_alone
 from kcompile.backends.search.top_down import SearchIndex, search, suits_search
-from kcompile.circuits.builder import FALSE
+from kcompile.circuits.measures import is_false
 from kcompile.cnf.constraints import Clause, Constraint, Linear, of_kind
 from kcompile.support.budget import Budget, checked
 
@@ -61,8 +61,8 @@ class Definitions:
             (*local.constraints, *copies, Linear(terms, 1, size, None, 0)),
         )
         attempt = search(SearchIndex(doubled, self._budget), [0.0] * (twin + 1))
-        built = run_alone(attempt, _WORK_PER_TEST, self._budget)
-        return built is not None and built[1] == FALSE
+        circuit = run_alone(attempt, _WORK_PER_TEST, self._budget)
+        return circuit is not None and is_false(circuit)
 
 
 def classify(component: Component, budget: Budget) -> Component:

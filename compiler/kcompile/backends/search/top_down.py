@@ -228,7 +228,7 @@ class _TopDownSearch:
         variables = list(range(len(component.sizes)))
         state = index.propagate(values, (1 << len(index.masks)) - 1, values)
         if state is None:
-            return self.builder, FALSE
+            return self.builder.circuit(FALSE)
         slowness = 1 + (len(index.owners) + len(index.masks)) / _BITS_PER_WORK
         # Each frame is a generator that yields the frames whose gates it needs.
         stack = [self._conjoin(*self._parts(variables, *state), 1.0)]
@@ -243,7 +243,7 @@ class _TopDownSearch:
             if index.work > WORK_PER_YIELD or not stack:
                 work, index.work = index.work, 0
                 yield int(work * slowness), self.done
-        return self.builder, gate
+        return self.builder.circuit(gate)
 
     def _conjoin(
         self, gates: list[int], parts: list[Residual], share: float

@@ -1,0 +1,168 @@
+"""Loops over arrays with one source: interpreted while their work is small, and then compiled.
+
+numba takes seconds to compile a loop once for each installation, and a fraction of a second to load
+it, which a small rule file would never win back. Both ways give the same result, so the clock may
+choose between them.
+
+A `kernel` takes integers, one-axis arrays, and named tuples of these. It allocates nothing, keeps
+its integers within 64 bits, and returns after about `STEPS_PER_CALL` steps, so that its caller can
+look at the budget and make room. It may call any `subroutine`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import marshal
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cached_property
+from types import FunctionType
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kcompile.support.budget import Budget
+
+Array = NDArray[Any]
+
+STEPS_PER_CALL = 100_000
+_SECONDS_BEFORE_LOADING = 0.05
+_SECONDS_BEFORE_COMPILING = 1.5
+_POLL_SECONDS = 0.05
+_INTERPRETED_STEPS_PER_WORK = 4
+_COMPILED_STEPS_PER_WORK = 150
+_INTERPRETED_STEPS = 400_000
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+_subroutines: dict[object, bool] = {}
+"""Whether numba has been told of each."""
+
+
+def subroutine(function: _Function) -> _Function:
+    """Lets kernels call the function."""
+    _subroutines[function] = False
+    return function
+
+
+class Kernel(Generic[_Arguments, _Result]):
+    """A function that is called with the budget before its own arguments."""
+
+    is_numba_running = False
+
+    def __init__(self, function: Callable[_Arguments, _Result]) -> None:
+        self._function: Any = function
+        self._seconds = 0.0
+        self._compiled: Callable[..., _Result] | None = None
+
+    def __call__(
+        self, budget: Budget, /, *arguments: _Arguments.args, **_: _Arguments.kwargs
+    ) -> _Result:
+        budget.check()
+        if self._compiled is None and self._is_worth_compiling():
+            self._compiled = self._compile(arguments, budget)
+        if self._compiled:
+            return self._compiled(*arguments)
+        start = time.thread_time()
+        result: _Result = self._function(*map(_viewed, arguments))
+        self._seconds += time.thread_time() - start
+        return result
+
+    def _is_worth_compiling(self) -> bool:
+        # Most of the cost of loading is numba's own start.
+        patience = _SECONDS_BEFORE_LOADING / (10 if Kernel.is_numba_running else 1)
+        if self._seconds < patience:
+            return False
+        return self._seconds >= _SECONDS_BEFORE_COMPILING or self._is_stored
+
+    @cached_property
+    def _is_stored(self) -> bool:
+        from kcompile_runtime.circuit.jit import is_stored
+
+        return is_stored(self._dispatcher)
+
+    @cached_property
+    def _dispatcher(self) -> Any:
+        from numba.extending import register_jitable
+
+        from kcompile_runtime.circuit.jit import jit
+
+        # numba notices a change to the kernel's own file alone.
+        digest = hashlib.sha256()
+        for called in _called_by(self._function):
+            digest.update(marshal.dumps((called.__code__.co_code, called.__code__.co_consts), 2))
+            if not _subroutines[called]:
+                _subroutines[called] = True
+                register_jitable(_nrt=False, forceinline=True)(called)
+        self._function.__qualname__ += f"_{digest.hexdigest()[:8]}"
+        return jit(self._function, allocates=False)
+
+    def _compile(self, arguments: tuple[Any, ...], budget: Budget) -> Callable[..., _Result]:
+        """In a thread, since nothing interrupts numba and the budget must still stop the job."""
+        from numba import typeof
+
+        thread = ThreadPoolExecutor(1)
+        job = thread.submit(self._dispatcher.compile, tuple(map(typeof, arguments)))
+        thread.shutdown(wait=False)
+        while not wait([job], _POLL_SECONDS).done:
+            budget.check()
+        job.result()
+        Kernel.is_numba_running = True
+        compiled: Callable[..., _Result] = self._dispatcher
+        return compiled
+
+
+def kernel(
+    function: Callable[_Arguments, _Result],
+) -> Callable[Concatenate[Budget, _Arguments], _Result]:
+    return Kernel(function)
+
+
+def _called_by(function: FunctionType) -> Iterator[FunctionType]:
+    for name in function.__code__.co_names:
+        called = function.__globals__.get(name)
+        if isinstance(called, FunctionType) and called in _subroutines:
+            yield called
+            yield from _called_by(called)
+
+
+def _viewed(argument: Any) -> Any:
+    """A memory view gives plain integers, several times as fast as an array gives its own."""
+    if isinstance(argument, np.ndarray):
+        return argument.data
+    return type(argument)(*map(_viewed, argument)) if isinstance(argument, tuple) else argument
+
+
+class Meter:
+    """Turns kernels' steps into the race's work, by their count alone.
+
+    The first steps cost what they do when interpreted, so that a small file stays quick even then.
+    """
+
+    def __init__(self) -> None:
+        self._steps = 0
+
+    def allowance(self, work: int) -> int:
+        """How many steps are about this much work."""
+        is_slow = self._steps < _INTERPRETED_STEPS
+        return work * _INTERPRETED_STEPS_PER_WORK if is_slow else STEPS_PER_CALL
+
+    def work(self, steps: int) -> int:
+        slow = min(steps, max(0, _INTERPRETED_STEPS - self._steps))
+        self._steps += steps
+        return 1 + slow // _INTERPRETED_STEPS_PER_WORK + (steps - slow) // _COMPILED_STEPS_PER_WORK
+
+
+def grown(array: Array, length: int, budget: Budget) -> Array:
+    """The array if it is this long, or else a copy that is at least twice as long as it was."""
+    if len(array) >= length:
+        return array
+    length = max(length, 2 * len(array))
+    budget.foresee(length * array.itemsize)
+    longer = np.zeros(length, array.dtype)
+    longer[: len(array)] = array
+    return longer
