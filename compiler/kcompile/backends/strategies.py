@@ -9,11 +9,15 @@ from random import Random
 
 from kcompile.backends.elimination import variable_orders as orders
 from kcompile.backends.elimination.eliminate import eliminate
+from kcompile.backends.frontier.sweep import suits_frontier, sweep
 from kcompile.backends.prepare.component import Component
 from kcompile.backends.race import Attempt, Entrant
-from kcompile.backends.search.top_down import SearchIndex, search, suits_search
+from kcompile.backends.search.search_state import SearchIndex
+from kcompile.backends.search.top_down import search, suits_search
 from kcompile.backends.sum_tree import count
+from kcompile.cnf.constraints import Clause, of_kind
 from kcompile.support.budget import Budget, checked
+from kcompile.support.native import Meter
 
 # The first entrant has time to finish anything that it can do in linear time.
 _HEAD_START_PER_LITERAL = 35
@@ -34,7 +38,8 @@ class Strategies:
         self._literals = sum(
             [constraint.length() for constraint in checked(component.constraints, budget)]
         )
-        self._tried: set[tuple[int, ...]] = set()
+        self._tried: set[tuple[bool, tuple[int, ...]]] = set()
+        self._meter = Meter()
 
     def entrants(self) -> list[Entrant]:
         """The likeliest first. An unlikely one has a slow pace, so that it holds up little."""
@@ -55,12 +60,7 @@ class Strategies:
         component, declared = self._component, range(self._count)
         constraints = component.constraints
         if any(constraint.is_on_graph for constraint in constraints):
-            return [
-                self._along(self._as_written, 1.0),
-                self._along(lambda: self._frontier(greedy=True), 0.6),
-                self._along(lambda: self._frontier(greedy=False), 0.1),
-                self._along(lambda: self._min_fill, 0.1),
-            ]
+            return self._on_graph()
         if not constraints:
             return [self._along(lambda: declared, 1.0)]
         only = constraints[0]
@@ -90,30 +90,50 @@ class Strategies:
                 entrants += [
                     Entrant(partial(self._restart, seed), 0.0) for seed in range(_RESTARTS)
                 ]
+        if suits_frontier(component) and not of_kind(Clause, constraints):
+            entrants.insert(1, self._along(lambda: declared, 1.0, sweeps=True))
         return entrants
 
-    def _along(self, make_order: Callable[[], Sequence[int]], pace: float) -> Entrant:
-        return Entrant(partial(self._eliminate, make_order), pace)
+    def _on_graph(self) -> list[Entrant]:
+        sweeps = suits_frontier(self._component)
+        entrants = [
+            self._along(self._as_written, 1.0, sweeps),
+            self._along(lambda: self._frontier(greedy=True), 0.6, sweeps),
+            self._along(lambda: self._frontier(greedy=False), 0.1, sweeps),
+            self._along(lambda: self._min_fill, 0.1, sweeps),
+        ]
+        if sweeps and len(self._component.constraints) > 1:
+            # Elimination makes only the states that the other constraints allow, and can branch.
+            entrants += [self._along(self._as_written, 0.3), self._along(lambda: self._min_fill, 0.1)]
+        return entrants
 
-    def _eliminate(self, make_order: Callable[[], Sequence[int]]) -> Attempt:
+    def _along(
+        self, make_order: Callable[[], Sequence[int]], pace: float, sweeps: bool = False
+    ) -> Entrant:
+        return Entrant(partial(self._eliminate, make_order, sweeps), pace)
+
+    def _eliminate(self, make_order: Callable[[], Sequence[int]], sweeps: bool = False) -> Attempt:
         order = tuple(make_order())
-        if order in self._tried:
+        if (sweeps, order) in self._tried:
             return None
-        self._tried.add(order)
+        self._tried.add((sweeps, order))
         yield _SETUP_PER_LITERAL * self._literals, 0.0
+        if sweeps:
+            return (yield from sweep(self._component, order, self._meter, self._budget))
         return (yield from eliminate(self._component, order, self._budget))
 
     def _search(self) -> Attempt:
-        return search(self._index, [0.0] * self._count)
+        return search(self._index, [0.0] * self._count, self._meter)
 
     def _guided_search(self) -> Attempt:
         """Search in the order of elimination: slower, but it also propagates."""
         step = len(self._component.constraints) + 1.0
-        return search(self._index, [-step * place for place in orders.places(self._min_fill)])
+        bias = [-step * place for place in orders.places(self._min_fill)]
+        return search(self._index, bias, self._meter)
 
     def _restart(self, seed: int) -> Attempt:
         noise = Random(seed)
-        return search(self._index, [noise.random() / 4 for _ in range(self._count)])
+        return search(self._index, [noise.random() / 4 for _ in range(self._count)], self._meter)
 
     @cached_property
     def _scopes(self) -> list[list[int]]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, chain, compress, pairwise
+from collections.abc import Callable, Iterable
+from itertools import accumulate, chain, compress
 from weakref import proxy
 
 import numpy as np
@@ -178,20 +178,6 @@ class CircuitBuilder:
         if node is None:
             node = self._ors[key] = self._add(True, key)
         return node
-
-    def include(self, circuit: Circuit, variables: Sequence[int]) -> int:
-        """Copy a circuit in, its k-th variable becoming `variables[k]`, and give its root."""
-        nodes = [
-            self.leaf(variable, value)
-            for variable, size in zip(variables, circuit.sizes.tolist(), strict=True)
-            for value in range(size)
-        ]
-        children = circuit.children.tolist()
-        spans = pairwise(circuit.starts.tolist())
-        for is_or, (start, stop) in zip(circuit.is_or.tolist(), spans, strict=True):
-            operands = [nodes[child] for child in children[start:stop]]
-            nodes.append(self.disjoin(operands) if is_or else self.conjoin(operands))
-        return nodes[-1]
 
     def reachable(self, root: int) -> list[int]:
         """The gates at and below the root, as nodes, children first."""

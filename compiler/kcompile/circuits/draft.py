@@ -44,7 +44,7 @@ def draft_of(
     )
     draft.is_or[leaves:nodes] = is_or
     draft.stops[leaves:nodes] = np.cumsum(widths)
-    draft.starts[leaves + 1 : nodes] = draft.stops[leaves : nodes - 1]
+    draft.starts[leaves:nodes] = draft.stops[leaves:nodes] - widths
     draft.children[:edges] = children
     return draft
 
@@ -75,24 +75,28 @@ def finished(draft: Draft, sizes: Array, root: int, budget: Budget) -> Circuit:
     """What lies below the root, in order, with constants folded and equal gates merged."""
     spans = leaf_spans(sizes)
     leaves, (nodes, edges) = len(spans), draft.used.tolist()
-    if root >= leaves:
-        rows = row_table(nodes - leaves, nodes - leaves + edges, budget)
-        renamed = np.full(nodes, _UNSEEN, np.int32)
-        renamed[:leaves] = np.arange(leaves)
-        stack = np.zeros(nodes + 1, np.int32)
-        stack[0], height = root, 1
-        gates, unread = GateTable(rows, leaves, spans), draft.starts[:nodes].copy()
-        while height:
-            height = _rebuild(budget, draft, gates, renamed, unread, stack, height)
-        root = int(renamed[root])
     if root < leaves:
         return CircuitBuilder(sizes).circuit(root)
-    is_or, widths, children = gates_in(rows, budget)
+    rows = row_table(nodes - leaves, nodes - leaves + edges, budget)
+    renamed = np.full(nodes, _UNSEEN, np.int32)
+    renamed[:leaves] = np.arange(leaves)
+    stack = np.zeros(nodes + 1, np.int32)
+    stack[0], height = root, 1
+    gates, unread = GateTable(rows, leaves, spans), draft.starts[:nodes].copy()
+    while height:
+        height = _rebuild(budget, draft, gates, renamed, unread, stack, height)
+    return pruned(sizes, *gates_in(rows, budget), int(renamed[root]), budget)
+
+
+def pruned(
+    sizes: Array, is_or: Array, widths: Array, children: Array, root: int, budget: Budget
+) -> Circuit:
+    """What lies below the root, of gates that are in order and as `join` makes them."""
+    leaves = int(sizes.sum())
     is_read = np.zeros(leaves + len(is_or), np.bool_)
-    is_read[children] = is_read[root] = True
-    if is_read[leaves:].all() and root + 1 == len(is_read):
+    is_read[children] = True
+    if root >= leaves and root + 1 == len(is_read) and is_read[leaves:-1].all():
         return as_circuit(sizes, is_or, widths, children)
-    # A constant has cut off some gates that were made before it.
     return finished(draft_of(leaves, is_or, widths, children, budget), sizes, root, budget)
 
 

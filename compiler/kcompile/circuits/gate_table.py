@@ -9,7 +9,7 @@ import numpy as np
 from kcompile.circuits.builder import FALSE, TRUE
 from kcompile.support.budget import Budget
 from kcompile.support.native import Array, subroutine
-from kcompile.support.row_table import RowTable, next_start, number_of
+from kcompile.support.row_table import RowTable, next_start, number_of, sort_row
 from kcompile_runtime.ir.gate_graph import Circuit
 from kcompile_runtime.ir.variable_table import first_of_each
 
@@ -53,26 +53,12 @@ def join(gates: GateTable, kind: int, operands: Array, start: int, stop: int) ->
     if count < 2:
         return latest if count else neutral
     if not is_sorted:
-        _sort(entries[head + 1 : end])
+        sort_row(entries[head + 1 : end])
     least = entries[head + 1]
     is_run_of_leaves = least < len(spans) and entries[end - 1] == least + count - 1
     if kind and is_run_of_leaves and spans[least] == count:
         return TRUE
     return first + number_of(rows, end)
-
-
-@subroutine
-def _sort(row: Array) -> None:
-    """Shell's method, since numba's own sort allocates."""
-    gap = len(row)
-    while gap > 1:
-        gap = gap // 3 + 1 if gap > 8 else 1
-        for at in range(gap, len(row)):
-            node, place = row[at], at
-            while place >= gap and row[place - gap] > node:
-                row[place] = row[place - gap]
-                place -= gap
-            row[place] = node
 
 
 def gates_in(rows: RowTable, budget: Budget) -> tuple[Array, Array, Array]:

@@ -114,6 +114,20 @@ def _are_equal(one: Array, other: Array) -> bool:
     return at == len(one)
 
 
+@subroutine
+def sort_row(row: Array) -> None:
+    """Shell's method, since numba's own sort allocates."""
+    gap = len(row)
+    while gap > 1:
+        gap = gap // 3 + 1 if gap > 8 else 1
+        for at in range(gap, len(row)):
+            entry, place = row[at], at
+            while place >= gap and row[place - gap] > entry:
+                row[place] = row[place - gap]
+                place -= gap
+            row[place] = entry
+
+
 def distinct_rows(matrix: Array, budget: Budget) -> tuple[Array, Array]:
     """The matrix's rows without repeats, in their order, and each row's place among those."""
     count, row_bytes = len(matrix), matrix.shape[1] * matrix.itemsize

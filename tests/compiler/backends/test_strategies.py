@@ -7,18 +7,21 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from kcompile.backends.elimination.eliminate import eliminate
+from kcompile.backends.frontier.sweep import sweep
 from kcompile.backends.prepare.component import Component
 from kcompile.backends.prepare.one_hot import merge_one_hot
 from kcompile.backends.prepare.preprocess import as_component, preprocess
 from kcompile.backends.prepare.resolution import resolve
 from kcompile.backends.race import run_alone
 from kcompile.backends.search.determined import classify
-from kcompile.backends.search.top_down import SearchIndex, search
+from kcompile.backends.search.search_state import SearchIndex
+from kcompile.backends.search.top_down import search
 from kcompile.backends.strategies import Strategies
 from kcompile.backends.sum_tree import count
 from kcompile.cnf.constraints import Clause, Cnf, Linear, Path
 from kcompile.support.bit_masks import bits, blocks
 from kcompile.support.budget import Budget
+from kcompile.support.native import Meter
 from kcompile_runtime.errors import UnsatisfiableError
 from tests.compiler.backends import truth
 
@@ -32,10 +35,9 @@ def prepared(cnf):
 
 
 def check(attempt, cnf):
-    built = run_alone(attempt, math.inf, Budget())
-    assert built is not None, "the strategy gave up"
-    builder, root = built
-    assert (truth.evaluate(builder.circuit(root)) == truth.truth_table(cnf)).all()
+    circuit = run_alone(attempt, math.inf, Budget())
+    assert circuit is not None, "the strategy gave up"
+    assert (truth.evaluate(circuit) == truth.truth_table(cnf)).all()
 
 
 def each_alone(component):
@@ -58,9 +60,18 @@ def test_elimination_is_right_in_any_order(rng):
 def test_search_is_right_in_any_order(rng):
     cnf = truth.random_cnf(rng, paths=False)
     component = prepared(cnf)
-    check(
-        search(SearchIndex(component, Budget()), [3 * rng.random() for _ in component.sizes]), cnf
-    )
+    bias = [3 * rng.random() for _ in component.sizes]
+    check(search(SearchIndex(component, Budget()), bias, Meter()), cnf)
+
+
+@settings(max_examples=150)
+@given(truth.generators())
+def test_the_frontier_method_is_right_in_any_order(rng):
+    cnf = truth.random_cnf(rng)
+    component = prepared(cnf)
+    assume(component.constraints and not component.existential)
+    order = rng.sample(range(len(component.sizes)), len(component.sizes))
+    check(sweep(component, order, Meter(), Budget()), cnf)
 
 
 @settings(max_examples=40)
@@ -106,7 +117,7 @@ def test_choices_of_many_values(rng):
     cnf = Cnf(tuple(sizes), 3, 0, tuple(clauses))
     component = prepared(cnf)
     check(eliminate(component, rng.sample(range(3), 3), Budget()), cnf)
-    check(search(SearchIndex(component, Budget()), [0.0] * 3), cnf)
+    check(search(SearchIndex(component, Budget()), [0.0] * 3, Meter()), cnf)
 
 
 @given(st.integers(0, 2**200))

@@ -30,15 +30,14 @@ def random_gate(rng, builder, variables, made):
     return gate
 
 
-@pytest.mark.parametrize("apply", PASSES)
+@pytest.mark.parametrize("apply", dict.fromkeys(PASSES))
 @settings(max_examples=100)
 @given(truth.generators())
 def test_a_pass_keeps_the_meaning_and_adds_no_edges(apply, rng):
     builder = CircuitBuilder(rng.choice([2, 2, 3, 4]) for _ in range(7))
     root = random_gate(rng, builder, list(range(7)), [])
     before = builder.circuit(root)
-    builder, root = apply(builder, root, Budget())
-    after = builder.circuit(root)
+    after = apply(before, Budget())
     assert (truth.evaluate(after) == truth.evaluate(before)).all()
     assert after.edges <= before.edges
 
@@ -52,8 +51,8 @@ def test_reversing_keeps_the_meaning_at_any_cut(rng):
     cut = rng.randint(1, len(before.is_or))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys.modules[reverse.__module__], "_best_cut", lambda *_: cut)
-        builder, root = reverse(builder, root, Budget())
-    assert (truth.evaluate(builder.circuit(root)) == truth.evaluate(before)).all()
+        after = reverse(before, Budget())
+    assert (truth.evaluate(after) == truth.evaluate(before)).all()
 
 
 def test_a_variable_that_does_not_matter_vanishes():

@@ -13,10 +13,12 @@ from collections.abc import Sequence
 
 from kcompile.backends.prepare.component import Component, extract, occurrences
 from kcompile.backends.race import run_alone
-from kcompile.backends.search.top_down import SearchIndex, search, suits_search
+from kcompile.backends.search.search_state import SearchIndex
+from kcompile.backends.search.top_down import search, suits_search
 from kcompile.circuits.measures import is_false
 from kcompile.cnf.constraints import Clause, Constraint, Linear, of_kind
 from kcompile.support.budget import Budget, checked
+from kcompile.support.native import Meter
 
 _MOST_JOINT_TERMS = 12
 _WORK_PER_TEST = 20_000
@@ -60,7 +62,7 @@ class Definitions:
             frozenset(range(twin + 1)),
             (*local.constraints, *copies, Linear(terms, 1, size, None, 0)),
         )
-        attempt = search(SearchIndex(doubled, self._budget), [0.0] * (twin + 1))
+        attempt = search(SearchIndex(doubled, self._budget), [0.0] * (twin + 1), Meter())
         circuit = run_alone(attempt, _WORK_PER_TEST, self._budget)
         return circuit is not None and is_false(circuit)
 

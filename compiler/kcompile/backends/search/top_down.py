@@ -5,357 +5,321 @@ is true, propagation sets `c`, and `a` is free. If it is false, propagation sets
 the trace of the search: `(b and c) or (not b and a)`. Where a branch leaves constraints open, each
 group that shares no variable with the others is searched alone, and only the first time it is met.
 
-One integer holds a bit for each value still possible, and another a bit for each constraint still
-open, so most steps are a few operations on the two. A variable's bits are its run.
+Learned clauses follow from all the constraints, so they can narrow one component wrongly if another
+has no model. The product of the two is then false anyway, and what was cached under it is dropped.
 """
 
 from __future__ import annotations
 
-from collections.abc import Generator, Hashable, Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from kcompile.backends.prepare.component import Component
 from kcompile.backends.race import WORK_PER_YIELD, Attempt
+from kcompile.backends.search import search_state as at
+from kcompile.backends.search.learning import learn
+from kcompile.backends.search.propagation import enforce, make_stale, propagate, remove, undo, watch
+from kcompile.backends.search.residuals import (
+    CHOSEN,
+    CONSTRAINTS,
+    ENTRY,
+    HEADER,
+    KNOWN,
+    UNKNOWN,
+    VARIABLES,
+    Residuals,
+    part,
+    push,
+)
+from kcompile.backends.search.search_state import NONE, SearchIndex, SearchState
 from kcompile.circuits.builder import FALSE, TRUE
+from kcompile.circuits.draft import pruned
+from kcompile.circuits.gate_table import AND, OR, GateTable, gates_in, join, leaf_spans
 from kcompile.cnf.constraints import Clause, Linear, of_kind
-from kcompile.cnf.constraints.linear_sum import BoundsPropagator
-from kcompile.cnf.constraints.protocols import IS_EITHER, IS_TRUE
-from kcompile.cnf.constraints.sum_bounds import Weights, span_of, weights_of
-from kcompile.support.bit_masks import bits, lowest_bit
 from kcompile.support.budget import Budget
+from kcompile.support.native import Array, Meter, grown, kernel, subroutine
+from kcompile.support.row_table import has_room, row_table, with_room
 
-_BITS_PER_WORK = 3000
-_MOST_BITS = 40_000
+_MOST_LEAVES_AND_CONSTRAINTS = 200_000
 _MOST_PAIRS = 2_000_000
+_LARGEST_SUM = 2**59
 _PROPAGATED_KINDS = {Clause, Linear}
-_NEVER = float("-inf")
+_FRAMES_FOR_PROGRESS = 24
 
-Residual = tuple[Hashable, list[int], int, int]
-"""A component of what is left: its cache key, variables, possible values and open constraints."""
+# A frame's fields. It searches a record, and its branch has left the records from _FIRST to _END.
+_RECORD, _FIRST, _NEXT, _END, _TRAIL, _TERMS, _FACTORS, _LOG, _VALUES, _UNTRIED, _FIELDS = range(11)
 
 
 def suits_search(component: Component) -> bool:
-    """Search keeps a mask over all values and constraints for each of them.
-
-    To branch, it holds each of a variable's values against each of its constraints, in one step.
-    """
+    """At each branch, search holds each value of a variable against each of its constraints."""
     sizes, constraints = component.sizes, component.constraints
-    if sum(sizes) + len(constraints) > _MOST_BITS:
+    if sum(sizes) + len(constraints) > _MOST_LEAVES_AND_CONSTRAINTS:
         return False
     if not set(map(type, constraints)) <= _PROPAGATED_KINDS:
         return False
-    return (
-        sum([sizes[variable] for constraint in constraints for variable in constraint.scope()])
-        <= _MOST_PAIRS
-    )
+    pairs = sum([sizes[variable] for constraint in constraints for variable in constraint.scope()])
+    return pairs <= _MOST_PAIRS and all(map(_fits_64_bits, of_kind(Linear, constraints)))
 
 
-class _DomainEffects(NamedTuple):
-    """What one domain of one variable means for the constraints, as masks."""
-
-    live: int
-    """Constraints on which the variable's value can still make a difference."""
-    unsatisfied: int
-    """All but the clauses that it satisfies."""
-    weakened: int
-    """Clauses of three or more literals in which its literal is false, and its sums."""
-    excluded: int
-    """Other variables' values that clauses of two literals now rule out."""
+def _fits_64_bits(linear: Linear) -> bool:
+    reach = sum([max(max(table), -min(table)) for _, table in linear.terms])
+    return max(reach, abs(linear.low), abs(linear.high)) < _LARGEST_SUM
 
 
-class SearchIndex(dict[int, _DomainEffects]):
-    """A component's constraints as masks, and the effects of each domain that has come up."""
-
-    def __init__(self, component: Component, budget: Budget) -> None:
-        self.component = component
-        self.budget = budget
-        self.work = 0
-        self.shifts = [0, *accumulate(component.sizes)]
-        self.runs = [
-            ((1 << size) - 1) << at for size, at in zip(component.sizes, self.shifts, strict=False)
-        ]
-        self.owners = [
-            variable for variable, size in enumerate(component.sizes) for _ in range(size)
-        ]
-        self.linears = of_kind(Linear, component.constraints)
-        clauses = of_kind(Clause, component.constraints)
-        self.sums = [BoundsPropagator(linear) for linear in self.linears]
-        self.all_sums = (1 << len(self.linears)) - 1
-        self.masks = [
-            sum(self.runs[variable] for variable in linear.scope()) for linear in self.linears
-        ]
-        """By constraint, sums first: a sum's variables' values, or those that satisfy a clause."""
-        self.in_clauses: list[list[tuple[int, int, int]]] = [[] for _ in component.sizes]
-        self.in_sums: list[list[tuple[int, tuple[int, ...], Weights]]] = [
-            [] for _ in component.sizes
-        ]
-        for index, linear in enumerate(self.linears):
-            budget.check()
-            results = [] if linear.result is None else [(linear.result, (0, 1))]
-            for variable, table in (*linear.terms, *results):
-                self.in_sums[variable].append((index, table, weights_of(table)))
-        for index, clause in enumerate(clauses, len(self.linears)):
-            self.masks.append(
-                sum(mask << self.shifts[variable] for variable, mask in clause.literals)
-            )
-            for place, (variable, mask) in enumerate(clause.literals):
-                other = clause.literals[1 - place][0] if len(clause.literals) == 2 else -1
-                self.in_clauses[variable].append((index, mask, other))
-        self._narrowed: list[dict[int, tuple[int, Hashable] | None]] = [{} for _ in self.linears]
-
-    def __missing__(self, values: int) -> _DomainEffects:
-        self.budget.check()
-        variable = self.owners[values.bit_length() - 1]
-        domain = values >> self.shifts[variable]
-        live = satisfied = weakened = excluded = 0
-        for index, mask, other in self.in_clauses[variable]:
-            if (domain & mask) == domain:
-                satisfied |= 1 << index
-            elif domain & mask:
-                live |= 1 << index
-            elif other < 0:
-                weakened |= 1 << index
-            else:
-                excluded |= self.runs[other] & ~self.masks[index]
-        for index, _, weights in self.in_sums[variable]:
-            weakened |= 1 << index
-            lightest, heaviest = span_of(weights, domain)
-            if lightest != heaviest:
-                live |= 1 << index
-        self.work += 2 + len(self.in_clauses[variable]) // 4 + len(self.in_sums[variable])
-        effects = self[values] = _DomainEffects(live, ~satisfied, weakened, excluded)
-        return effects
-
-    def narrowed(self, index: int, values: int) -> tuple[int, Hashable] | None:
-        """The values that a sum rules out and what it still asks, or None on a conflict."""
-        values &= self.masks[index]
-        known = self._narrowed[index]
-        if values not in known:
-            known[values] = self._narrow(index, values)
-        return known[values]
-
-    def _narrow(self, index: int, values: int) -> tuple[int, Hashable] | None:
-        linear, runs, shifts = self.linears[index], self.runs, self.shifts
-        self.budget.check()
-        self.work += 5 + len(linear.terms)
-        before = [(values & runs[variable]) >> shifts[variable] for variable, _ in linear.terms]
-        if not all(before):
-            return None
-        wanted = IS_TRUE if linear.result is None else (values >> shifts[linear.result]) & IS_EITHER
-        if not wanted:
-            return None
-        after, result, residue = self.sums[index].narrow(before, wanted)
-        if not result:
-            return None
-        removed = 0 if linear.result is None else (wanted ^ result) << shifts[linear.result]
-        if after != before:
-            for (variable, _), old, new in zip(linear.terms, before, after, strict=True):
-                removed |= (old ^ new) << shifts[variable]
-        return removed, residue
-
-    def propagate(self, values: int, open_mask: int, changed: int) -> tuple[int, int] | None:
-        """The possible values and open constraints after a change, or None on a conflict."""
-        runs, owners, masks, all_sums = self.runs, self.owners, self.masks, self.all_sums
-        stale = steps = 0
-        while changed or stale:
-            steps += 1
-            if not changed:
-                # Sums come last, as they cost more. `bit_length` finds the highest set bit.
-                index = stale.bit_length() - 1
-                stale ^= 1 << index
-                outcome = self.narrowed(index, values)
-                if outcome is None:
-                    break
-                changed, residue = outcome
-                values ^= changed
-                if residue is None:
-                    open_mask &= ~(1 << index)
-                continue
-            run = runs[owners[changed.bit_length() - 1]]
-            changed &= ~run
-            if not values & run:
-                break
-            _, unsatisfied, weakened, excluded = self[values & run]
-            open_mask &= unsatisfied
-            excluded &= values
-            values ^= excluded
-            changed |= excluded
-            weakened &= open_mask
-            if all_sums:
-                stale |= weakened & all_sums
-                weakened &= ~all_sums
-            while weakened:
-                steps += 1
-                index = weakened.bit_length() - 1
-                rest = masks[index] & values
-                if not rest:
-                    break
-                weakened ^= 1 << index
-                run = runs[owners[rest.bit_length() - 1]]
-                if (rest & run) == rest:
-                    # Only one variable can still satisfy the clause, so it must.
-                    excluded = (values & run) ^ rest
-                    values ^= excluded
-                    changed |= excluded
-            if weakened:
-                break
-        else:
-            self.work += steps
-            return values, open_mask
-        self.work += steps
-        return None
+class _Stack(NamedTuple):
+    frames: Array
+    log: Array
+    """The cache's entries, in the order in which they were filled."""
+    is_untried: Array
+    """By leaf of a variable that a frame branches on."""
+    amounts: Array
 
 
-def search(index: SearchIndex, bias: Sequence[float]) -> Attempt:
+def search(index: SearchIndex, bias: Sequence[float], meter: Meter) -> Attempt:
     """Branch on the variable whose open constraints for each value, plus its `bias`, are most."""
-    return _TopDownSearch(index, bias).run()
+    component, budget, state = index.component, index.budget, index.first_state()
+    sizes = np.array(component.builder(budget).sizes, np.int64)
+    count, constraints, leaves = len(sizes), len(component.constraints), sum(component.sizes)
+    records = np.array([count, constraints, NONE, NONE, *range(count), *range(constraints)], "i4")
+    empty = np.zeros(0, np.int32)
+    residuals = Residuals(
+        records,
+        row_table(0, 0, budget),
+        empty,
+        empty,
+        np.array(bias, np.float64),
+        *np.zeros((5, count + 1), np.int32),
+        np.zeros(constraints, np.int32),
+        np.zeros(constraints, np.int64),
+    )
+    frames = np.zeros((count + 2) * _FIELDS, np.int64)
+    frames[_FIRST] = frames[_NEXT] = frames[_END] = len(records)
+    stack = _Stack(frames, empty, np.zeros(leaves, np.int8), np.zeros(leaves, np.int64))
+    gates = GateTable(row_table(0, 0, budget), int(sizes.sum()), leaf_spans(sizes))
+    registers = state.trail.registers
+    # No turn of the search adds more than this to any of its arrays.
+    room = 8 * count + 4 * (leaves + constraints) + 8
+    while registers[at.DEPTH] >= 0:
+        residuals, stack, gates = _with_room(state, residuals, stack, gates, 2 * room, budget)
+        registers[at.STEPS] = 0
+        _search(budget, state, residuals, stack, gates, room, meter.allowance(WORK_PER_YIELD))
+        yield meter.work(int(registers[at.STEPS])), _progress(frames, int(registers[at.DEPTH]))
+    return pruned(sizes, *gates_in(gates.rows, budget), int(residuals.operands[0]), budget)
 
 
-class _TopDownSearch:
-    def __init__(self, index: SearchIndex, bias: Sequence[float]) -> None:
-        self.index = index
-        self.bias = bias
-        self.builder = index.component.builder(index.budget)
-        self.cache: dict[Hashable, int] = {}
-        self.literals: dict[int, int] = {}
-        self.done = 0.0
+def _with_room(
+    state: SearchState,
+    residuals: Residuals,
+    stack: _Stack,
+    gates: GateTable,
+    room: int,
+    budget: Budget,
+) -> tuple[Residuals, _Stack, GateTable]:
+    registers = state.trail.registers
+    keys = with_room(residuals.keys, room, room, budget)
+    end = stack.frames[registers[at.DEPTH] * _FIELDS + _END]
+    residuals = residuals._replace(
+        records=grown(residuals.records, end + room, budget),
+        keys=keys,
+        cache=grown(residuals.cache, len(keys.starts), budget),
+        operands=grown(residuals.operands, registers[at.OPERANDS_END] + room, budget),
+    )
+    stack = stack._replace(log=grown(stack.log, len(keys.starts), budget))
+    entries = room + int(registers[at.OPERANDS_END])
+    return residuals, stack, gates._replace(rows=with_room(gates.rows, room, entries, budget))
 
-    def run(self) -> Attempt:
-        index, component = self.index, self.index.component
-        shifted = zip(component.domains, index.shifts, strict=False)
-        values = sum([domain << shift for domain, shift in shifted])
-        variables = list(range(len(component.sizes)))
-        state = index.propagate(values, (1 << len(index.masks)) - 1, values)
-        if state is None:
-            return self.builder.circuit(FALSE)
-        slowness = 1 + (len(index.owners) + len(index.masks)) / _BITS_PER_WORK
-        # Each frame is a generator that yields the frames whose gates it needs.
-        stack = [self._conjoin(*self._parts(variables, *state), 1.0)]
-        gate: Any = None
-        while stack:
-            try:
-                stack.append(stack[-1].send(gate))
-                gate = None
-            except StopIteration as finished:
-                stack.pop()
-                gate = finished.value
-            if index.work > WORK_PER_YIELD or not stack:
-                work, index.work = index.work, 0
-                yield int(work * slowness), self.done
-        return self.builder.circuit(gate)
 
-    def _conjoin(
-        self, gates: list[int], parts: list[Residual], share: float
-    ) -> Generator[Any, int, int]:
-        finish = self.done + share
-        for part in parts:
-            key = part[0]
-            gate = self.cache.get(key)
-            if gate is None:
-                gate = self.cache[key] = yield self._decide(part, share / len(parts))
-            gates.append(gate)
-            if gate == FALSE:
+def _progress(frames: Array, depth: int) -> float:
+    """As if all values, and records of equal length, took equally long."""
+    done, share = 0.0, 1.0
+    count = min(depth + 1, _FRAMES_FOR_PROGRESS)
+    for frame in frames[: count * _FIELDS].reshape(count, _FIELDS).tolist():
+        if done or share < 1 or frame[_VALUES]:
+            values = max(1, frame[_VALUES])
+            done += share * max(0, values - frame[_UNTRIED] - 1) / values
+            share /= values
+        if frame[_NEXT] < frame[_END]:
+            share *= (frame[_NEXT] - frame[_FIRST]) / (frame[_END] - frame[_FIRST])
+    return done if depth >= 0 else 1.0
+
+
+@kernel
+def _search(
+    state: SearchState, residuals: Residuals, stack: _Stack, gates: GateTable, room: int, steps: int
+) -> None:
+    """Until so many steps are taken, or room is short. At the end, the root is the one operand."""
+    registers, records, operands = state.trail.registers, residuals.records, residuals.operands
+    while registers[at.DEPTH] >= 0 and registers[at.STEPS] < steps:
+        frame = stack.frames[registers[at.DEPTH] * _FIELDS :]
+        if not (
+            has_room(residuals.keys, room, room)
+            and has_room(gates.rows, room, room + registers[at.OPERANDS_END])
+            and frame[_END] + room <= len(records)
+            and registers[at.OPERANDS_END] + room <= len(operands)
+        ):
+            return
+        if frame[_NEXT] < frame[_END]:
+            _enter(state, residuals, stack, frame)
+            frame = frame[_FIELDS:]
+        elif registers[at.BRANCH] and not _close_branch(state, residuals, stack, gates, frame):
+            continue
+        _open_branch(state, residuals, stack, gates, frame)
+
+
+@subroutine
+def _enter(state: SearchState, residuals: Residuals, stack: _Stack, parent: Array) -> None:
+    """Make a frame for the parent's next record."""
+    trail, records, firsts = state.trail, residuals.records, state.variables.firsts
+    frame, record = parent[_FIELDS:], parent[_NEXT]
+    parent[_NEXT] += HEADER + records[record + VARIABLES] + records[record + CONSTRAINTS]
+    variable = records[record + CHOSEN]
+    for leaf in range(firsts[variable], firsts[variable + 1]):
+        stack.is_untried[leaf] = trail.is_alive[leaf]
+    frame[_RECORD], frame[_FIRST] = record, parent[_END]
+    frame[_TRAIL], frame[_TERMS] = trail.registers[at.TRAIL_END], trail.registers[at.OPERANDS_END]
+    frame[_VALUES] = frame[_UNTRIED] = trail.left[variable]
+    trail.registers[at.DEPTH] += 1
+
+
+@subroutine
+def _open_branch(
+    state: SearchState, residuals: Residuals, stack: _Stack, gates: GateTable, frame: Array
+) -> None:
+    trail, records, record = state.trail, residuals.records, frame[_RECORD]
+    registers = trail.registers
+    frame[_FACTORS], frame[_LOG] = registers[at.OPERANDS_END], registers[at.LOG_END]
+    frame[_NEXT] = frame[_END] = frame[_FIRST]
+    registers[at.BRANCH] += 1
+    for variable in records[record + HEADER : record + HEADER + records[record + VARIABLES]]:
+        trail.branches[variable] = registers[at.BRANCH]
+    if record:
+        _decide(state, records, stack, frame)
+        # No watch sees the learned clauses of one variable, nor the latest until it is undone.
+        oldest = registers[at.CLAUSES] - min(1, registers[at.CONFLICTS], registers[at.CLAUSES])
+    else:
+        _begin(state)
+        oldest = 0
+    failed, units = NONE, registers[at.UNITS]
+    for place in range(units + registers[at.CLAUSES] - oldest):
+        clause = state.clauses.units[place] if place < units else oldest + place - units
+        if failed == NONE and not enforce(state, clause):
+            failed = len(state.sums.lows) + clause
+    if failed == NONE:
+        failed = propagate(state)
+    if not record:
+        registers[at.ROOT_END] = registers[at.TRAIL_END]
+    if failed == NONE:
+        frame[_END] = part(state, residuals, gates, record, frame[_FIRST])
+    else:
+        learn(state, failed, frame[_TRAIL])
+        push(state, residuals, FALSE)
+
+
+@subroutine
+def _begin(state: SearchState) -> None:
+    """Set the watches, on leaves that are alive where there are such, and wake every sum."""
+    clauses, owners, is_alive = state.clauses, state.variables.owners, state.trail.is_alive
+    for clause in range(state.trail.registers[at.CLAUSES]):
+        first = NONE
+        for leaf in clauses.leaves[clauses.starts[clause] : clauses.starts[clause + 1]]:
+            if is_alive[leaf] and first == NONE:
+                first = leaf
+            elif is_alive[leaf] and owners[leaf] != owners[first]:
+                watch(clauses, 2 * clause, first)
+                watch(clauses, 2 * clause + 1, leaf)
                 break
-        self.done = finish
-        return self.builder.conjoin(gates)
+    for index in range(len(state.sums.lows)):
+        make_stale(state.trail, index)
 
-    def _decide(self, part: Residual, share: float) -> Generator[Any, int, int]:
-        _, variables, values, open_mask = part
-        index = self.index
-        variable = self._choose(variables, values, open_mask)
-        run = index.runs[variable]
-        choices = self._choices(variable, values & run, open_mask)
-        branches = []
-        for choice in choices:
-            state = index.propagate((values & ~run) | choice, open_mask, run)
-            if state is not None:
-                gate = yield self._conjoin(*self._parts(variables, *state), share / len(choices))
-                if gate == TRUE:
-                    return TRUE
-                branches.append(gate)
-        return self.builder.disjoin(branches)
 
-    def _choose(self, variables: list[int], values: int, open_mask: int) -> int:
-        """An existential variable only once no other is left: then the gate is a constant."""
-        index, runs, bias = self.index, self.index.runs, self.bias
-        existential = index.component.existential
-        if existential:
-            variables = [
-                variable for variable in variables if variable not in existential
-            ] or variables
-        best, best_score = -1, _NEVER
-        for variable in variables:
-            domain = values & runs[variable]
-            constraints = (index[domain].live & open_mask).bit_count()
-            score = constraints / domain.bit_count() ** 2 + bias[variable]
-            if score > best_score or (score == best_score and variable < best):
-                best, best_score = variable, score
-        index.work += 3 + len(variables) // 2
-        return best
+@subroutine
+def _decide(state: SearchState, records: Array, stack: _Stack, frame: Array) -> None:
+    """Keep the first untried value, and those that no open constraint tells from it."""
+    trail, is_untried, record = state.trail, stack.is_untried, frame[_RECORD]
+    variable, is_kept = records[record + CHOSEN], trail.scratch
+    start, stop = state.variables.firsts[variable], state.variables.firsts[variable + 1]
+    chosen = start
+    while not is_untried[chosen]:
+        chosen += 1
+    alike = frame[_UNTRIED] if frame[_VALUES] > 2 else 1
+    for leaf in range(start, stop):
+        is_kept[leaf] = is_untried[leaf] if alike > 1 else leaf == chosen
+    middle = record + HEADER + records[record + VARIABLES]
+    for index in records[middle : middle + records[record + CONSTRAINTS]]:
+        if alike == 1:
+            break
+        if _list_amounts(state, index, variable, stack.amounts):
+            trail.registers[at.STEPS] += stop - start
+            wanted = stack.amounts[chosen]
+            for leaf in range(start, stop):
+                if is_kept[leaf] and stack.amounts[leaf] != wanted:
+                    is_kept[leaf] = 0
+                    alike -= 1
+                stack.amounts[leaf] = 0
+    frame[_UNTRIED] -= alike
+    for leaf in range(start, stop):
+        if is_kept[leaf]:
+            is_untried[leaf] = 0
+        elif trail.is_alive[leaf]:
+            remove(trail, variable, leaf, NONE)
 
-    def _choices(self, variable: int, domain: int, open_mask: int) -> list[int]:
-        """The values, with those together that no open constraint tells apart."""
-        if domain.bit_count() == 2:
-            lower = lowest_bit(domain)
-            return [lower, domain ^ lower]
-        index = self.index
-        shift = index.shifts[variable]
-        tables = [
-            table for sum_index, table, _ in index.in_sums[variable] if (open_mask >> sum_index) & 1
-        ]
-        alike: dict[Hashable, int] = {}
-        for value in bits(domain >> shift):
-            choice = 1 << (shift + value)
-            effect = (index[choice].unsatisfied & open_mask, *[table[value] for table in tables])
-            alike[effect] = alike.get(effect, 0) | choice
-            index.work += 1
-        return list(alike.values())
 
-    def _parts(
-        self, variables: list[int], values: int, open_mask: int
-    ) -> tuple[list[int], list[Residual]]:
-        """The literals of the variables that no longer matter, and the components of the rest."""
-        index, runs, known = self.index, self.index.runs, self.literals
-        literals = []
-        groups: list[tuple[int, int, list[int]]] = []
-        earlier = constraints = domains = 0
-        members: list[int] = []
-        for variable in variables:
-            domain = values & runs[variable]
-            live = index[domain].live & open_mask
-            if not live:
-                if domain not in known:
-                    known[domain] = self.builder.literal(variable, domain >> index.shifts[variable])
-                literals.append(known[domain])
-                continue
-            if constraints and not live & constraints:
-                groups.append((constraints, domains, members))
-                earlier |= constraints
-                constraints, domains, members = 0, 0, []
-            constraints |= live
-            domains |= domain
-            members.append(variable)
-            place = len(groups)
-            while live & earlier:
-                place -= 1
-                if live & groups[place][0]:
-                    index.budget.check()
-                    other_constraints, other_domains, others = groups.pop(place)
-                    earlier ^= other_constraints
-                    constraints |= other_constraints
-                    domains |= other_domains
-                    others += members
-                    members = others
-        if constraints:
-            groups.append((constraints, domains, members))
-        index.work += 5 + len(variables) // 2 + len(groups)
-        parts: list[Residual] = []
-        for constraints, domains, members in groups:
-            key: Hashable = (constraints, domains)
-            if constraints & index.all_sums:
-                sums = bits(constraints & index.all_sums)
-                key = (key, *[index.narrowed(sum_index, values) for sum_index in sums])
-                index.work += len(sums)
-            parts.append((key, members, values, constraints))
-        return literals, parts
+@subroutine
+def _list_amounts(state: SearchState, index: int, variable: int, amounts: Array) -> bool:
+    """Write how each of the variable's leaves counts in a constraint. False if none does."""
+    sums, starts, is_read = state.sums, state.clauses.starts, False
+    clause = index - len(sums.lows)
+    if clause >= 0:
+        state.trail.registers[at.STEPS] += starts[clause + 1] - starts[clause]
+        for leaf in state.clauses.leaves[starts[clause] : starts[clause + 1]]:
+            if state.variables.owners[leaf] == variable:
+                amounts[leaf] = is_read = True
+        return is_read
+    state.trail.registers[at.STEPS] += sums.first_terms[index + 1] - sums.first_terms[index]
+    for term in range(sums.first_terms[index], sums.first_terms[index + 1]):
+        if sums.variables[term] == variable:
+            is_read = True
+            for place in range(sums.first_listed[term], sums.first_listed[term + 1]):
+                amounts[sums.listed[place]] = sums.amounts[place] - sums.defaults[term]
+    return is_read
+
+
+@subroutine
+def _close_branch(
+    state: SearchState, residuals: Residuals, stack: _Stack, gates: GateTable, frame: Array
+) -> bool:
+    """Make the branch's product. If the frame has no other branch, make its sum and leave it."""
+    registers, operands = state.trail.registers, residuals.operands
+    gate = join(gates, AND, operands, frame[_FACTORS], registers[at.OPERANDS_END])
+    registers[at.STEPS] += 20 + registers[at.OPERANDS_END] - frame[_FACTORS]
+    registers[at.OPERANDS_END] = frame[_FACTORS]
+    push(state, residuals, gate)
+    undo(state, frame[_TRAIL])
+    if frame[_UNTRIED] and gate != TRUE:
+        return True
+    registers[at.DEPTH] -= 1
+    if registers[at.DEPTH] >= 0:
+        gate = join(gates, OR, operands, frame[_TERMS], registers[at.OPERANDS_END])
+        registers[at.OPERANDS_END] = frame[_TERMS]
+        push(state, residuals, gate)
+        entry = residuals.records[frame[_RECORD] + ENTRY]
+        residuals.cache[entry] = gate + KNOWN
+        stack.log[registers[at.LOG_END]] = entry
+        registers[at.LOG_END] += 1
+        if gate == FALSE:
+            _give_up(state, residuals, stack, frame[_RECORD])
+    return False
+
+
+@subroutine
+def _give_up(state: SearchState, residuals: Residuals, stack: _Stack, record: int) -> None:
+    """End the branch, one of whose records has no model."""
+    registers = state.trail.registers
+    frame = stack.frames[registers[at.DEPTH] * _FIELDS :]
+    if record > frame[_FIRST] or frame[_NEXT] < frame[_END]:
+        for entry in stack.log[frame[_LOG] : registers[at.LOG_END]]:
+            residuals.cache[entry] = UNKNOWN
+        registers[at.LOG_END] = frame[_LOG]
+    frame[_NEXT] = frame[_END]

@@ -1,4 +1,4 @@
-"""The path constraint, and the frontier method that compiles it.
+"""The path constraint, and its states in the frontier method.
 
 Take two nodes with marks `a` and `c`, and an edge `b` between them, read in that order. A true `a`
 starts a fragment of the path, with its loose end at the first node. A true `b` moves that end to
@@ -10,10 +10,12 @@ all values that leave the same loose ends on the frontier share one state, and s
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
+
+from kcompile.cnf.constraints.batch_automaton import FAILS, HOLDS, UNDECIDED, BatchAutomaton
 from kcompile.cnf.constraints.protocols import (
-    IS_FALSE,
     IS_TRUE,
     Automaton,
     Substitution,
@@ -22,10 +24,9 @@ from kcompile.cnf.constraints.protocols import (
 )
 from kcompile.cnf.gate_encodings import Conditions, simple_path
 from kcompile.cnf.logic_gates import Gates
+from kcompile.support.native import Array
 
-_OUTSIDE = -1
-_FULL = -2
-_COMPLETE = "complete"
+_FULL, _UNTOUCHED, _OUTSIDE = -1, 0, 1
 
 
 class Path(NamedTuple):
@@ -111,74 +112,62 @@ def _links(path: Path, domains: Sequence[int]) -> list[tuple[int, tuple[int, ...
     return links or [*marks[:1]]
 
 
-class PathAutomaton:
-    """The frontier method. A mark counts as an edge from its node to the outside.
+class PathAutomaton(BatchAutomaton):
+    """A mark counts as an edge from its node to the outside.
 
-    The frontier is the nodes with some of their variables read and some unread. The state gives
-    each a mate: itself if no used edge touches it, `_FULL` if two do, and otherwise the far end of
-    its fragment of the path.
+    The frontier is the nodes with some of their variables read and some unread. Each has a column
+    of the state while it is there: `_UNTOUCHED` if no used edge touches it, `_FULL` if two do, and
+    otherwise the column of its fragment's far end. Column `_OUTSIDE` says that the path is whole.
     """
-
-    most_states = 2**32
 
     def __init__(self, path: Path, domains: Sequence[int], position: Sequence[int]) -> None:
         links = sorted(_links(path, domains), key=lambda link: position[link[0]])
-        self.variables = [variable for variable, _ in links]
-        self.start: tuple[int, ...] = ()
-        self._ends = [ends for _, ends in links]
-        last_step = {node: step for step, ends in enumerate(self._ends) for node in ends}
-        self._leaving = [
-            [node for node in dict.fromkeys(ends) if last_step[node] == step]
-            for step, ends in enumerate(self._ends)
-        ]
-        self._frontiers: list[list[int]] = [[]]
+        last_step = {node: step for step, (_, ends) in enumerate(links) for node in ends}
+        columns: dict[int, int] = {}
+        free: list[int] = []
+        self._ends: list[list[int]] = []
+        self._leaving: list[list[int]] = []
+        for step, (_, ends) in enumerate(links):
+            for node in ends:
+                if node not in columns:
+                    columns[node] = free.pop() if free else _OUTSIDE + 1 + len(columns)
+            self._ends.append([columns[node] for node in ends])
+            leaving = [columns.pop(node) for node in dict.fromkeys(ends) if last_step[node] == step]
+            self._leaving.append(leaving)
+            free += leaving
+        width = 1 + max(free)
+        first_state = np.zeros(width, np.min_scalar_type(-width))
+        super().__init__([variable for variable, _ in links], [2] * len(links), first_state)
 
-    def read(self, step: int, state: Any) -> tuple[int, list[tuple[int, Any]]]:
-        is_last = step + 1 == len(self.variables)
-        if state is _COMPLETE:
-            return (IS_FALSE, []) if is_last else (0, [(IS_FALSE, _COMPLETE)])
-        ends = self._ends[step]
-        mates = dict(zip(self._frontier(step), state, strict=True))
-        for node in ends:
-            mates.setdefault(node, node)
-        skipped = self._leave(step, mates.copy())
-        joined = _join(mates, *ends)
-        if is_last:
-            return IS_TRUE if joined is _COMPLETE else 0, []
-        taken = self._leave(step, joined) if isinstance(joined, dict) else joined
-        moves = ((IS_FALSE, skipped), (IS_TRUE, taken))
-        return 0, [move for move in moves if move[1] is not None]
-
-    def _frontier(self, step: int) -> list[int]:
-        # Made on demand: in a bad order, all the frontiers together are quadratic.
-        while len(self._frontiers) <= step:
-            done = len(self._frontiers) - 1
-            nodes = dict.fromkeys([*self._frontiers[done], *self._ends[done]])
-            self._frontiers.append([node for node in nodes if node not in self._leaving[done]])
-        return self._frontiers[step]
-
-    def _leave(self, step: int, mates: dict[int, int]) -> tuple[int, ...] | None:
-        """The next state, unless a fragment ends at a node that nothing more can touch."""
-        for node in self._leaving[step]:
-            if mates.pop(node) not in (node, _FULL):
-                return None
-        return tuple(mates.values())
+    def advance(self, step: int, states: Array, value: int) -> tuple[Array, Array]:
+        mates = states.copy()
+        is_valid = _join(mates, *self._ends[step]) if value else np.ones(len(mates), np.bool_)
+        for column in self._leaving[step]:
+            # No fragment may end at a node that nothing more can touch.
+            is_valid &= mates[:, column] <= _UNTOUCHED
+            mates[:, column] = _UNTOUCHED
+        if step + 1 == len(self.variables):
+            return np.where(is_valid & (mates[:, _OUTSIDE] != 0), HOLDS, FAILS), mates
+        return np.where(is_valid, UNDECIDED, FAILS), mates
 
 
-def _join(mates: dict[int, int], one: int, other: int = _OUTSIDE) -> dict[int, int] | str | None:
-    """The mates once an edge is used, `_COMPLETE` if it finishes the path, or None if it cannot."""
-    far, other_far = mates[one], mates.get(other, _OUTSIDE)
-    if _FULL in (far, other_far) or one in (other, other_far):
-        return None
-    if other == _OUTSIDE and list(mates.values()).count(_OUTSIDE) == 2:
-        return None
-    mates[one] = _FULL
-    if other != _OUTSIDE:
-        mates[other] = _FULL
-    if far == other_far == _OUTSIDE:
-        return _COMPLETE if all(mate in (node, _FULL) for node, mate in mates.items()) else None
-    if far != _OUTSIDE:
-        mates[far] = other_far
-    if other_far != _OUTSIDE:
-        mates[other_far] = far
-    return mates
+def _join(mates: Array, one: int, other: int = _OUTSIDE) -> Array:
+    """Use an edge between two columns in every state, and tell in which states that is valid."""
+    far, other_far = (np.full(len(mates), column, mates.dtype) for column in (one, other))
+    is_valid: Array = mates[:, _OUTSIDE] == 0
+    for ends, column in ((far, one), (other_far, other)):
+        if column != _OUTSIDE:
+            np.copyto(ends, mates[:, column], where=mates[:, column] != _UNTOUCHED)
+    is_valid &= (far != _FULL) & (other_far != _FULL) & (other_far != one) & (one != other)
+    if other == _OUTSIDE:
+        is_valid &= (mates == _OUTSIDE).sum(axis=1) < 2
+    mates[:, one] = mates[:, other] = _FULL
+    rows = np.flatnonzero(is_valid)
+    far, other_far = far[rows], other_far[rows]
+    mates[rows, far], mates[rows, other_far] = other_far, far
+    mates[:, _OUTSIDE] = 0
+    whole = rows[(far == _OUTSIDE) & (other_far == _OUTSIDE)]
+    is_valid[whole] = (mates[whole] <= _UNTOUCHED).all(axis=1)
+    mates[whole] = 0
+    mates[whole, _OUTSIDE] = _FULL
+    return is_valid

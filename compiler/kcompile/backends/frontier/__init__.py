@@ -1,0 +1,1 @@
+"""The frontier method: compiling along one order, all of a layer's states at once."""

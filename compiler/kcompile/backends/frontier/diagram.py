@@ -1,0 +1,132 @@
+"""Decision diagrams in layers: for each variable in turn, where each value leads from each state.
+
+In every layer, state `FAILS` and state `HOLDS` are decided, and lead to themselves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kcompile.backends.race import WORK_PER_YIELD
+from kcompile.cnf.constraints.batch_automaton import FAILS, HOLDS, UNDECIDED, BatchAutomaton
+from kcompile.cnf.constraints.protocols import Automaton
+from kcompile.support.bit_masks import bits
+from kcompile.support.budget import Budget, checked
+from kcompile.support.native import Array, Meter
+from kcompile.support.row_table import distinct_rows
+
+_DECIDED = 2
+_WORK_PER_CALL = 30
+_BYTES_PER_WORK = 200
+_BYTES_PER_BATCH = 2**21
+_STEPS_PER_ROW = 8
+
+
+class Diagram(NamedTuple):
+    """A table has a row for each state, and a column for each value of its variable's domain."""
+
+    variables: list[int]
+    tables: list[Array]
+    start: int
+
+
+Expansion = Generator[tuple[int, float], None, Diagram]
+"""It yields as an `Attempt` does."""
+
+
+def expand(automaton: Automaton, domains: Sequence[int], meter: Meter, budget: Budget) -> Expansion:
+    """All the states that the automaton can reach."""
+    if not isinstance(automaton, BatchAutomaton):
+        return (yield from _expand_singly(automaton, domains, budget))
+    states = automaton.first_state[None]
+    tables = []
+    for step, variable in enumerate(automaton.variables):
+        values, done = bits(domains[variable]), step / len(automaton.variables)
+        budget.foresee(4 * len(values) * len(states))
+        table = _table(len(states), len(values))
+        batch = 1 + _BYTES_PER_BATCH // max(1, states[:1].nbytes)
+        reached, work = [], 0
+        for column, value in enumerate(values):
+            for start in range(0, len(states), batch):
+                outcomes, following = automaton.advance(step, states[start : start + batch], value)
+                table[_DECIDED + start : _DECIDED + start + batch, column] = outcomes
+                reached.append(following.compress(outcomes == UNDECIDED, axis=0))
+                work += _WORK_PER_CALL + following.nbytes // _BYTES_PER_WORK
+                if work > WORK_PER_YIELD:
+                    yield work, done
+                    work = 0
+        if reached:
+            budget.foresee(2 * sum([part.nbytes for part in reached]))
+            states, numbers = distinct_rows(np.concatenate(reached), budget)
+            table.T[table.T == UNDECIDED] = numbers + _DECIDED
+            work += meter.work(len(numbers) * (_STEPS_PER_ROW + states[:1].nbytes // 2))
+        tables.append(table)
+        yield work + _WORK_PER_CALL, done
+    return Diagram(automaton.variables, tables, _DECIDED)
+
+
+def _expand_singly(automaton: Automaton, domains: Sequence[int], budget: Budget) -> Expansion:
+    states: dict[Any, int] = {automaton.start: _DECIDED}
+    tables, work = [], 0
+    for step, variable in enumerate(automaton.variables):
+        domain = domains[variable]
+        columns = {value: column for column, value in enumerate(bits(domain))}
+        table = _table(len(states), len(columns))
+        reached: dict[Any, int] = {}
+        for state, row in states.items():
+            holding, onward = automaton.read(step, state)
+            for value in bits(holding & domain):
+                table[row, columns[value]] = HOLDS
+            for mask, following in onward:
+                for value in bits(mask & domain):
+                    number = reached.setdefault(following, _DECIDED + len(reached))
+                    table[row, columns[value]] = number
+            work += 6 + len(columns) // 2
+            if work > WORK_PER_YIELD:
+                yield work, step / len(automaton.variables)
+                work = 0
+        states = reached
+        tables.append(table)
+    yield work + _WORK_PER_CALL * len(tables), 1.0
+    return Diagram(automaton.variables, tables, _DECIDED)
+
+
+def _table(states: int, values: int) -> Array:
+    table = np.full((_DECIDED + states, values), FAILS, np.int32)
+    table[HOLDS] = HOLDS
+    return table
+
+
+def reduced(diagram: Diagram, budget: Budget) -> Diagram:
+    """States with equal futures become one."""
+    renamed = np.arange(_DECIDED, dtype=np.int32)
+    tables = []
+    for table in reversed(diagram.tables):
+        distinct, renamed = distinct_rows(renamed[table], budget)
+        tables.append(distinct.copy())
+    return Diagram(diagram.variables, tables[::-1], int(renamed[diagram.start]))
+
+
+def reified(diagram: Diagram, result: int, domain: int, step: int, budget: Budget) -> Diagram:
+    """Holds where the bool `result`, which is read at this step, says whether the diagram does.
+
+    Before that step no state is decided. After it, each state has a negated twin.
+    """
+    counts = [*map(len, diagram.tables), _DECIDED]
+
+    def twins(states: Array, count: int) -> Array:
+        return np.where(states < _DECIDED, HOLDS - states, states + count - _DECIDED)
+
+    def undecided(table: Array) -> Array:
+        return np.vstack([_table(0, table.shape[1]), table], dtype=np.int32)
+
+    tables = [undecided(table + _DECIDED) for table in checked(diagram.tables[:step], budget)]
+    states = np.arange(counts[step])
+    tables.append(undecided(np.column_stack([twins(states, len(states)), states])[:, bits(domain)]))
+    for table, count in checked(zip(diagram.tables[step:], counts[step + 1 :], strict=True), budget):
+        tables.append(np.vstack([table, twins(table[_DECIDED:], count)]))
+    variables = [*diagram.variables[:step], result, *diagram.variables[step:]]
+    return Diagram(variables, tables, diagram.start + _DECIDED)
