@@ -26,6 +26,7 @@ _MOST_RESTART_VARIABLES = 64
 _RESTARTS = 6
 # Search does more work for each edge than elimination.
 _SEARCH_PATIENCE = 8
+_BIAS_PER_LEVEL = 1e6
 
 
 class Strategies:
@@ -85,7 +86,7 @@ class Strategies:
         ]
         if suits_search(component):
             entrants.insert(2, Entrant(self._search, 1.0, _SEARCH_PATIENCE))
-            entrants.append(Entrant(self._guided_search, 0.15, _SEARCH_PATIENCE / 4))
+            entrants.insert(3, Entrant(self._guided_search, 1.0, _SEARCH_PATIENCE / 4))
             if self._count <= _MOST_RESTART_VARIABLES and len(constraints) > 2 * self._count:
                 entrants += [
                     Entrant(partial(self._restart, seed), 0.0) for seed in range(_RESTARTS)
@@ -126,10 +127,9 @@ class Strategies:
         return search(self._index, [0.0] * self._count, self._meter)
 
     def _guided_search(self) -> Attempt:
-        """Search in the order of elimination: slower, but it also propagates."""
-        step = len(self._component.constraints) + 1.0
-        bias = [-step * place for place in orders.places(self._min_fill)]
-        return search(self._index, bias, self._meter)
+        """Search that first cuts the component in the middle, where its elimination would."""
+        levels = orders.levels_from_centre(self._scopes, self._min_fill, self._budget)
+        return search(self._index, [-_BIAS_PER_LEVEL * level for level in levels], self._meter)
 
     def _restart(self, seed: int) -> Attempt:
         noise = Random(seed)

@@ -29,10 +29,11 @@ Array = NDArray[Any]
 
 STEPS_PER_CALL = 100_000
 _SECONDS_BEFORE_LOADING = 0.05
-_SECONDS_BEFORE_COMPILING = 1.5
+# About a third of what numba takes.
+_SECONDS_BEFORE_COMPILING_A_BYTE = 1e-4
 _POLL_SECONDS = 0.05
 _INTERPRETED_STEPS_PER_WORK = 4
-_COMPILED_STEPS_PER_WORK = 150
+_COMPILED_STEPS_PER_WORK = 400
 _INTERPRETED_STEPS = 400_000
 
 _Arguments = ParamSpec("_Arguments")
@@ -63,9 +64,8 @@ class Kernel(Generic[_Arguments, _Result]):
         self, budget: Budget, /, *arguments: _Arguments.args, **_: _Arguments.kwargs
     ) -> _Result:
         budget.check()
-        if self._compiled is None and self._is_worth_compiling():
-            self._compiled = self._compile(arguments, budget)
-        if self._compiled:
+        if self._is_worth_compiling():
+            self._compiled = self._compiled or self._compile(arguments, budget)
             return self._compiled(*arguments)
         start = time.thread_time()
         result: _Result = self._function(*map(_viewed, arguments))
@@ -77,7 +77,12 @@ class Kernel(Generic[_Arguments, _Result]):
         patience = _SECONDS_BEFORE_LOADING / (10 if Kernel.is_numba_running else 1)
         if self._seconds < patience:
             return False
-        return self._seconds >= _SECONDS_BEFORE_COMPILING or self._is_stored
+        return self._seconds >= _SECONDS_BEFORE_COMPILING_A_BYTE * self._length or self._is_stored
+
+    @cached_property
+    def _length(self) -> int:
+        functions = {self._function, *_called_by(self._function)}
+        return sum([len(function.__code__.co_code) for function in functions])
 
     @cached_property
     def _is_stored(self) -> bool:
@@ -97,7 +102,7 @@ class Kernel(Generic[_Arguments, _Result]):
             digest.update(marshal.dumps((called.__code__.co_code, called.__code__.co_consts), 2))
             if not _subroutines[called]:
                 _subroutines[called] = True
-                register_jitable(_nrt=False, forceinline=True)(called)
+                register_jitable(_nrt=False, forceinline=True, no_cfunc_wrapper=True)(called)
         self._function.__qualname__ += f"_{digest.hexdigest()[:8]}"
         return jit(self._function, allocates=False)
 
@@ -149,7 +154,7 @@ class Meter:
     def allowance(self, work: int) -> int:
         """How many steps are about this much work."""
         is_slow = self._steps < _INTERPRETED_STEPS
-        return work * _INTERPRETED_STEPS_PER_WORK if is_slow else STEPS_PER_CALL
+        return work * _INTERPRETED_STEPS_PER_WORK if is_slow else 8 * STEPS_PER_CALL
 
     def work(self, steps: int) -> int:
         slow = min(steps, max(0, _INTERPRETED_STEPS - self._steps))

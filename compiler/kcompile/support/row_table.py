@@ -126,29 +126,3 @@ def sort_row(row: Array) -> None:
                 row[place] = row[place - gap]
                 place -= gap
             row[place] = entry
-
-
-def distinct_rows(matrix: Array, budget: Budget) -> tuple[Array, Array]:
-    """The matrix's rows without repeats, in their order, and each row's place among those."""
-    count, row_bytes = len(matrix), matrix.shape[1] * matrix.itemsize
-    width = row_bytes // 4 + 1
-    table = row_table(count, (count + 1) * width, budget)
-    words = np.zeros((count, width), np.int32)
-    words.view(matrix.dtype)[:, : matrix.shape[1]] = matrix
-    numbers = np.empty(count, np.int32)
-    batch = 1 + STEPS_PER_CALL // width
-    for start in range(0, count, batch):
-        part = slice(start, start + batch)
-        _number_rows(budget, table, words[part].ravel(), width, numbers[part])
-    found = table.entries[: table.filled[0] * width].reshape(-1, width)
-    return found.view(matrix.dtype)[:, : matrix.shape[1]], numbers
-
-
-@kernel
-def _number_rows(table: RowTable, words: Array, width: int, numbers: Array) -> None:
-    entries = table.entries
-    for row in range(len(numbers)):
-        start = next_start(table)
-        for column in range(width):
-            entries[start + column] = words[row * width + column]
-        numbers[row] = number_of(table, start + width)

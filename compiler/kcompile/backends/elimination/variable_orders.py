@@ -9,7 +9,7 @@ from itertools import chain
 from kcompile.backends.elimination.elimination_tree import JUNCTION, elimination_tree
 from kcompile.backends.prepare.component import Component, occurrences
 from kcompile.cnf.constraints import Linear
-from kcompile.support.budget import Budget, batch_checked
+from kcompile.support.budget import Budget, batch_checked, checked
 
 Scopes = Sequence[Sequence[int]]
 
@@ -106,6 +106,38 @@ def min_fill(
     narrow = [members for members in scopes if len(members) <= _WIDEST_CLIQUE]
     tree = elimination_tree(order[::-1], narrow, budget)
     return [variable for variable in tree.variables if variable != JUNCTION]
+
+
+def levels_from_centre(scopes: Scopes, order: Sequence[int], budget: Budget) -> list[int]:
+    """How far each variable is from the centre of the order's tree decomposition.
+
+    A variable's bag is itself and those above it that it is linked to once all below are
+    eliminated. The centre is the bag that leaves no part with more than half of the variables.
+    """
+    count, position = len(order), places(order)
+    above: list[set[int]] = [set() for _ in order]
+    for members in batch_checked(scopes, budget):
+        above[max(members, key=position.__getitem__)].update(members)
+    neighbours: list[list[int]] = [[] for _ in order]
+    weights = [1] * count
+    for variable in checked(reversed(order), budget):
+        above[variable].discard(variable)
+        if above[variable]:
+            parent = max(above[variable], key=position.__getitem__)
+            above[parent] |= above[variable]
+            weights[parent] += weights[variable]
+            neighbours[parent].append(variable)
+            neighbours[variable].append(parent)
+    heavy = [variable for variable in order if 2 * weights[variable] > count]
+    levels = [count] * count
+    layer, seen = heavy[-1:], set(heavy[-1:])
+    for level in checked(range(count), budget):
+        for variable in layer:
+            for member in (variable, *above[variable]):
+                levels[member] = min(levels[member], level)
+        layer = [other for variable in layer for other in neighbours[variable] if other not in seen]
+        seen.update(layer)
+    return levels
 
 
 def frontier(count: int, scopes: Scopes, budget: Budget, *, greedy: bool) -> list[int]:

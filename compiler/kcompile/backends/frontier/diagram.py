@@ -6,6 +6,7 @@ In every layer, state `FAILS` and state `HOLDS` are decided, and lead to themsel
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +16,14 @@ from kcompile.cnf.constraints.batch_automaton import FAILS, HOLDS, UNDECIDED, Ba
 from kcompile.cnf.constraints.protocols import Automaton
 from kcompile.support.bit_masks import bits
 from kcompile.support.budget import Budget, checked
-from kcompile.support.native import Array, Meter
-from kcompile.support.row_table import distinct_rows
+from kcompile.support.native import Array
 
 _DECIDED = 2
 _WORK_PER_CALL = 30
 _BYTES_PER_WORK = 200
 _BYTES_PER_BATCH = 2**21
-_STEPS_PER_ROW = 8
+_ROWS_PER_WORK = 8
+_ODD_CONSTANT = 0x9E3779B97F4A7C15
 
 
 class Diagram(NamedTuple):
@@ -37,7 +38,7 @@ Expansion = Generator[tuple[int, float], None, Diagram]
 """It yields as an `Attempt` does."""
 
 
-def expand(automaton: Automaton, domains: Sequence[int], meter: Meter, budget: Budget) -> Expansion:
+def expand(automaton: Automaton, domains: Sequence[int], budget: Budget) -> Expansion:
     """All the states that the automaton can reach."""
     if not isinstance(automaton, BatchAutomaton):
         return (yield from _expand_singly(automaton, domains, budget))
@@ -60,9 +61,9 @@ def expand(automaton: Automaton, domains: Sequence[int], meter: Meter, budget: B
                     work = 0
         if reached:
             budget.foresee(2 * sum([part.nbytes for part in reached]))
-            states, numbers = distinct_rows(np.concatenate(reached), budget)
+            states, numbers = _distinct_rows(np.concatenate(reached), budget)
             table.T[table.T == UNDECIDED] = numbers + _DECIDED
-            work += meter.work(len(numbers) * (_STEPS_PER_ROW + states[:1].nbytes // 2))
+            work += _WORK_PER_CALL + len(numbers) // _ROWS_PER_WORK
         tables.append(table)
         yield work + _WORK_PER_CALL, done
     return Diagram(automaton.variables, tables, _DECIDED)
@@ -100,13 +101,46 @@ def _table(states: int, values: int) -> Array:
     return table
 
 
+def _distinct_rows(matrix: Array, budget: Budget) -> tuple[Array, Array]:
+    """The rows without repeats, in their order, and each row's place among those.
+
+    Sorting by a hash brings equal rows together. A collision only leaves a repeat.
+    """
+    count, width = matrix.shape
+    budget.foresee(3 * matrix.nbytes + 48 * count)
+    words = np.zeros((count, -(-width * matrix.itemsize // 8) or 1), np.uint64)
+    words.view(matrix.dtype)[:, :width] = matrix
+    hashes = (words ^ (words >> np.uint64(29))) @ _multipliers(words.shape[1])
+    # The row's number in the low bits makes the sort stable, and quicker than an indirect one.
+    low_bits = np.uint64((1 << count.bit_length()) - 1)
+    keys = np.sort((hashes & ~low_bits) | np.arange(count, dtype=np.uint64))
+    order = (keys & low_bits).astype(np.intp)
+    budget.check()
+    is_new = np.zeros(count, np.bool_)
+    is_new[:1] = True
+    for column in words.T:
+        ordered = column.take(order)
+        is_new[1:] |= ordered[1:] != ordered[:-1]
+    firsts = order.compress(is_new)
+    is_first = np.zeros(count, np.bool_)
+    is_first[firsts] = True
+    places = np.empty(count, np.int32)
+    places[order] = (np.cumsum(is_first) - 1).take(firsts).take(np.cumsum(is_new) - 1)
+    return matrix.compress(is_first, axis=0), places
+
+
+@lru_cache(maxsize=64)
+def _multipliers(count: int) -> Array:
+    return np.array([pow(_ODD_CONSTANT, place + 1, 2**64) for place in range(count)], np.uint64)
+
+
 def reduced(diagram: Diagram, budget: Budget) -> Diagram:
     """States with equal futures become one."""
     renamed = np.arange(_DECIDED, dtype=np.int32)
     tables = []
     for table in reversed(diagram.tables):
-        distinct, renamed = distinct_rows(renamed[table], budget)
-        tables.append(distinct.copy())
+        distinct, renamed = _distinct_rows(renamed[table], budget)
+        tables.append(distinct)
     return Diagram(diagram.variables, tables[::-1], int(renamed[diagram.start]))
 
 

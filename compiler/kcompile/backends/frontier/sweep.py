@@ -28,7 +28,7 @@ from kcompile.support.native import STEPS_PER_CALL, Array, Meter, kernel
 from kcompile.support.row_table import row_table, with_room
 
 _SHARE_OF_EXPANSION = 0.7
-_STEPS_PER_ENTRY = 12
+_STEPS_PER_ENTRY = 20
 _WORK_PER_LAYER = 60
 
 
@@ -45,15 +45,15 @@ def sweep(component: Component, order: Sequence[int], meter: Meter, budget: Budg
     for constraint in component.constraints:
         whole = constraint.as_linear(component.sizes) if type(constraint) is Clause else constraint
         assert not isinstance(whole, Clause)
-        expansion = expand(whole.automaton(domains, position), domains, meter, budget)
+        expansion = expand(whole.automaton(domains, position), domains, budget)
         diagram = yield from _scaled(expansion, _SHARE_OF_EXPANSION * is_alone)
         if whole.result is not None:
             step = bisect_left(diagram.variables, position[whole.result], key=position.__getitem__)
             diagram = reified(diagram, whole.result, domains[whole.result], step, budget)
-        diagrams.append(diagram if is_alone else reduced(diagram, budget))
+        diagrams.append(reduced(diagram, budget))
     if not is_alone:
-        expansion = expand(Conjunction(diagrams, domains, position), domains, meter, budget)
-        diagrams = [(yield from _scaled(expansion, _SHARE_OF_EXPANSION))]
+        expansion = expand(Conjunction(diagrams, domains, position), domains, budget)
+        diagrams = [reduced((yield from _scaled(expansion, _SHARE_OF_EXPANSION)), budget)]
     return (yield from _as_gates(component, diagrams[0], meter, budget))
 
 
@@ -132,8 +132,9 @@ def _decide(gates: GateTable, layer: _Layer, targets: Array, made: Array) -> Non
                     if scratch[children + other] == child:
                         scratch[children + other], scratch[last_alike] = FALSE, leaves[other]
                         last_alike += 1
-                scratch[pair] = join(gates, OR, scratch, alike, last_alike)
-                scratch[pair + 1] = child
+                scratch[pair], scratch[pair + 1] = leaves[value], child
+                if last_alike > alike + 1:
+                    scratch[pair] = join(gates, OR, scratch, alike, last_alike)
                 scratch[last_term] = join(gates, AND, scratch, pair, pair + 2)
                 last_term += 1
         made[state] = join(gates, OR, scratch, terms, last_term)

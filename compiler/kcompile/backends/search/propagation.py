@@ -59,29 +59,26 @@ def make_stale(trail: Trail, index: int) -> None:
 @subroutine
 def propagate(state: SearchState) -> int:
     """Gives a constraint that fails, or `NONE`."""
-    sums, trail = state.sums, state.trail
+    sums, trail, owners = state.sums, state.trail, state.variables.owners
     registers, first_readers = trail.registers, sums.first_readers
-    while True:
+    failed = woken = NONE
+    while failed == NONE and (registers[PROPAGATED] < registers[TRAIL_END] or registers[STALE_END]):
         if registers[PROPAGATED] < registers[TRAIL_END]:
             leaf = trail.removed[registers[PROPAGATED]]
             registers[PROPAGATED] += 1
-            if (failed := _visit_watches(state, leaf)) != NONE:
-                return len(sums.lows) + failed
-            variable = state.variables.owners[leaf]
-            next_place = registers[PROPAGATED]
-            is_last = next_place == registers[TRAIL_END]
-            if is_last or state.variables.owners[trail.removed[next_place]] != variable:
-                for reader in sums.readers[first_readers[variable] : first_readers[variable + 1]]:
+            failed = _visit_watches(state, leaf)
+            if owners[leaf] != woken:
+                woken = owners[leaf]
+                for reader in sums.readers[first_readers[woken] : first_readers[woken + 1]]:
                     make_stale(trail, reader)
-        elif registers[STALE_END]:
+        else:
             # Sums come last, as they cost more.
             registers[STALE_END] -= 1
-            index: int = trail.stale[registers[STALE_END]]
+            index, woken = trail.stale[registers[STALE_END]], NONE
             trail.is_stale[index] = 0
             if not _narrow(state, index):
-                return index
-        else:
-            return NONE
+                failed = index
+    return failed
 
 
 @subroutine
@@ -102,7 +99,7 @@ def _visit_watches(state: SearchState, dead: int) -> int:
                     found = leaf
                     break
             if found == NONE and not enforce(state, clause):
-                failed = clause
+                failed = len(state.sums.lows) + clause
         if found == NONE:
             earlier = number
         else:
