@@ -105,7 +105,10 @@ class Strategies:
         ]
         if sweeps and len(self._component.constraints) > 1:
             # Elimination makes only the states that the other constraints allow, and can branch.
-            entrants += [self._along(self._as_written, 0.3), self._along(lambda: self._min_fill, 0.1)]
+            entrants += [
+                self._along(self._as_written, 0.3),
+                self._along(lambda: self._min_fill, 0.1),
+            ]
         return entrants
 
     def _along(

@@ -54,7 +54,9 @@ def reverse(circuit: Circuit, budget: Budget) -> Circuit:
         part = slice(start, start + batch)
         _follow_ways(budget, *arrays, heights, ways, gates[part], savings[part])
     upper = gates[: _best_cut(savings, circuit.edges)] + circuit.leaves
-    return _reversed(circuit, upper[ways.counts[upper] > 0], ways, budget) if len(upper) else circuit
+    return (
+        _reversed(circuit, upper[ways.counts[upper] > 0], ways, budget) if len(upper) else circuit
+    )
 
 
 def _best_cut(savings: Array, edges: int) -> int:

@@ -57,7 +57,9 @@ def _readers(circuit: Circuit, draft: Draft, kind: int, budget: Budget) -> _Read
     budget.foresee(32 * circuit.edges)
     nodes, widths = len(draft.is_or), np.diff(circuit.starts)
     is_of_kind = circuit.is_or == kind
-    counts = np.bincount(circuit.children[np.repeat(is_of_kind, widths)], minlength=root_of(circuit))
+    counts = np.bincount(
+        circuit.children[np.repeat(is_of_kind, widths)], minlength=root_of(circuit)
+    )
     is_wanted = np.zeros(len(counts), np.bool_)
     is_wanted[circuit.children[np.repeat(is_of_kind & (widths > 2), widths)]] = True
     is_wanted &= counts > 1

@@ -160,7 +160,9 @@ def reified(diagram: Diagram, result: int, domain: int, step: int, budget: Budge
     tables = [undecided(table + _DECIDED) for table in checked(diagram.tables[:step], budget)]
     states = np.arange(counts[step])
     tables.append(undecided(np.column_stack([twins(states, len(states)), states])[:, bits(domain)]))
-    for table, count in checked(zip(diagram.tables[step:], counts[step + 1 :], strict=True), budget):
+    for table, count in checked(
+        zip(diagram.tables[step:], counts[step + 1 :], strict=True), budget
+    ):
         tables.append(np.vstack([table, twins(table[_DECIDED:], count)]))
     variables = [*diagram.variables[:step], result, *diagram.variables[step:]]
     return Diagram(variables, tables, diagram.start + _DECIDED)

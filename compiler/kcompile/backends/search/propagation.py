@@ -1,4 +1,4 @@
-"""Removes the values that the constraints rule out: by two watches a clause, and by sums' bounds."""
+"""Removes the values that constraints rule out: by two watches a clause, and by sums' bounds."""
 
 from __future__ import annotations
 

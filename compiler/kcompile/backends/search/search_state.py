@@ -59,7 +59,7 @@ class Sums(NamedTuple):
 
 
 class WatchedClauses(NamedTuple):
-    """Clause c has the watches 2c and 2c + 1, on leaves of two variables. Learned ones come last."""
+    """Clause c has the watches 2c and 2c + 1, on leaves of two variables. Learned ones are last."""
 
     starts: Array
     leaves: Array
