@@ -130,7 +130,7 @@ def _reversed(circuit: Circuit, upper: Array, ways: _Ways, budget: Budget) -> Ci
     factors = children.astype(np.int32)
     factors[ways.mains[products]] = ways_in[products]
     first_on_cut = nodes + len(products) + len(reached)
-    parts = [
+    parts: list[tuple[Array | bool, Array, Array]] = [
         (circuit.is_or, widths, children),
         (False, widths[products - leaves], factors[is_product[owners]]),
         (True, counts[reached], ways_out[sources[np.argsort(targets, kind="stable")]]),

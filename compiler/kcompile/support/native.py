@@ -50,7 +50,7 @@ def subroutine(function: _Function) -> _Function:
     return function
 
 
-class Kernel(Generic[_Arguments, _Result]):
+class TieredKernel(Generic[_Arguments, _Result]):
     """A function that is called with the budget before its own arguments."""
 
     is_numba_running = False
@@ -74,7 +74,7 @@ class Kernel(Generic[_Arguments, _Result]):
 
     def _is_worth_compiling(self) -> bool:
         # Most of the cost of loading is numba's own start.
-        patience = _SECONDS_BEFORE_LOADING / (10 if Kernel.is_numba_running else 1)
+        patience = _SECONDS_BEFORE_LOADING / (10 if TieredKernel.is_numba_running else 1)
         if self._seconds < patience:
             return False
         return self._seconds >= _SECONDS_BEFORE_COMPILING_A_BYTE * self._length or self._is_stored
@@ -116,7 +116,7 @@ class Kernel(Generic[_Arguments, _Result]):
         while not wait([job], _POLL_SECONDS).done:
             budget.check()
         job.result()
-        Kernel.is_numba_running = True
+        TieredKernel.is_numba_running = True
         compiled: Callable[..., _Result] = self._dispatcher
         return compiled
 
@@ -124,7 +124,7 @@ class Kernel(Generic[_Arguments, _Result]):
 def kernel(
     function: Callable[_Arguments, _Result],
 ) -> Callable[Concatenate[Budget, _Arguments], _Result]:
-    return Kernel(function)
+    return TieredKernel(function)
 
 
 def _called_by(function: FunctionType) -> Iterator[FunctionType]:

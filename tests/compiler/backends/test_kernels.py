@@ -14,7 +14,7 @@ from kcompile.backends.search.search_state import SearchIndex
 from kcompile.backends.search.top_down import search
 from kcompile.cnf.constraints import Clause, Cnf, Linear, Path
 from kcompile.support.budget import Budget
-from kcompile.support.native import Kernel, Meter, kernel
+from kcompile.support.native import Meter, TieredKernel, kernel
 from kcompile_runtime.errors import LimitError
 from tests.compiler.backends import truth
 
@@ -78,9 +78,9 @@ def test_compiled_and_interpreted_kernels_give_equal_bytes(monkeypatch):
         [circuit] = compile_cnf(mixed_cnf(), "ddnnf", Budget())
         return [array.tobytes() for array in (circuit.is_or, circuit.starts, circuit.children)]
 
-    monkeypatch.setattr(Kernel, "_is_worth_compiling", lambda _: False)
+    monkeypatch.setattr(TieredKernel, "_is_worth_compiling", lambda _: False)
     interpreted = compiled_bytes()
-    monkeypatch.setattr(Kernel, "_is_worth_compiling", lambda _: True)
+    monkeypatch.setattr(TieredKernel, "_is_worth_compiling", lambda _: True)
     assert compiled_bytes() == interpreted
 
 
@@ -94,8 +94,8 @@ def test_the_budget_stops_a_job_that_waits_for_numba(monkeypatch):
             Slow.has_ended = True
 
     budget = Budget()
-    monkeypatch.setattr(Kernel, "_is_worth_compiling", lambda _: True)
-    monkeypatch.setattr(Kernel, "_dispatcher", Slow())
+    monkeypatch.setattr(TieredKernel, "_is_worth_compiling", lambda _: True)
+    monkeypatch.setattr(TieredKernel, "_dispatcher", Slow())
     with pytest.raises(LimitError, match="time limit"):
         kernel(abs)(budget, 1)
     assert not Slow.has_ended

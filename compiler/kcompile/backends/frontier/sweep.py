@@ -67,7 +67,7 @@ def _scaled(expansion: Expansion, share: float) -> Expansion:
         yield work, share * done
 
 
-class _Layer(NamedTuple):
+class _Decision(NamedTuple):
     leaves: Array
     """For each value of the domain."""
     below: Array
@@ -95,7 +95,9 @@ def _as_gates(component: Component, diagram: Diagram, meter: Meter, budget: Budg
     while layers:
         variable, table = layers.pop()
         leaves = [builder.leaf(variable, value) for value in bits(component.domains[variable])]
-        layer = _Layer(np.array(leaves, np.int32), below, np.zeros(4 * len(leaves) + 2, np.int32))
+        layer = _Decision(
+            np.array(leaves, np.int32), below, np.zeros(4 * len(leaves) + 2, np.int32)
+        )
         rows = row_table(0, 0, budget)
         below = np.empty(len(table), np.int32)
         batch = 1 + STEPS_PER_CALL // (4 * len(leaves))
@@ -115,7 +117,7 @@ def _as_gates(component: Component, diagram: Diagram, meter: Meter, budget: Budg
 
 
 @kernel
-def _decide(gates: GateTable, layer: _Layer, targets: Array, made: Array) -> None:
+def _decide(gates: GateTable, layer: _Decision, targets: Array, made: Array) -> None:
     """Make a gate for each row of `targets`, with the values together that lead to one gate."""
     leaves, below, scratch = layer
     count = len(leaves)

@@ -32,7 +32,7 @@ TRAIL_END, PROPAGATED, ROOT_END, STALE_END, CLAUSES, UNITS, CONFLICTS, BRANCH, S
 DEPTH, OPERANDS_END, LOG_END = range(9, 12)
 
 
-class Variables(NamedTuple):
+class LeafTable(NamedTuple):
     firsts: Array
     """Variable v has the leaves from `firsts[v]` to `firsts[v + 1]`."""
     owners: Array
@@ -91,7 +91,7 @@ class Trail(NamedTuple):
 
 
 class SearchState(NamedTuple):
-    variables: Variables
+    variables: LeafTable
     sums: Sums
     clauses: WatchedClauses
     trail: Trail
@@ -110,7 +110,7 @@ class SearchIndex:
         nodes = np.where(is_read, np.arange(len(owners)), TRUE).astype(np.int32)
         is_existential = np.zeros(len(sizes), np.int8)
         is_existential[list(component.existential)] = True
-        self.variables = Variables(_ints(firsts), owners, nodes, is_existential)
+        self.variables = LeafTable(_ints(firsts), owners, nodes, is_existential)
         self.sums = _sums(of_kind(Linear, component.constraints), firsts, budget)
         rows = [
             [

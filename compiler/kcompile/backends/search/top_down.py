@@ -84,15 +84,20 @@ def search(index: SearchIndex, bias: Sequence[float], meter: Meter) -> Attempt:
     count, constraints, leaves = len(sizes), len(component.constraints), sum(component.sizes)
     records = np.array([count, constraints, NONE, NONE, *range(count), *range(constraints)], "i4")
     empty = np.zeros(0, np.int32)
+    leaders, degrees, homes, ends, members = np.zeros((5, count + 1), np.int32)
     residuals = Residuals(
-        records,
-        row_table(0, 0, budget),
-        empty,
-        empty,
-        np.array(bias, np.float64),
-        *np.zeros((5, count + 1), np.int32),
-        np.zeros(constraints, np.int32),
-        np.zeros(constraints, np.int64),
+        records=records,
+        keys=row_table(0, 0, budget),
+        cache=empty,
+        operands=empty,
+        bias=np.array(bias, np.float64),
+        leaders=leaders,
+        degrees=degrees,
+        homes=homes,
+        ends=ends,
+        members=members,
+        anchors=np.zeros(constraints, np.int32),
+        residues=np.zeros(constraints, np.int64),
     )
     frames = np.zeros((count + 2) * _FIELDS, np.int64)
     frames[_FIRST] = frames[_NEXT] = frames[_END] = len(records)
