@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from kcompile_runtime.methods.ontology.expansion import ConceptExpansion as ConceptExpansion
     from kcompile_runtime.methods.ontology.hyperbolic import HyperbolicHead as HyperbolicHead
     from kcompile_runtime.methods.ontology.patterns import GraphPatterns as GraphPatterns
+    from kcompile_runtime.methods.records import RecordProcessor as RecordProcessor
     from kcompile_runtime.queries.report import Report as Report
     from kcompile_runtime.rules import Rules as Rules
     from kcompile_runtime.rules import load as load
@@ -64,6 +65,7 @@ _HOMES = {
     "LimitError": "kcompile_runtime.errors",
     "NumericLoss": "kcompile_runtime.losses.numeric",
     "PreferenceLoss": "kcompile_runtime.losses.preference",
+    "RecordProcessor": "kcompile_runtime.methods.records",
     "Report": "kcompile_runtime.queries.report",
     "Rules": "kcompile_runtime.rules",
     "SemanticLoss": "kcompile_runtime.losses.semantic",
@@ -78,7 +80,10 @@ _HOMES = {
     "train_embedder": "kcompile.logic_embeddings",
 }
 
-_provide_compiler(lambda: import_module("kcompile.pipeline").compile_on_demand)
+_provide_compiler(
+    lambda: import_module("kcompile.pipeline").compile_on_demand,
+    lambda: import_module("kcompile.cnf.clauses_only").compile_clauses,
+)
 
 if not TYPE_CHECKING:
     __all__ = list(_HOMES)

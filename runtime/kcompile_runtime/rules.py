@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -35,7 +35,7 @@ from kcompile_runtime.queries.question import Question
 from kcompile_runtime.queries.report import Report
 from kcompile_runtime.queries.value_engines import query_named, value_engine
 from kcompile_runtime.sequences import factor_tables
-from kcompile_runtime.sequences.compacted import tables_for
+from kcompile_runtime.sequences.compacted import by_name, tables_for
 from kcompile_runtime.sequences.engine_choice import sequence_engine
 from kcompile_runtime.sequences.padded_engine import PaddedEngine
 from kcompile_runtime.sequences.sequence_distribution import padded_distribution
@@ -49,11 +49,16 @@ from kcompile_runtime.storage.checkpoints import (
 )
 from kcompile_runtime.storage.circuit_file import read_artifact, write_artifact
 from kcompile_runtime.storage.replacing import check_replaceable
+from kcompile_runtime.tabular.in_kind import answering_in_kind
+
+if TYPE_CHECKING:
+    from kcompile_runtime.queries.explanation import Explanation
 
 Factors = Mapping[str, Tensor] | None
 Form = TypeVar("Form", Tensor, dict[str, Tensor])
 
 
+@answering_in_kind
 class Rules(Checkpointed):
     r"""Compiled rules, and the questions that they answer about a network's outputs.
 
@@ -65,7 +70,9 @@ class Rules(Checkpointed):
 
         q(y) = p(y) w(y) / Z,    where Z = Σ_y p(y) w(y).
 
-    The queries share these arguments.
+    The queries take tensors, NumPy arrays or data frames, and answer in kind. A frame's columns
+    are matched by name, and for scores that are no tensor `inputs` must be stated. The queries
+    share these arguments.
 
     Args:
         x: the outputs' scores, as one tensor `[..., columns]` or as a dict with a tensor for
@@ -700,6 +707,81 @@ class Rules(Checkpointed):
         if isinstance(x, Tensor) and not x.is_floating_point():
             dim = dim_of_values(self.layout, dim)
         return report(self._engine, self._sequences, scores_last(x, dim), given, inputs, mask)
+
+    def repair(
+        self,
+        y: Form,
+        given: Given = None,
+        cost: Any = None,
+        *,
+        timeout: float = 60.0,
+        partial: bool = False,
+        dim: int = -1,
+        mask: Mask = None,
+    ) -> Form:
+        r"""The valid assignment that changes `y` at the least cost.
+
+        A valid row stays as it is, since soft rules and factors rule nothing out. `given`,
+        `partial`, `dim` and `mask` are as in `Rules`, and `timeout` is as in `predict`.
+
+        Args:
+            y: assignments, as `predict` gives them.
+            cost: what it costs to change each column: a number for each, or a dict by name. It is
+                1 by default, and inf forbids. A changed choice pays for its new column alone.
+
+        Shape:
+            - y: `[..., columns]`, or a dict with each output's values.
+            - Output: the same as `y`.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> rules.repair(torch.tensor([[1, 0], [0, 0]]), cost={"a": 3})
+            tensor([[1, 1],
+                    [0, 0]])
+        """
+        from kcompile_runtime.queries import cheapest_repair
+        from kcompile_runtime.sequences import sequence_repair
+
+        require_task(self, "repair", Task.PREDICT, partial)
+        y = columns_last(y, dim := dim_of_values(self.layout, dim))
+        if is_for_sequences(self, mask, None):
+            padded = cast(PaddedEngine, self._sequences)
+            repaired = sequence_repair.repair(padded, y, given, mask, cost, timeout)
+        else:
+            repaired = cheapest_repair.repair(self._engine, y, given, cost, timeout)
+        return cast(Form, columns_at(repaired, dim))
+
+    def explain(
+        self,
+        x: Tensors,
+        given: Given = None,
+        *,
+        inputs: str = "logits",
+        timeout: float = 60.0,
+        partial: bool = False,
+    ) -> Explanation:
+        r"""For one row, each output that `predict` sets against the network's own choice, and why.
+
+        Each has a minimal set of rule instances that, given the answer's other outputs, rule that
+        choice out, or outweigh it if they are soft. The result is a sequence that prints as a
+        table. The arguments are those of `predict`.
+
+        Shape:
+            - x: `[columns]` or `[1, columns]`, or a dict with a tensor for each output.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> print(*rules.explain(torch.tensor([2.0, -1.0])))
+            b is set because a -> b (<text>:2)
+        """
+        from kcompile_runtime.queries.explanation import check_explainable, explain
+
+        x = by_name(self.layout, x)
+        check_explainable(self._engine, x)
+        answer = self.predict(x, given, inputs=inputs, timeout=timeout, partial=partial)
+        return explain(self._engine, x, answer, given, inputs, self.weights.tolist(), partial)
 
     def project(
         self,

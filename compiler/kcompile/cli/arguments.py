@@ -87,7 +87,9 @@ def add_output_options(parser: ArgumentParser, description: str) -> None:
     )
 
 
-def check_output(output: Path, kind: str, inputs: Iterable[Path], force: bool) -> None:
+def check_output(
+    output: Path, kind: str, inputs: Iterable[Path], force: bool, option: str = "-o"
+) -> None:
     """Refuse an output that cannot be written, is an input, or would replace another `kind`."""
     span = Span(str(output))
     try:
@@ -98,7 +100,9 @@ def check_output(output: Path, kind: str, inputs: Iterable[Path], force: bool) -
         if output.exists() and any(
             source.exists() and output.samefile(source) for source in inputs
         ):
-            raise ArtifactError("this file is an input, and would be lost", span, "change -o")
+            raise ArtifactError(
+                "this file is an input, and would be lost", span, f"change {option}"
+            )
     except OSError as error:
         raise ArtifactError(f"cannot write the file: {error.strerror}", span) from None
     if not force:

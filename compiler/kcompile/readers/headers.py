@@ -6,11 +6,12 @@ import re
 from collections.abc import Sequence
 
 from kcompile.readers.fact_rows import Cells, Column, decimal, position_of, without_point
-from kcompile.readers.tables import Table, folded, repeated_header
+from kcompile.readers.tables import Table, repeated_header
 from kcompile.support.read_log import ReadLog
 from kcompile.support.suggestions import suggest
 from kcompile.syntax.syntax_errors import RESERVED
 from kcompile_runtime.errors import SourceError, Span
+from kcompile_runtime.inputs.headings import folded
 
 # A missing number, or one with a unit such as `$3`, is faulty data and no heading.
 _TEXT = re.compile(r"(?i)(?!#?(?:n/?a|nan|null|none|inf)$)(?:# *)?[^\W\d].*")

@@ -1,21 +1,24 @@
-"""Reading a table of labels as assignments to a program's variables."""
+"""Reading a table of labels as assignments to a program's variables, and spelling new ones."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import re
+from collections import Counter
 from collections.abc import Callable, Sequence
-from decimal import Decimal, InvalidOperation
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from kcompile.readers.fact_rows import position_of
-from kcompile.readers.tables import Table, folded
-from kcompile_runtime.errors import SourceError, Span, did_you_mean, listing
+from kcompile.readers.fact_rows import decimal, position_of
+from kcompile.readers.tables import Table
+from kcompile_runtime.errors import InputError, SourceError, Span
+from kcompile_runtime.inputs.cell_values import BadCell, code_in, opposite, real_in, truth_in
+from kcompile_runtime.inputs.headings import Headings, Placed
 from kcompile_runtime.ir.symbols import Domain, Kind, Variable
 
-_TRUTHS = dict.fromkeys(("true", "yes", "t", "y"), 1) | dict.fromkeys(("false", "no", "f", "n"), 0)
+# A spreadsheet would run such a cell, unless an apostrophe stands before it.
+_FORMULA = re.compile(r"\s*[-=+@].", re.DOTALL)
 
 
 class LabelTable:
@@ -23,144 +26,89 @@ class LabelTable:
 
     def __init__(self, table: Table, names: Sequence[str] | None = None) -> None:
         self.table = table
-        self._first = 0 if names else 1
-        if len(table.rows) <= self._first:
+        self.first = 0 if names else 1
+        if len(table.rows) <= self.first:
             raise SourceError("the table has no rows of labels", Span(table.file))
         self.header = list(names or table.rows[0])
         if len(self.header) != len(table.rows[0]):
             width = len(table.rows[0])
             cause = f"--columns has {len(self.header)} names, and the table {width} columns"
             raise SourceError(cause, table.span(0))
-        self.rows = table.rows[self._first :]
-        self.lines = table.lines[self._first :]
+        self.rows = table.rows[self.first :]
+        self.lines = table.lines[self.first :]
         self.used: set[int] = set()
-        self._exact: dict[str, list[int]] = defaultdict(list)
-        self._loose: dict[str, list[int]] = defaultdict(list)
-        for at, name in enumerate(self.header):
-            self._exact[name].append(at)
-            self._loose[folded(name)].append(at)
+        self.placed: dict[str, list[Placed]] = {}
+        self._spellings: dict[int, dict[float, str]] = {}
 
     def read(self, variables: Sequence[Variable]) -> dict[str, Any]:
         """Each variable's values, `[rows, *shape]`, as an assignment holds them."""
-        claimed = [name for variable in variables for name in variable.element_names()]
-        claims: dict[int, str] = {}
-        values, missing = {}, []
+        headings = Headings(self.header)
+        try:
+            self.placed = {variable.name: headings.locate(variable) for variable in variables}
+            advice = "if the table has no header, name its columns with --columns"
+            everything = [placed for elements in self.placed.values() for placed in elements]
+            headings.require(everything, advice if self.first and not headings.claims else None)
+        except InputError as error:
+            span = self.table.span(0) if self.first else Span(self.table.file)
+            raise SourceError(error.cause, span, error.hint) from None
+        self.used, values = set(headings.claims), {}
         for variable in variables:
-            columns = []
-            for element in variable.element_names():
-                places = self._places(variable, element)
-                if not places:
-                    missing.append(element)
-                    continue
-                for place in places:
-                    if claims.setdefault(place, element) != element:
-                        cause = f"'{self.header[place]}' could be {claims[place]} or {element}"
-                        raise SourceError(cause, self._header_span(), "name each column in full")
-                columns.append(self._values(variable, element, places))
-            if not missing:
-                array = np.array(columns, np.float64 if variable.kind is Kind.REAL else np.int64)
-                values[variable.name] = array.T.reshape(len(self.rows), *variable.shape)
-        self.used = set(claims)
-        if missing:
-            unused = [name for at, name in enumerate(self.header) if at not in claims]
-            hint = did_you_mean(missing[0], unused)
-            if len(missing) == len(claimed) and self._first:
-                hint = hint or "if the table has no header, name its columns with --columns"
-            cause = f"the table has no column for {listing(missing)}"
-            raise SourceError(cause, self._header_span(), hint)
+            columns = [self._values(variable, placed) for placed in self.placed[variable.name]]
+            array = np.array(columns, np.float64 if variable.kind is Kind.REAL else np.int64)
+            values[variable.name] = array.T.reshape(len(self.rows), *variable.shape)
         return values
 
-    def _places(self, variable: Variable, element: str) -> list[int]:
-        """The element's one column, or else a column for each of its values, or none."""
-        index = element.removeprefix(f"{variable.name}[").removesuffix("]")
-        names = [element, f"{variable.name}_{index.replace(', ', '_')}", index]
-        names = names[: 1 if index == element else 3 if len(variable.axes) == 1 else 2]
-        if (place := self._find(names)) is not None:
-            return [place]
-        values = variable.domain.values if variable.domain else None
-        marks = [self._find([f"{element}={value}", f"{element}_{value}"]) for value in values or ()]
-        return [] if None in marks or len(marks) < 2 else [at for at in marks if at is not None]
+    def rewritten(
+        self, row: int, variable: Variable, element: int, old: int, new: int
+    ) -> dict[tuple[int, int], str]:
+        """The cells, by row and column, that give an element a new code."""
+        (_, places, is_one_hot), domain = self.placed[variable.name][element], variable.domain
+        if is_one_hot and domain:
+            before, after = (places[position] for position in domain.positions([old, new]))
+            return self._spelled(row, before, None, 0) | self._spelled(row, after, None, 1)
+        return self._spelled(row, places[0], domain, new)
 
-    def _find(self, names: Sequence[str]) -> int | None:
-        for name in names:
-            places = self._exact.get(name) or self._loose.get(folded(name))
-            if places and len(places) > 1:
-                raise SourceError(f"{len(places)} columns are named '{name}'", self._header_span())
-            if places:
-                return places[0]
-        return None
+    def _spelled(
+        self, row: int, place: int, domain: Domain | None, code: int
+    ) -> dict[tuple[int, int], str]:
+        """The column's commonest spelling of the value, if it has one."""
+        if place not in self._spellings:
+            cells = Counter(each[place] for each in self.rows).most_common()[::-1]
+            self._spellings[place] = {_reader(domain)(cell): cell for cell, _ in cells}
+        if (text := self._spellings[place].get(code)) is None:
+            text = _as_text(domain, code) if domain else opposite(self.rows[row][place])
+        return {(row, place): text}
 
-    def _values(self, variable: Variable, element: str, places: list[int]) -> Any:
-        domain = variable.domain
-        if domain is None:
-            return self._column(places[0], _real if variable.kind is Kind.REAL else _truth)
-        if len(places) == 1:
-            return self._column(places[0], partial(_choice, domain))
-        marks = np.array([self._column(place, _truth) for place in places])
+    def _values(self, variable: Variable, placed: Placed) -> Any:
+        domain, (element, places, is_one_hot) = variable.domain, placed
+        if not (is_one_hot and domain):
+            return self._column(
+                places[0], real_in if variable.kind is Kind.REAL else _reader(domain)
+            )
+        marks = np.array([self._column(place, truth_in) for place in places])
         for row in np.flatnonzero(marks.sum(0) != 1)[:1]:
             cause = f"exactly one of the columns of {element} must be true"
-            raise SourceError(cause, self.table.span(self._first + row))
+            raise SourceError(cause, self.table.span(self.first + row))
         return domain.codes(marks.argmax(0))
 
     def _column(self, place: int, parse: Callable[[str], float]) -> list[float]:
         parse, cells = cache(parse), [row[place] for row in self.rows]
         try:
             return list(map(parse, cells))
-        except _BadCell as error:
-            cell, expected, hint = error.args
-            found = f"has '{cell}'" if cell else "is empty"
-            cause = f"the column '{self.header[place]}' {found}; expected {expected}"
-            raise SourceError(
-                cause, self.table.span(self._first + cells.index(cell)), hint
-            ) from None
-
-    def _header_span(self) -> Span:
-        return self.table.span(0) if self._first else Span(self.table.file)
+        except BadCell as bad:
+            error, row = bad.in_column(self.header[place]), cells.index(bad.args[0])
+            raise SourceError(error.cause, self.table.span(self.first + row), error.hint) from None
 
 
-class _BadCell(Exception):
-    """The cell, what was expected, and a hint."""
+def _reader(domain: Domain | None) -> Callable[[str], int]:
+    return partial(_code, domain) if domain else truth_in
 
 
-def _integer(cell: str) -> int | None:
-    """`4` or `4.0`. `4.000` could be four thousand, so it is neither."""
-    whole, _, fraction = cell.partition(".")
-    try:
-        number = Decimal(cell)
-    except InvalidOperation:
-        return None
-    ambiguous = len(fraction) == 3 and whole not in ("0", "")
-    plain = number.is_finite() and abs(number.adjusted()) < 19 and not ambiguous
-    return int(number) if plain and number == int(number) else None
+def _code(domain: Domain, cell: str) -> int:
+    position = position_of(cell, domain) if domain.named else None
+    return code_in(domain, cell) if position is None else position
 
 
-def _truth(cell: str) -> int:
-    value = _TRUTHS.get(cell.casefold(), _integer(cell))
-    if value not in (0, 1):
-        raise _BadCell(cell, "1 or 0, true or false, or yes or no", None)
-    return value
-
-
-def _choice(domain: Domain, cell: str) -> int:
-    known = domain.position_by_value
-    if not domain.named:
-        number = _integer(cell)
-        if number is not None and number in known:
-            return number
-    elif (position := position_of(cell, domain)) is not None:
-        return position
-    elif len(alike := [label for label in known if str(label).casefold() == cell.casefold()]) == 1:
-        return known[alike[0]]
-    hint = did_you_mean(cell, map(str, known)) if domain.named else None
-    raise _BadCell(cell, f"one of {listing(known)}", hint)
-
-
-def _real(cell: str) -> float:
-    try:
-        value = float(cell.replace("−", "-"))
-    except ValueError:
-        value = np.nan
-    if not np.isfinite(value):
-        hint = "write numbers as 1234.5, with no comma or unit" if cell else None
-        raise _BadCell(cell, "a number", hint)
-    return value
+def _as_text(domain: Domain, code: int) -> str:
+    label = domain.label(code) if domain.named else str(code)
+    return f"'{label}" if _FORMULA.match(label) and decimal(label) is None else label

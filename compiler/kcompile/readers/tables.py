@@ -9,12 +9,13 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from kcompile.readers.file_formats import UNPACKING_ERRORS, open_unpacked
 from kcompile.support.limits import MAX_DATA_FILE_BYTES, MAX_ROWS
 from kcompile_runtime.errors import LimitError, SourceError, Span, did_you_mean, listing
+from kcompile_runtime.inputs.headings import folded
 from kcompile_runtime.storage.atomic_write import FilePath
 
 _SEPARATORS = (",", "\t", ";", "|")
@@ -48,6 +49,9 @@ class Table:
     titles: list[tuple[int, str]]
     had_index: bool = False
     """Whether a first column without a heading, as pandas writes its index, was left out."""
+    separator: str = ","
+    has_plain_quotes: bool = False
+    """Whether a quote is a character like any other, and cannot protect a separator."""
 
     def span(self, row: int) -> Span:
         return Span(self.file, self.lines[row], 0, ", ".join(self.rows[row]))
@@ -68,7 +72,10 @@ def read_bytes(path: FilePath, max_bytes: int = MAX_DATA_FILE_BYTES) -> bytes:
 
 def read_text(path: FilePath, max_bytes: int = MAX_DATA_FILE_BYTES) -> str:
     """A UTF-8 file's text, as `clean_text` leaves it."""
-    file, content = str(path), read_bytes(path, max_bytes)
+    return _text_in(read_bytes(path, max_bytes), str(path))
+
+
+def _text_in(content: bytes, file: str) -> str:
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -83,11 +90,6 @@ def clean_text(text: str) -> str:
     """The text with plain newlines and spaces and composed accents, so like names are equal."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text if text.isascii() else unicodedata.normalize("NFC", _ODD_SPACE.sub(" ", text))
-
-
-def folded(name: str) -> str:
-    """A column's name without its case, spaces and underscores."""
-    return "".join(name.casefold().replace("_", " ").split())
 
 
 def read_lines(path: FilePath) -> list[tuple[int, str]]:
@@ -108,6 +110,11 @@ def read_list(path: FilePath) -> Table:
 def read_table(path: FilePath, width: int | None = None) -> Table:
     """A table of `width` columns, or of as many as its rows have."""
     return parse_table(_read_rows(path), str(path), width)
+
+
+def table_in(content: bytes, file: str) -> Table:
+    """The same, from a file's content."""
+    return parse_table(_as_rows(_text_in(content, file), file), file)
 
 
 def read_columns(path: FilePath, names: Sequence[str]) -> Table:
@@ -182,9 +189,12 @@ def _place(name: str, table: Table) -> int:
 
 
 def _read_rows(path: FilePath) -> str:
-    text = read_text(path)
+    return _as_rows(read_text(path), str(path))
+
+
+def _as_rows(text: str, file: str) -> str:
     if text.count("\n") > MAX_ROWS:
-        raise LimitError(f"the file is past the limit of {MAX_ROWS:,} rows", Span(str(path)))
+        raise LimitError(f"the file is past the limit of {MAX_ROWS:,} rows", Span(file))
     return text if text.isascii() else _INVISIBLE.sub("", text)
 
 
@@ -204,7 +214,9 @@ def parse_table(text: str, file: str, width: int | None = None) -> Table:
     width = width or max(_filled_width(first), 1)
     start = start if width > 1 or had_index else 0
     titles = [(lines[at], rows[at][0]) for at in range(start)]
-    table = Table(file, rows[start:], lines[start:], titles, had_index)
+    table = replace(
+        whole, rows=rows[start:], lines=lines[start:], titles=titles, had_index=had_index
+    )
     width += had_index
     for at, row in enumerate(table.rows):
         if len(row) < width or (len(row) > width and any(row[width:])):
@@ -220,8 +232,8 @@ def parse_table(text: str, file: str, width: int | None = None) -> Table:
 
 def _split(text: str, separator: str, file: str) -> Table:
     """The rows as they are, of any width."""
-    table = Table(file, [], [], [])
-    for line, row in _rows(text, separator, file, _has_plain_quotes(text, separator)):
+    table = Table(file, [], [], [], False, separator, _has_plain_quotes(text, separator))
+    for line, row in _rows(text, separator, file, table.has_plain_quotes):
         table.lines.append(line)
         table.rows.append(row)
     return table

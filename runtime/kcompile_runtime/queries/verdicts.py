@@ -23,6 +23,7 @@ from kcompile_runtime.inputs.tensors import (
     require,
 )
 from kcompile_runtime.ir.symbols import Kind, Variable
+from kcompile_runtime.queries.evidence import Evidence, snapshot
 from kcompile_runtime.queries.judge import Judge
 from kcompile_runtime.queries.report import Report
 
@@ -31,7 +32,7 @@ _judges: WeakKeyDictionary[Engine, dict[bool, Judge]] = WeakKeyDictionary()
 
 def satisfied(engine: Engine, y: Tensors, given: Given = None) -> Tensor:
     """Whether each assignment obeys all the hard rules, numeric ones included: `[...]`."""
-    batch, judge = engine.layout.assignments(y), _judge(engine, hard_only=True)
+    batch, judge = engine.layout.assignments(y), judge_of(engine, hard_only=True)
     judge.add_givens(engine, batch, given)
     return judge.obeyed(engine, batch, given).reshape(batch.shape)
 
@@ -39,12 +40,12 @@ def satisfied(engine: Engine, y: Tensors, given: Given = None) -> Tensor:
 def report(engine: Engine, x: Tensors, given: Given = None, inputs: str = "logits") -> Report:
     """Judge the likeliest value of each output, taken alone. Integer tensors are assignments."""
     batch = decided(engine.layout, x, inputs)
-    judge = _judge(engine, hard_only=False)
+    judge = judge_of(engine, hard_only=False)
     judge.add_givens(engine, batch, given)
     broken = judge.broken(engine, batch, given)
-    return Report(
-        engine.compiled.program.rules, broken.reshape(*batch.shape, broken.shape[1]), judge.groups
-    )
+    program, broken = engine.compiled.program, broken.reshape(*batch.shape, broken.shape[1])
+    evidence = Evidence(program, snapshot(program, batch), judge.groups)
+    return Report(program.rules, broken, judge.groups, evidence)
 
 
 def decided(layout: Layout, x: Tensors, inputs: str) -> Batch:
@@ -52,7 +53,7 @@ def decided(layout: Layout, x: Tensors, inputs: str) -> Batch:
     return layout.assignments(x) if is_assignment(layout, x) else _decisions(layout, x, inputs)
 
 
-def _judge(engine: Engine, hard_only: bool) -> Judge:
+def judge_of(engine: Engine, hard_only: bool) -> Judge:
     known = _judges.setdefault(engine, {})
     if hard_only not in known:
         numbered = enumerate(engine.compiled.program.rules)

@@ -43,15 +43,20 @@ def test_it_names_the_rows_and_the_rules(audit):
     status, text = audit(TABLE)
     assert status == 0 and audit(TABLE, "--strict")[0] == 1
     assert text.startswith("1 of 3 rows obey every hard rule")
-    assert text.endswith(
-        "labels.csv:3 (bee) breaks hairy, upright\nlabels.csv:4 (star) breaks positive\n"
-    )
+    assert text.splitlines()[-5:] == [
+        "labels.csv:3 (bee) breaks hairy, upright",
+        "  hairy: hair -> class == mammal (rules.kr:7), but hair = 1, class = bird",
+        "  upright: class == bird -> legs == 2 (rules.kr:8), but class = bird, legs = 6",
+        "labels.csv:4 (star) breaks positive",
+        "  positive: mass > 0 (rules.kr:9), but mass = 0.0",
+    ]
     result = audit(TABLE, "--json")[1]
     assert [(it["name"], it["line"], it["broken"]) for it in result["rules"]] == [
         ("hairy", 7, 1),
         ("upright", 8, 1),
         ("positive", 9, 1),
     ]
+    assert result["violations"][1].pop("instances")[0]["values"] == {"mass": 0}
     assert result["violations"][1] == {"row": 3, "line": 4, "label": "star", "rules": ["positive"]}
 
 

@@ -145,4 +145,4 @@ def test_a_report_takes_every_form_that_the_other_queries_take():
 def test_a_long_word_is_cut_and_not_dropped():
     rules = kcompile.compile_text(f"output {'a' * 99}: bool\nrule r: {'a' * 99}")
     assert f"output {'a' * 72}…" in repr(rules)
-    assert str(rules.report(torch.zeros(1))).endswith(f" {'a' * 59}…")
+    assert rules.report(torch.zeros(1)).summary().endswith(f" {'a' * 59}…")

@@ -1,0 +1,273 @@
+"""`RecordProcessor`: a language model writes one JSON object that obeys the rules."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from math import inf, prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kcompile_runtime.errors import InputError, UnsupportedError, check_count, listing
+from kcompile_runtime.inputs.tensors import UNKNOWN, Given, as_tensor, check_names, codes_of
+from kcompile_runtime.ir.symbols import Kind, Variable
+from kcompile_runtime.methods.token_bytes import UsableTokens
+from kcompile_runtime.rules import Rules, as_rules
+from kcompile_runtime.storage.atomic_write import FilePath
+from kcompile_runtime.tabular.in_kind import givens_as_tensors
+
+# Without transformers the name must still load, as in `from kcompile import *`.
+if TYPE_CHECKING or not find_spec("transformers"):
+    LogitsProcessor = object
+else:
+    LogitsProcessor = import_module("transformers").LogitsProcessor
+
+_Tree = dict[int, Any]
+"""Maps a byte to the rest of the texts that go on with it, or at a text's end to its position."""
+_State = tuple[tuple[int, ...], _Tree]
+"""The positions of the values that are written, and what may follow. Nothing follows the end."""
+
+
+class RecordProcessor(LogitsProcessor):
+    r"""A `transformers` logits processor, under which a model writes one valid record and stops.
+
+    The record is a JSON object with a key for each output, in their order and in the layout of
+    `json.dumps(…, ensure_ascii=False)`. An array is a list. A token is allowed exactly if some
+    record that obeys the hard rules goes on with it, so the model never meets a dead end.
+
+    Args:
+        rules: compiled rules, or the path of a saved file. Their outputs are bools and choices.
+        tokenizer: the model's tokenizer.
+        given: the observed variables' values, by name: the same for all prompts, or a row for each.
+        eos_token_id: the token that stops the model. By default it is the tokenizer's.
+
+    Attributes:
+        max_tokens: no record takes more. Pass it to `generate` as `max_new_tokens`.
+
+    Shape:
+        - Input: token ids `[sequences, length]` and scores `[sequences, vocabulary]`.
+        - Output: the scores, with -inf for each token that is not allowed.
+
+    Example:
+        >>> import kcompile, torch, transformers
+        >>> rules = kcompile.compile_text("output a, b: 0..9\nrule: a + b == 18")
+        >>> tokenizer = transformers.ByT5Tokenizer()
+        >>> processor = kcompile.RecordProcessor(rules, tokenizer)
+        >>> config = transformers.GPT2Config(vocab_size=384, n_embd=8, n_layer=1, n_head=1)
+        >>> tokens = transformers.GPT2LMHeadModel(config).generate(
+        ...     torch.tensor([[5]]),
+        ...     logits_processor=[processor],
+        ...     max_new_tokens=processor.max_tokens,
+        ...     eos_token_id=tokenizer.eos_token_id,
+        ... )
+        >>> tokenizer.decode(tokens[0, 1:], skip_special_tokens=True)
+        '{"a": 9, "b": 9}'
+    """
+
+    def __init__(
+        self,
+        rules: Rules | FilePath,
+        tokenizer: Any,
+        given: Given = None,
+        *,
+        eos_token_id: int | None = None,
+    ) -> None:
+        self.rules = as_rules(rules)
+        self._outputs = outputs = self.rules.layout.outputs
+        if unfit := [each.name for each in outputs if each.kind is Kind.REAL or not each.sized]:
+            cause = f"a record holds bools and choices of a fixed shape, unlike {listing(unfit)}"
+            raise UnsupportedError(cause, hint="give a number a range, such as 0..999 for cents")
+        self._givens = self._by_prompt(givens_as_tensors(self.rules, given))
+        self._elements = [(each, at) for each in outputs for at in range(each.elements)]
+        # Each value is followed by a comma or a bracket, so none of these texts starts another.
+        self._opening, *after = _between_values(outputs)
+        self._texts = [
+            [json.dumps(value, ensure_ascii=False).encode() + tail for value in _values(output)]
+            for (output, _), tail in zip(self._elements, after, strict=True)
+        ]
+        self.max_tokens = len(self._opening) + sum(max(map(len, each)) for each in self._texts) + 1
+        everything = b"".join(text for texts in self._texts for text in texts)
+        self._vocabulary = UsableTokens(tokenizer, (self._opening + everything).decode())
+        stop = tokenizer.eos_token_id if eos_token_id is None else eos_token_id
+        self._stop = check_count("eos_token_id", stop, least=0)
+        self._special_tokens: list[str] = [*tokenizer.all_special_tokens, tokenizer.decode([stop])]
+        self._prompts, self._length = torch.zeros(0, 0), 0
+        self._choices: dict[tuple[int, tuple[int, ...]], _Tree] = {}
+        self._moves: dict[tuple[int, tuple[int, ...]], dict[int, _State]] = {}
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        rows, length = input_ids.shape
+        if rows % len(self._givens):
+            cause = f"given has {len(self._givens)} rows, which do not fit {rows} sequences"
+            raise InputError(cause, hint="pass a row for each prompt")
+        start = self._prompts.shape[1]
+        goes_on = start < length <= self._length + 1 and self._prompts.equal(input_ids[:, :start])
+        if not (goes_on and any(moves := self._moves_after(input_ids[:, start:]))):
+            self._prompts, self._choices, self._moves = input_ids.clone(), {}, {}
+            moves = self._moves_after(input_ids[:, :0])
+        self._length, width = length, scores.shape[1]
+        # A sequence without moves is a beam that has lost already, but it needs a finite score.
+        pairs = [
+            (row, token)
+            for row, tokens in enumerate(moves)
+            for token in tokens or [self._stop]
+            if token < width
+        ]
+        places = tuple(torch.from_numpy(np.array(pairs).T).to(scores.device))
+        kept = scores[places]
+        if (is_banned := kept == -inf).any():
+            # If another processor has banned all that is valid, the rules come first.
+            has_way = torch.zeros(rows, dtype=torch.bool, device=scores.device)
+            has_way[places[0][~is_banned]] = True
+            kept = kept.masked_fill(~has_way[places[0]], 0.0)
+        return torch.full_like(scores, -inf).index_put_(places, kept)
+
+    def parse(self, text: str) -> dict[str, Tensor]:
+        r"""A record as an assignment, such as `Rules.satisfied` takes.
+
+        Args:
+            text: what the model wrote after the prompt. Special tokens may stand around it.
+
+        Example:
+            >>> import kcompile, transformers
+            >>> rules = kcompile.compile_text("output size: {small, large}\noutput gift: bool")
+            >>> processor = kcompile.RecordProcessor(rules, transformers.ByT5Tokenizer())
+            >>> processor.parse('{"size": "large", "gift": false}')
+            {'size': tensor(1), 'gift': tensor(0)}
+        """
+        before, brace, rest = text.partition("{")
+        try:
+            record, end = json.JSONDecoder().raw_decode(brace + rest)
+        except json.JSONDecodeError as error:
+            hint = "if it was cut short, pass max_new_tokens=processor.max_tokens"
+            raise InputError(f"the text holds no JSON object: {error}", hint=hint) from None
+        around = before + rest[end - 1 :]
+        for token in self._special_tokens:
+            around = around.replace(token, "")
+        if around.strip():
+            hint = "decode only the tokens that follow the prompt"
+            raise InputError(f"the record has {around.strip()[:40]!r} beside it", hint=hint)
+        check_names("output", record, self._outputs, self._outputs)
+        return {output.name: _read_field(output, record[output.name]) for output in self._outputs}
+
+    def _by_prompt(self, given: Given) -> list[dict[str, Tensor]]:
+        """Each prompt's givens, of which none may rule every record out."""
+        variables = self.rules.program.variables
+        tensors = {name: as_tensor(name, value) for name, value in (given or {}).items()}
+        name, allowed = next(iter(self.rules.allowed(None, tensors).items()))
+        shape = allowed.shape[: -1 - len(variables[name].axes)]
+        for row in (~allowed.reshape(prod(shape), -1).any(1)).nonzero()[:1, 0].tolist():
+            raise InputError(f"no record obeys the rules under row {row} of the givens")
+        by_row = {
+            name: tensor.expand((*shape, *variables[name].shape)).reshape(
+                -1, *variables[name].shape
+            )
+            for name, tensor in tensors.items()
+        }
+        return [{name: rows[row] for name, rows in by_row.items()} for row in range(prod(shape))]
+
+    def _moves_after(self, written: Tensor) -> list[dict[int, _State]]:
+        """Each sequence's allowed tokens. A beam that has taken a forbidden one has none."""
+        beams, found = len(written) // len(self._givens), []
+        for row, tokens in enumerate(map(tuple, written.tolist())):
+            end = tokens.index(self._stop) if self._stop in tokens else None
+            moves = self._moves_from(row // beams, tokens[:end])
+            found.append(moves if end is None or self._stop in moves else {})
+        return found
+
+    def _moves_from(self, prompt: int, tokens: tuple[int, ...]) -> dict[int, _State]:
+        known = len(tokens)
+        while known >= 0 and (prompt, tokens[:known]) not in self._moves:
+            known -= 1
+        for length in range(known + 1, len(tokens) + 1):
+            if length:
+                state = self._moves[prompt, tokens[: length - 1]].get(tokens[length - 1])
+            else:
+                state = (), _tree([(self._opening, -1)])
+            moves = dict(self._spelled(prompt, state)) if state else {}
+            if state and not state[1]:
+                moves[self._stop] = state
+            self._moves[prompt, tokens[:length]] = moves
+        return self._moves[prompt, tokens]
+
+    def _spelled(self, prompt: int, start: _State) -> Iterator[tuple[int, _State]]:
+        """Each token that goes on from a state, and the state after it. It may span some values."""
+        vocabulary, pending = self._vocabulary, [(b"", start)]
+        while pending:
+            text, (chosen, tree) = pending.pop()
+            for byte, rest in self._opened(prompt, chosen, tree).items():
+                if (tokens := vocabulary.by_start.get(longer := text + bytes([byte]))) is None:
+                    continue
+                state = chosen, rest
+                if isinstance(rest, int):
+                    now = chosen if rest < 0 else (*chosen, rest)
+                    state = now, {} if len(now) == len(self._texts) else _UNOPENED
+                pending.append((longer, state))
+                yield from ((token, state) for token in tokens)
+
+    def _opened(self, prompt: int, chosen: tuple[int, ...], tree: _Tree) -> _Tree:
+        """The tree, for which the rules are asked only once a token may reach into it."""
+        if tree is not _UNOPENED:
+            return tree
+        if (prompt, chosen) not in self._choices:
+            known, column = np.full(self.rules.layout.width, UNKNOWN, np.float32), 0
+            for (output, _), position in zip(self._elements, chosen, strict=False):
+                known[column + (position if output.domain else 0)] = (
+                    1 if output.domain else position
+                )
+                column += output.width
+            output, element = self._elements[len(chosen)]
+            allowed = self.rules.allowed(torch.from_numpy(known), self._givens[prompt])[output.name]
+            options = zip(
+                self._texts[len(chosen)],
+                allowed.reshape(output.elements, -1)[element].tolist(),
+                strict=True,
+            )
+            self._choices[prompt, chosen] = _tree(
+                [(text, at) for at, (text, can) in enumerate(options) if can]
+            )
+        return self._choices[prompt, chosen]
+
+
+_UNOPENED: _Tree = {-1: None}
+
+
+def _tree(texts: list[tuple[bytes, int]]) -> _Tree:
+    root: _Tree = {}
+    for text, position in texts:
+        node = root
+        for byte in text[:-1]:
+            node = node.setdefault(byte, {})
+        node[text[-1]] = position
+    return root
+
+
+def _values(output: Variable) -> list[Any]:
+    return list(output.domain.values or ()) if output.domain else [False, True]
+
+
+def _between_values(outputs: list[Variable]) -> list[bytes]:
+    """The fixed text before the first value, and after each."""
+    pieces = ["{"]
+    for at, output in enumerate(outputs):
+        first, *rest = json.dumps(np.zeros(output.shape, int).tolist()).split("0")
+        pieces[-1] += f"{', ' * (at > 0)}{json.dumps(output.name, ensure_ascii=False)}: {first}"
+        pieces += rest
+    pieces[-1] += "}"
+    return [piece.encode() for piece in pieces]
+
+
+def _read_field(output: Variable, field: Any) -> Tensor:
+    values, cells = _values(output), np.array(field, object)
+    if cells.shape != output.shape:
+        raise InputError(f"'{output.name}' must have shape {list(output.shape)}, not {field!r}")
+    for cell in cells.flat:
+        if type(cell) is not type(values[0]) or cell not in values:
+            raise InputError(f"'{output.name}' has {cell!r}; expected one of {listing(values)}")
+    positions = [values.index(cell) for cell in cells.flat]
+    return codes_of(output, torch.device("cpu"))[positions].reshape(output.shape)

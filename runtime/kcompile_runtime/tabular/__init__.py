@@ -1,0 +1,1 @@
+"""NumPy arrays and data frames, converted at the front of `Rules`."""

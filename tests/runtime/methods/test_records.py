@@ -1,0 +1,158 @@
+"""`RecordProcessor`, against the list of all valid records, and inside `generate`."""
+
+import itertools
+import json
+from functools import cache
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+import kcompile
+
+NAMES = ["t", "tea", 'tea "x", }', "thé", "茶"]
+RULES = kcompile.compile_text("""
+output n[2]: {-1, 1, 10, 11}
+output "dr\\"ink": {t, tea, 'tea "x", }', thé, 茶}
+output hot[1, 1]: bool
+given total: 0..30
+rule: sum(n) == total and all_different(n)
+rule: hot[0, 0] <-> "dr\\"ink" != t and n[0] > n[1]
+""")
+
+
+def valid_records(total):
+    return {
+        json.dumps(
+            {"n": n, 'dr"ink': name, "hot": [[name != "t" and n[0] > n[1]]]}, ensure_ascii=False
+        )
+        for n in itertools.permutations([-1, 1, 10, 11], 2)
+        for name in NAMES
+        if sum(n) == total
+    }
+
+
+@cache
+def tokenizer_of(kind):
+    """The trained ones have tokens that span several values, or a part of a character."""
+    if kind == "bytes":
+        return transformers.ByT5Tokenizer()
+    corpus = ["a", *(text for total in range(22) for text in sorted(valid_records(total)))]
+    tokenizer, alphabet = Tokenizer(models.BPE()), []
+    if kind == "byte-level":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    size = len(alphabet or range(35)) + 45
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=["</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(corpus, trainer)
+    if kind == "fallback":
+        tokenizer.add_tokens([f"<0x{byte:02X}>" for byte in range(256)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="</s>", pad_token="</s>"
+    )
+
+
+each_tokenizer = pytest.mark.parametrize("kind", ["bytes", "byte-level", "pieces", "fallback"])
+
+
+def tiny_model(tokenizer):
+    torch.manual_seed(0)
+    ids = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    sizes = {"vocab_size": len(tokenizer) + 3, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**sizes, **ids, bos_token_id=0)
+    ).eval()
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "pieces"])
+def test_a_token_is_allowed_exactly_if_a_valid_record_goes_on_with_it(kind):
+    tokenizer, records = tokenizer_of(kind), [text.encode() for text in valid_records(11)]
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    as_byte = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    texts = [
+        bytes(map(as_byte.get, name)) if kind == "byte-level" else name.replace("▁", " ").encode()
+        for name in tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
+    ]
+    processor, seen = kcompile.RecordProcessor(RULES, tokenizer, {"total": 11}), set()
+    random = torch.Generator().manual_seed(0)
+    for _ in range(25):
+        ids, written = [7], b""
+        while True:
+            allowed = processor(torch.tensor([ids]), torch.zeros(1, len(texts)))[0] == 0
+            rests = [text[len(written) :] for text in records if text.startswith(written)]
+            expected = [any(rest.startswith(text) for rest in rests) for text in texts]
+            expected[tokenizer.eos_token_id] = written in records
+            assert allowed.tolist() == expected
+            if written in records:
+                break
+            ids.append(int(torch.multinomial(allowed.float(), 1, generator=random)))
+            written += texts[ids[-1]]
+        seen.add(written)
+    assert len(seen) > 4
+
+
+@each_tokenizer
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"do_sample": True, "top_k": 3, "num_return_sequences": 3, "no_repeat_ngram_size": 2},
+        {"num_beams": 4, "num_return_sequences": 2, "early_stopping": True},
+        {"num_beams": 3, "do_sample": True},
+    ],
+    ids=["greedy", "sampling", "beams", "sampled beams"],
+)
+def test_generate_writes_valid_records(kind, options):
+    tokenizer, totals = tokenizer_of(kind), [0, 21]
+    processor, model = (
+        kcompile.RecordProcessor(RULES, tokenizer, {"total": totals}),
+        tiny_model(tokenizer),
+    )
+    assert isinstance(processor, transformers.LogitsProcessor)
+    # It serves one call after another, even where a prompt extends the last.
+    for prompts in [[5], [6]], [[5, tokenizer.eos_token_id, 9], [6, 9, 9]]:
+        prompts = torch.tensor(prompts)
+        tokens = model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            logits_processor=[processor],
+            max_new_tokens=processor.max_tokens,
+            **options,
+        )[:, prompts.shape[1] :]
+        for row, ids in enumerate(tokens):
+            total = totals[2 * row // len(tokens)]
+            assert tokenizer.decode(ids, skip_special_tokens=True) in valid_records(total)
+            assert tokenizer.eos_token_id in ids
+            assert RULES.satisfied(processor.parse(tokenizer.decode(ids)), {"total": total})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"n": [1, 1', "max_new_tokens"),
+        ('Say {"n": 1}', "'Say' beside it"),
+        ('{"n": [1, 1], "hot": [[true]]}', "missing output"),
+        ('{"n": [1], "dr\\"ink": "t", "hot": [[true]]}', r"shape \[2\]"),
+        ('{"n": [1, true], "dr\\"ink": "t", "hot": [[true]]}', "has True; expected one of"),
+    ],
+)
+def test_parse_refuses_other_text(text, message):
+    with pytest.raises(kcompile.InputError, match=message):
+        kcompile.RecordProcessor(RULES, tokenizer_of("bytes"), {"total": 0}).parse(text)
+
+
+def test_what_cannot_work_is_refused_at_once():
+    with pytest.raises(kcompile.InputError, match="row 1 of the givens"):
+        kcompile.RecordProcessor(RULES, tokenizer_of("bytes"), {"total": [0, 30]})
+    with pytest.raises(kcompile.UnsupportedError, match="no token for 'Z'"):
+        kcompile.RecordProcessor(kcompile.compile_text("output Z: bool"), tokenizer_of("pieces"))
+    with pytest.raises(kcompile.UnsupportedError, match="unlike u"):
+        kcompile.RecordProcessor(kcompile.compile_text("output u: real"), tokenizer_of("bytes"))

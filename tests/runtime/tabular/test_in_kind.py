@@ -1,0 +1,177 @@
+"""Arrays and data frames give the answers that tensors do."""
+
+import inspect
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import torch
+
+import kcompile
+
+RULES = kcompile.compile_text("""
+domain Tag = {gift, "rush order"}
+output tag[Tag]: bool
+output size: {small, medium, large}
+given weekday: 0..6
+rule weekend: weekday >= 5 -> not tag["rush order"]
+rule bulky: size == large -> not tag["rush order"]
+rule wrapped weight 2: tag[gift] -> size != large
+query tags = count(tag)
+""")
+PROBS = np.random.default_rng(0).random((6, 5))
+GIVEN = {"weekday": np.arange(1, 7)}
+HEADINGS = ["Gift", "tag_rush_order", "size=small", "size_medium", "size=large"]
+each_library = pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+ON_SCORES = {
+    "log_prob": (),
+    "marginals": (),
+    "marginal_logits": (),
+    "entropy": (),
+    "expected_violations": (),
+    "predict": (),
+    "log_distribution": ("tags",),
+}
+
+
+def scores(frame):
+    """The columns are in another order, among others."""
+    columns = dict(reversed(list(zip(HEADINGS, PROBS.T, strict=True))))
+    return frame({"id": list("abcdef"), **columns, **GIVEN})
+
+
+def test_every_query_is_wrapped():
+    for name, method in inspect.getmembers(kcompile.Rules, inspect.isfunction):
+        if not name.startswith("_") and "given" in inspect.signature(method).parameters:
+            assert hasattr(method, "__wrapped__"), name
+
+
+@each_library
+@pytest.mark.parametrize("query", ON_SCORES)
+def test_answers_are_those_for_tensors(frame, query):
+    ask, extra = getattr(RULES, query), ON_SCORES[query]
+    expected = ask(torch.tensor(PROBS), *extra, given=GIVEN, inputs="probs").numpy()
+    by_array = ask(PROBS, *extra, given=GIVEN, inputs="probs")
+    assert type(by_array) is np.ndarray and np.array_equal(by_array, expected)
+    by_frame = ask(scores(frame), *extra, inputs="probs")
+    assert type(by_frame).__module__.split(".")[0] == frame.__module__.split(".")[0]
+    if expected.shape == PROBS.shape:
+        assert list(by_frame.columns) == list(scores(frame).columns)
+        by_frame = by_frame[HEADINGS]
+    assert np.array_equal(by_frame.to_numpy(), expected)
+    for x in PROBS, scores(frame), {"tag": PROBS[:, :2], "size": PROBS[:, 2:]}:
+        with pytest.raises(kcompile.InputError, match='inputs="probs"'):
+            ask(x, *extra, given=GIVEN)
+
+
+@each_library
+def test_several_answers_reports_and_explanations(frame):
+    x = scores(frame)
+    answers, log_probs = RULES.top_k(x, 2, inputs="probs")
+    best = RULES.predict(x, inputs="probs")
+    assert answers[0].equals(best) and [len(each) for each in log_probs] == [6, 6]
+    assert all(RULES.satisfied(each).all() for each in RULES.sample(x, 3, inputs="probs"))
+    expected = RULES.report(torch.tensor(PROBS), GIVEN, inputs="probs")
+    report = RULES.report(x, inputs="probs")
+    assert type(report.valid) is np.ndarray and repr(report) == repr(expected)
+    assert RULES.report(best).valid.all() and not report.valid.all()
+    assert np.array_equal(RULES.evaluate(best, "tags"), best[HEADINGS[:2]].to_numpy().sum(1))
+    row = int(report.valid.argmin())
+    expected = RULES.explain(torch.tensor(PROBS[row]), {"weekday": row + 1}, inputs="probs")
+    assert list(RULES.explain(x[row : row + 1], inputs="probs")) == list(expected) != []
+    if frame is pd.DataFrame:
+        assert list(RULES.explain(x.iloc[row], inputs="probs")) == list(expected)
+
+
+@each_library
+def test_an_empty_cell_or_a_missing_column_is_unknown(frame):
+    known = frame({"size": ["large", None], "gift": [None, 1.0]})
+    allowed = RULES.allowed(known, {"weekday": 0})
+    assert allowed["tag[rush order]=1"].to_list() == [False, True]
+    assert allowed["tag[gift]=0"].to_list() == [True, False]
+    best = RULES.predict(PROBS[:2], {"weekday": 0}, inputs="probs", known=known)
+    assert best[0, 4] == best[1, 0] == 1
+
+
+@each_library
+def test_repair_keeps_each_columns_style(frame):
+    cells = {"note": [None, "x", "y"], "gift": [True, False, False], "rush order": ["Yes"] * 3}
+    table = frame({**cells, "size": ["large", "small", "small"], "weekday": [1, 6, 2]})
+    fixed = RULES.repair(table, cost={"size": 2})
+    assert fixed["rush order"].to_list() == ["No", "No", "Yes"]
+    others = ["note", "gift", "size", "weekday"]
+    assert fixed[others].equals(table[others]) and table["rush order"].to_list() == ["Yes"] * 3
+    moved = RULES.repair(table, cost={"rush order": 5, "size=small": 2})
+    assert moved["size"].to_list() == ["medium", "small", "small"]
+    assert list(moved.dtypes) == list(fixed.dtypes) == list(table.dtypes)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "boolean", "Int8", "float32", "object", "category"])
+@pytest.mark.parametrize("cells", [[0, 0], [0, 1]])
+def test_repair_keeps_pandas_types_and_the_index(dtype, cells):
+    rules = kcompile.compile_text("output x[1]: bool\nrule: x[0]")
+    table = pd.DataFrame({0: cells}, index=["b", "b"]).astype(dtype)
+    fixed = rules.repair(table)
+    assert fixed[0].tolist() == [1, 1] and fixed.index.equals(table.index)
+    assert list(fixed.columns) == [0] and fixed[0].dtype.name == dtype
+
+
+def test_repair_adds_a_category_and_widens_an_integer():
+    rules = kcompile.compile_text("output s: {a, b}\noutput n: {1, 300}\nrule: s == b and n > 1")
+    tables = [
+        pd.DataFrame({"s": pd.Categorical(["a"], ordered=True), "n": np.int8([1])}),
+        pl.DataFrame({"s": ["a"], "n": [1]}, {"s": pl.Enum(["a"]), "n": pl.Int8}),
+        pl.DataFrame({"s": ["a"], "n": [1]}, {"s": pl.Categorical, "n": pl.UInt8}),
+    ]
+    for table in tables:
+        assert rules.repair(table).to_numpy().tolist() == [["b", 300]]
+
+
+def test_arrays_of_any_layout():
+    rules = kcompile.compile_text("output a, b: bool\nrule: a -> b")
+    x = np.array([[0.9, 0.4], [0.6, 0.1]])
+    frozen = np.broadcast_to(x, x.shape)
+    heads = [np.stack([1 - column, column], 1) for column in x.T]
+    for same in frozen, x[::-1].copy()[::-1], x.astype(">f4"), np.asfortranarray(x), heads:
+        assert rules.predict(same, inputs="probs").tolist() == [[1, 1], [0, 0]]
+    assert rules.predict(x.T, inputs="probs", dim=0).tolist() == [[1, 0], [1, 0]]
+    assert rules.satisfied(np.uint16([1, 0])) is np.False_
+    assert rules.predict({"a": x[:, 0], "b": x[:, 1]}, inputs="probs")["b"].tolist() == [1, 0]
+    tags = kcompile.compile_text("domain T\noutput on[T]: bool\nrule: exactly_one(on)")
+    mask = np.array([[False, True], [True, True]])
+    assert tags.predict(x, inputs="probs", mask=mask).tolist() == [[-100, 1], [1, 0]]
+
+
+def test_givens_by_label_and_reals():
+    rules = kcompile.compile_text(
+        "output ok: bool\ngiven plan: {free, paid}\ngiven income: real\n"
+        "rule: ok -> plan == paid and income > 10"
+    )
+    given = pd.DataFrame({"plan": ["paid", "free", "paid"], "income": [20, 20, 5]})
+    for same in given, dict(given.items()), pl.DataFrame(given.to_dict("list")):
+        assert rules.predict(torch.ones(3, 1), same).tolist() == [[1], [0], [0]]
+    with pytest.raises(kcompile.InputError, match="same index in another order"):
+        rules.satisfied(pd.DataFrame({"ok": [1, 0, 0]}), given[::-1])
+    rules = kcompile.compile_text("output u, v: real\nrule: u + v == 1")
+    nearest = rules.project(pd.DataFrame({"v": [0.5], "u": [1]}))
+    assert nearest.iloc[0].to_dict() == pytest.approx({"v": 0.25, "u": 0.75})
+
+
+@pytest.mark.parametrize(
+    ("y", "message"),
+    [
+        (pd.DataFrame({"a": [1], "bb": [1]}), "no column for b\nhint: did you mean 'bb'"),
+        (pd.DataFrame({"a": [1, 1], "b": [1, None]}), "'b' is empty in row 1"),
+        (pl.DataFrame({"a": [1, 1], "b": [1.0, np.nan]}), "'b' is empty in row 1"),
+        (pl.DataFrame({"a": [0.7], "b": [1]}), "'a' has '0.7' in row 0; expected 1 or 0"),
+        (pd.DataFrame([[1, 1, 1]], columns=["a", "b", "b"]), "unique column names"),
+        (pl.DataFrame({"a": [1], "b": [1]}).lazy(), "collect"),
+        (pd.Series([1, 1]), "a row or a column"),
+        (np.array(["a", "b"]), "array of numbers"),
+        (np.ma.masked_equal([1, 0], 0), "masked"),
+    ],
+)
+def test_errors(y, message):
+    with pytest.raises(kcompile.InputError, match=message):
+        kcompile.compile_text("output a, b: bool").satisfied(y)
