@@ -25,6 +25,7 @@ from kcompile.semantics.meanings import (
     TypedTerm,
     Whole,
     describe,
+    named_domain,
     resolved,
 )
 from kcompile.semantics.typed_operators import compare
@@ -62,6 +63,8 @@ class _CallTable:
     columns: tuple[str, ...]
     outer: tuple[str, ...]
     span: Span
+    named: dict[int, Domain]
+    """The domain of each column that has named values."""
     definition: Term | None = None
     rows: set[tuple[int, ...]] = field(default_factory=set)
 
@@ -145,7 +148,8 @@ class Recursions:
         own = [self._names.fresh("argument") for _ in codes]
         columns = (*own, *outer) or (self._names.fresh("argument"),)
         fact = f"{CALLS_PREFIX}{define.name} ({next(self._numbers)})"
-        table = _CallTable(define, fact, columns, outer, span)
+        named = {at: domain for at, code in enumerate(codes) if (domain := named_domain(code))}
+        table = _CallTable(define, fact, columns, outer, span, named)
         values = (
             TypedTerm(Term(Op.BOUND, (), name, span), code.type, span)
             for name, code in zip(own, codes, strict=True)
@@ -228,7 +232,11 @@ class Recursions:
     def _as_fact(self, table: _CallTable) -> Fact:
         codes = np.array(sorted(table.rows), np.int64).reshape(-1, len(table.columns))
         domains, positions = [], []
-        for column in codes.T:
+        for at, column in enumerate(codes.T):
+            if at in table.named:
+                domains.append(table.named[at])
+                positions.append(column)
+                continue
             values, places = np.unique(column, return_inverse=True)
             listed = tuple(values.tolist()) or (0,)
             is_range = listed[-1] - listed[0] + 1 == len(listed)

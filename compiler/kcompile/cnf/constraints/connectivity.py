@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence, Set
 from heapq import heappop, heappush
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kcompile.cnf.constraints.batch_automaton import FAILS, HOLDS, UNDECIDED, BatchAutomaton
 from kcompile.cnf.constraints.protocols import (
     IS_TRUE,
     Automaton,
@@ -24,8 +24,7 @@ from kcompile.cnf.constraints.protocols import (
 )
 from kcompile.cnf.gate_encodings import Conditions, one_piece
 from kcompile.cnf.logic_gates import Gates
-
-FAILS, HOLDS, UNDECIDED = range(3)
+from kcompile.support.native import Array
 
 
 class Connected(NamedTuple):
@@ -132,15 +131,13 @@ def _steps(connected: Connected, domains: Sequence[int], position: Sequence[int]
     return sorted(steps, key=lambda step: position[step.variable])
 
 
-class PiecesAutomaton:
+class PiecesAutomaton(BatchAutomaton):
     """Each node holds a column of the state while it is on the frontier.
 
     A piece is named by the column of its node that leaves last, so names need no renumbering. A
     column has twice its piece's name, plus 1 if that piece is marked. One more says whether a
     marked piece has left.
     """
-
-    most_states = 2**32
 
     def __init__(
         self, connected: Connected, domains: Sequence[int], position: Sequence[int]
@@ -170,23 +167,10 @@ class PiecesAutomaton:
         tables = (self._columns, first_steps, last_steps)
         self._stays = np.array([[table[node] for node in order] for table in tables])
         self._apart = (2 * np.arange(width)).astype(np.min_scalar_type(-2 * width))
-        self.variables = [step.variable for step in steps]
-        self.start = np.append(self._apart, self._apart.dtype.type(0)).tobytes()
+        first_state = np.append(self._apart, self._apart.dtype.type(0))
+        super().__init__([step.variable for step in steps], [2] * len(steps), first_state)
 
-    def read(self, step: int, state: Any) -> Any:
-        holding, onward = 0, []
-        for value in (0, 1):
-            outcomes, rows = self.advance(
-                step, np.frombuffer(state, self._apart.dtype)[None], value
-            )
-            holding |= int(outcomes[0] == HOLDS) << value
-            if outcomes[0] == UNDECIDED:
-                onward.append((1 << value, rows[0].tobytes()))
-        return holding, onward
-
-    def advance(
-        self, step: int, states: NDArray[Any], value: int
-    ) -> tuple[NDArray[Any], NDArray[Any]]:
+    def advance(self, step: int, states: Array, value: int) -> tuple[Array, Array]:
         following = states.copy()
         pieces, has_left = following[:, :-1], following[:, -1] > 0
         fails = np.zeros(len(states), bool)
@@ -209,9 +193,7 @@ class PiecesAutomaton:
         holds = (marked_pieces <= 1) & (step >= self._last_mark)
         return np.where(fails, FAILS, np.where(holds, HOLDS, UNDECIDED)), following
 
-    def _join(
-        self, step: int, pieces: NDArray[Any], one: NDArray[Any], other: NDArray[Any]
-    ) -> None:
+    def _join(self, step: int, pieces: Array, one: Array, other: Array) -> None:
         ranks = self._ranks_by_column(step)
         joined = np.where(ranks[one >> 1] > ranks[other >> 1], one, other) | ((one | other) & 1)
         members = (pieces == one) | (pieces == other)
@@ -219,7 +201,7 @@ class PiecesAutomaton:
             members &= (one & other & 1) > 0
         np.copyto(pieces, joined, where=members)
 
-    def _ranks_by_column(self, step: int) -> NDArray[np.int64]:
+    def _ranks_by_column(self, step: int) -> Array:
         """The order in which the nodes now on the frontier will leave it."""
         columns, firsts, lasts = self._stays
         present = np.flatnonzero((firsts <= step) & (step <= lasts))
