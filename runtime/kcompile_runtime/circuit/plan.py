@@ -111,7 +111,7 @@ def make_plan(circuit: Circuit, runs: tuple[Run, ...], arity: int | None = None)
     gates = (circuit.is_or, circuit.starts, circuit.children)
     is_or, starts, children = (np.array(array, np.int64) for array in gates)
     owners, left, right, root = _fuse(is_or, starts, children, readers, first)
-    forward, renamed = _schedule(owners, left, right, first, max(root + 1, first), arity)
+    forward, renamed = schedule(owners, left, right, first, max(root + 1, first), arity)
     predicted = np.repeat(
         np.array([run.source is not Source.OBSERVED for run in runs], bool),
         [run.variables * run.size for run in runs],
@@ -194,7 +194,7 @@ def _split_sums(
         end += len(partials)
 
 
-def _schedule(
+def schedule(
     owners: Ints, left: Ints, right: Ints, first: int, end: int, arity: int | None
 ) -> tuple[Sweep, Ints]:
     """Sort terms, given in dependency order, into layers. Also gives each slot's new number."""
@@ -239,5 +239,5 @@ def _differentiate(
         homes = homes[homes]
     kept = ~copies
     terms = end + read[kept], homes[end + owners[kept]], partners[kept]
-    backward, renamed = _schedule(*terms, end, 2 * end, arity)
+    backward, renamed = schedule(*terms, end, 2 * end, arity)
     return backward, renamed[homes[end + FIRST_LEAF : end + forward.first]]
