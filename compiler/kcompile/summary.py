@@ -148,7 +148,7 @@ def _circuit(compiled: Compiled) -> str:
     if compiled.exact:
         return f"{mode_text(compiled)}, {edges}"
     if compiled.circuits:
-        return f"not exact: {mode_text(compiled)}, whose losses are summed; {edges}"
+        return f"not exact: {mode_text(compiled)}, so probabilities are estimates; {edges}"
     if compiled.on_demand:
         return f"{mode_text(compiled)}, on first use"
     program = compiled.program

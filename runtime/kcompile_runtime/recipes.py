@@ -30,7 +30,7 @@ Options = dict[str, Any]
 
 _OF_LOSSES = ("rules", "reduction", "inputs", "dim")
 _ATTRIBUTES = {
-    "Rules": ("kernel",),
+    "Rules": ("kernel", "effort"),
     "SemanticLoss": (*_OF_LOSSES, "zero_infinity"),
     "ConstrainedNLLLoss": (*_OF_LOSSES, "zero_infinity"),
     "DistillationLoss": (*_OF_LOSSES, "zero_infinity", "imitation", "decay", "temperature"),
@@ -157,7 +157,8 @@ def _arguments(name: str, options: Options) -> Options:
         case "Rules":
             check_version(options["format"], FORMAT_VERSION)
             compiled = compiled_from(json.loads(options["content"]), options["arrays"])
-            return {"compiled": compiled, "kernel": options["kernel"]}
+            effort = options.get("effort", 1.0)
+            return {"compiled": compiled, "kernel": options["kernel"], "effort": effort}
         case "BoxEmbedding":
             from kcompile_runtime.methods.ontology.forms import NormalForms
 

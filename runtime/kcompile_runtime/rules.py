@@ -89,7 +89,8 @@ class Rules(Checkpointed):
         factors: tables `[..., *axes]` by name, in place of those in `Rules.factors`.
 
     Attributes:
-        exact: whether one circuit holds the rules. It is false for split rules.
+        exact: whether one circuit holds the rules. It is false for split rules, whose probabilities
+            and samples are estimates.
         factors: a parameter for each factor whose axes have sizes. It starts at zero.
         edges: the circuit's size, to which a query's time is proportional.
 
@@ -107,7 +108,7 @@ class Rules(Checkpointed):
     learned_weights: nn.Parameter | None
     _written_weights: Tensor
 
-    def __init__(self, compiled: Compiled, kernel: str = "auto") -> None:
+    def __init__(self, compiled: Compiled, kernel: str = "auto", effort: float = 1.0) -> None:
         super().__init__()
         self.compiled = compiled
         self.program = compiled.program
@@ -115,6 +116,7 @@ class Rules(Checkpointed):
         self.layout = self._engine.layout
         options = compiled.on_demand
         self._sequences = sequence_engine(compiled).on_kernel(kernel) if options else None
+        self.effort = effort
         self.factors = factor_tables.table_parameters(compiled)
         self.exact = not options.split if options else compiled.exact
         self.edges = compiled.edges
@@ -135,6 +137,16 @@ class Rules(Checkpointed):
     def kernel(self, name: str) -> None:
         self._engine = self._engine.on_kernel(name)
         self._sequences = self._sequences and self._sequences.on_kernel(name)
+
+    @property
+    def effort(self) -> float:
+        """Scales the work of an estimate on split rules: more is closer. It can be set."""
+        return self._engine.effort
+
+    @effort.setter
+    def effort(self, effort: float) -> None:
+        self._engine = self._engine.with_effort(effort)
+        self._sequences = self._sequences and self._sequences.with_effort(self.effort)
 
     @property
     def columns(self) -> list[str]:
@@ -259,6 +271,42 @@ class Rules(Checkpointed):
             "log_prob", Task.RELATIVE_LOG_PROB, x, given, inputs, partial, dim, mask, factors
         )
         return asked.log_prob()
+
+    def log_prob_bounds(
+        self,
+        x: Tensors,
+        given: Given = None,
+        *,
+        inputs: str = "logits",
+        partial: bool = False,
+        dim: int = -1,
+        mask: Mask = None,
+        factors: Factors = None,
+    ) -> tuple[Tensor, Tensor]:
+        r"""Proven bounds `lower <= log Z <= upper`, which are equal if the rules are `exact`.
+
+        They are finite for a row that has a valid assignment, and have no gradient.
+        The arguments are as in `Rules`.
+
+        Shape:
+            - x: `[..., columns]`, or a dict with a tensor for each output.
+            - Output: two tensors `[...]`.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> rules.log_prob_bounds(torch.zeros(2))
+            (tensor(-0.2877), tensor(-0.2877))
+        """
+        task = Task.RELATIVE_LOG_PROB
+        asked = self._ask("log_prob_bounds", task, x, given, inputs, partial, dim, mask, factors)
+        if self.exact:
+            log_z = asked.log_prob().detach()
+            return log_z, log_z.clone()
+        if not isinstance(asked, Question):
+            cause = "log_prob_bounds takes no split rules with factors or an unsized domain"
+            raise UnsupportedError(cause, hint="compile without --split")
+        return asked.log_prob_bounds()
 
     def marginals(
         self,
@@ -412,6 +460,7 @@ class Rules(Checkpointed):
 
         Args:
             timeout: the seconds for each row that a solver answers: for split rules, or reals.
+                Past them, a warning names the split rules' rows whose answer is not proven best.
 
         Shape:
             - x: `[..., columns]`, or a dict with a tensor for each output.

@@ -18,15 +18,19 @@ def with_weights(text, weights, **options):
 
 
 @pytest.mark.parametrize("weights", [(0, 0), (-1, 2), (-1e-9, -50)])
-def test_the_gradient_of_split_rules_by_a_weight_is_the_loss_s_slope(monkeypatch, weights):
+def test_the_gradient_of_split_rules_by_a_weight_is_near_the_exact_one(monkeypatch, weights):
     monkeypatch.setattr(portfolio, "WORK_BEFORE_SPLITTING", -math.inf)
     monkeypatch.setattr(splitter, "WORK_PER_PART", -math.inf)
     text = "output a, b, c: bool rule: a -> b rule s weight 1: a or c rule t weight 1: b -> c"
     rules = with_weights(text, weights, split=True)
     loss, x = kcompile.SemanticLoss(rules), torch.tensor([1.0, -2.0, 0.5], dtype=torch.float64)
     assert not rules.exact
-    # `gradcheck` moves the parameter in place.
-    assert torch.autograd.gradcheck(lambda _: loss(x), rules.weights)
+    rules.effort, exact = 100, with_weights(text, weights)
+    torch.manual_seed(0)
+    found, expected = loss(x), kcompile.SemanticLoss(exact)(x)
+    assert_close(found, expected, atol=0.01, rtol=0)
+    gradients = torch.autograd.grad(found + expected, [rules.weights, exact.weights])
+    assert_close(*gradients, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

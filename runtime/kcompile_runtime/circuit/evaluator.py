@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from importlib.util import find_spec
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -26,6 +26,8 @@ from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.gate_graph import Circuit
 
 KERNELS = ("auto", "numba", "torch", "triton")
+
+Evaluator = TypeVar("Evaluator", bound="CircuitEvaluator")
 
 _by_key: WeakValueDictionary[str, CircuitEvaluator] = WeakValueDictionary()
 
@@ -110,7 +112,12 @@ def evaluator_of(circuit: Circuit, runs: tuple[Run, ...]) -> CircuitEvaluator:
     for array in (circuit.is_or, circuit.starts, circuit.children):
         digest.update(array.tobytes())
     key = digest.hexdigest()
-    return _by_key.setdefault(key, CircuitEvaluator(key, circuit, runs))
+    return registered(CircuitEvaluator(key, circuit, runs))
+
+
+def registered(evaluator: Evaluator) -> Evaluator:
+    """The one evaluator that has this one's key."""
+    return cast(Evaluator, _by_key.setdefault(evaluator.key, evaluator))
 
 
 def evaluator_by_key(key: str) -> CircuitEvaluator:

@@ -12,13 +12,17 @@ from kcompile_runtime.circuit.evaluator import KERNELS, evaluator_of, runs_of
 from kcompile_runtime.circuit.interface import AS_COMPUTED, Outcome, Task
 from kcompile_runtime.circuit.operators import KernelCall
 from kcompile_runtime.circuit.steps import Step
-from kcompile_runtime.errors import UnsupportedError, check_choice
+from kcompile_runtime.errors import UnsupportedError, check_choice, check_number
 from kcompile_runtime.inputs.scores import Columns, ConditionReader, Scores
 from kcompile_runtime.inputs.tensors import Given, Layout, Tensors
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.omissions import circuit_omission, factor_omission
 from kcompile_runtime.ir.symbols import Role
 from kcompile_runtime.torch_compat.preparation import Preparable
+
+_MOST_EFFORT = 10_000
+UNPROVEN = -1.0
+"""What `predict` gives on split rules as the value of a row whose answer may not be the best."""
 
 
 class Engine(Preparable):
@@ -33,7 +37,7 @@ class Engine(Preparable):
     def __init__(self, compiled: Compiled) -> None:
         self.compiled = compiled
         self.layout = Layout(compiled.program)
-        self.kernel = "auto"
+        self.kernel, self.effort = "auto", 1.0
         self.evaluators = [evaluator_of(each, runs_of(compiled)) for each in compiled.circuits]
         self._holds_every_rule = not compiled.left_out
         if compiled.circuits:
@@ -46,6 +50,12 @@ class Engine(Preparable):
         check_choice("kernel", kernel, KERNELS)
         other = copy(self)
         other.kernel = kernel
+        return other
+
+    def with_effort(self, effort: float) -> Self:
+        """The same, with another scale for the work of an estimate."""
+        other = copy(self)
+        other.effort = check_number("effort", effort, most=_MOST_EFFORT, above=True)
         return other
 
     def require(self, user: str, task: Task, partial: bool = False) -> None:
@@ -100,6 +110,14 @@ class Engine(Preparable):
     def marginal_logits(self, scores: Scores) -> tuple[Tensor, Tensor]:
         """A value for each row that is finite if it is possible, and the marginals as logits."""
         raise self.refusal(Task.MARGINAL_LOGITS)
+
+    def support(self, scores: Scores) -> tuple[Tensor, Tensor]:
+        """Like `marginal_logits`, but all that counts is which are infinite, and that is exact."""
+        return self.marginal_logits(scores)
+
+    def log_prob_bounds(self, scores: Scores) -> tuple[Tensor, Tensor]:
+        """For each row, proven bounds on log Z, where log Z itself is an estimate."""
+        raise self.refusal("log_prob_bounds")
 
     def top_k(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """`[count, rows]` log-weights less the best's, -inf past the last, and one-hot answers.

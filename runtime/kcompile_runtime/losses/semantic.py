@@ -20,8 +20,7 @@ class SemanticLoss(CircuitLoss):
         loss(x) = -log Σ_y p(y | x) w(y)
 
     w(y) is 0 if the assignment y breaks a hard rule, times exp(-W) for each broken instance of a
-    soft rule of weight W. It needs no labels (Xu et al. 2018). For split rules, it is the sum of
-    that over the circuits.
+    soft rule of weight W. It needs no labels (Xu et al. 2018). For split rules, it is an estimate.
 
     Args:
         rules: a `Rules`, or the path of a saved one.

@@ -40,7 +40,7 @@ def allowed(engine: Engine, known: Tensors | None, given: Given) -> dict[str, Te
     scores = conditioned(engine, columns.read(even, given, "logits", None), known)
     # Soft rules rule nothing out, so any weights will do.
     scores = scores._replace(matrix=columns.with_zero_weights(scores.matrix))
-    log_z, logits = engine.marginal_logits(scores)
+    log_z, logits = engine.support(scores)
     can_hold = logits > -inf
     can_fail = (logits < inf) & (log_z > -inf)[:, None]
     values, start = {}, 0

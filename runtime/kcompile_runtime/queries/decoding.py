@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from math import inf
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kcompile_runtime.engines.engine import Engine
-from kcompile_runtime.errors import InputError, check_count
+from kcompile_runtime.engines.engine import UNPROVEN, Engine
+from kcompile_runtime.errors import InputError, check_count, listing
 from kcompile_runtime.inputs.scores import Columns, Scores
 from kcompile_runtime.inputs.tensors import Tensors, require
 from kcompile_runtime.ir.compiled import Compiled
@@ -20,7 +21,13 @@ from kcompile_runtime.torch_compat.eager import is_mapped
 
 def predict(engine: Engine, scores: Scores, like: Tensors, timeout: float) -> Tensors:
     logits = engine.columns.as_logits(scores.matrix, scores.inputs)
-    return _assignments(engine, *engine.predict(logits, timeout), scores, like)
+    values, one_hot = engine.predict(logits, timeout)
+    answers = _assignments(engine, values, one_hot, scores, like)
+    if engine.compiled.is_split and (rows := (values == UNPROVEN).nonzero()[:, 0].tolist()):
+        names = listing((name_row(row, scores.shape) for row in rows), len(rows))
+        cause = f"predict ran out of its {timeout:g} s, so a valid answer is not proven best for"
+        warnings.warn(f"{cause} {names}", RuntimeWarning, stacklevel=4)
+    return answers
 
 
 def sample(

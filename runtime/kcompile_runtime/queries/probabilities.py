@@ -14,6 +14,11 @@ def log_prob(engine: Engine, scores: Scores) -> Tensor:
     return _for_each_row(engine, Task.RELATIVE_LOG_PROB, scores)
 
 
+def log_prob_bounds(engine: Engine, scores: Scores) -> tuple[Tensor, Tensor]:
+    lower, upper = engine.log_prob_bounds(scores)
+    return scores.in_shape(lower), scores.in_shape(upper)
+
+
 def entropy(engine: Engine, scores: Scores) -> Tensor:
     return _for_each_row(engine, Task.ENTROPY, scores)
 

@@ -23,6 +23,9 @@ class Question(NamedTuple):
     def log_prob(self) -> Tensor:
         return probabilities.log_prob(self.engine, self.scores)
 
+    def log_prob_bounds(self) -> tuple[Tensor, Tensor]:
+        return probabilities.log_prob_bounds(self.engine, self.scores)
+
     def entropy(self) -> Tensor:
         return probabilities.entropy(self.engine, self.scores)
 

@@ -44,7 +44,7 @@ class PaddedEngine(Preparable):
     def __init__(self, compiled: Compiled) -> None:
         self.compiled, self.program = compiled, compiled.program
         self.layout = Layout(self.program)
-        self.kernel = "auto"
+        self.kernel, self.effort = "auto", 1.0
         program, self.left_out = self.program, compiled.left_out
         bodies = [rule.body for rule in program.rules if rule not in self.left_out]
         bodies += [factor.body for factor in program.factors.values()]
@@ -68,6 +68,11 @@ class PaddedEngine(Preparable):
     def on_kernel(self, kernel: str) -> Self:
         other = copy(self)
         other.kernel = kernel
+        return other
+
+    def with_effort(self, effort: float) -> Self:
+        other = copy(self)
+        other.effort = effort
         return other
 
     def log_prob(self, rows: Compacted, task: Task) -> Tensor:
@@ -158,6 +163,8 @@ class PaddedEngine(Preparable):
         circuit = self.circuit_for(rows)
         engine, scores = circuit.engines[self.kernel], rows.scores[self.layout.outputs[0].name]
         engine.require(task.value, task)
+        if self.effort != 1.0 and engine.compiled.is_split:
+            engine = engine.with_effort(self.effort)
         is_wide = is_wide or (bool(rows.tables) and rows.inputs == "probs")
         flat, log_normaliser = circuit.columns(
             rows, widest(scores.device) if is_wide else scores.dtype, is_wide

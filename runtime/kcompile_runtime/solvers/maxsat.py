@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from fractions import Fraction
 from functools import partial
-from itertools import combinations
 from threading import Thread
 from typing import Any
 
@@ -35,17 +35,20 @@ _TIME_LIMIT, _INFEASIBLE = 1, 2
 
 
 class OutOfTime(Exception):
-    """The deadline passed before an optimum was proved."""
+    """The deadline passed before an optimum was proved. `truths` is the best model so far."""
+
+    truths: Truths | None = None
 
 
-def cheapest_model_finder(clauses: Clauses) -> CheapestModel:
+def cheapest_model_finder(clauses: Clauses, groups: Sequence[Ints] = ()) -> CheapestModel:
+    """`groups` are clauses that are known to have exactly one true literal in every model."""
     lengths = np.diff(clauses.starts)
     firsts = clauses.starts[:-1][lengths == 2]
     one, other = clauses.literals[firsts], clauses.literals[firsts + 1]
     if np.isin(lengths, (1, 2)).all() and ((one > 0) != (other > 0)).all():
         units = clauses.literals[clauses.starts[:-1][lengths == 1]]
         return _MinimumCut(-np.minimum(one, other) - 1, np.maximum(one, other) - 1, units)
-    return _IntegerProgram(clauses)
+    return _IntegerProgram(clauses, groups)
 
 
 def _remaining(deadline: float) -> float:
@@ -116,11 +119,11 @@ def _source_side(
 class _IntegerProgram:
     """Branch and bound by HiGHS, which copes with real weights far better than SAT cores do."""
 
-    def __init__(self, clauses: Clauses) -> None:
+    def __init__(self, clauses: Clauses, groups: Sequence[Ints]) -> None:
         from scipy.optimize import LinearConstraint
         from scipy.sparse import csr_array
 
-        rows, exactly_one = _with_cliques(clauses)
+        rows, exactly_one = _with_groups(clauses, groups)
         literals = np.array([literal for row in rows for literal in row], np.int64)
         owners = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
         shape = len(rows), clauses.variables
@@ -167,7 +170,9 @@ class _IntegerProgram:
             if result.status == _INFEASIBLE:
                 return None
             if result.status == _TIME_LIMIT:
-                raise OutOfTime
+                stopped = OutOfTime()
+                stopped.truths = None if result.x is None else result.x > 0.5
+                raise stopped
             if not result.success:
                 raise LimitError(f"the solver found no most probable answer: {result.message}")
             truths = result.x > 0.5
@@ -228,14 +233,19 @@ def in_new_thread(job: Callable[[], Any]) -> Any:
     return outcome.result()
 
 
-def _with_cliques(clauses: Clauses) -> tuple[list[tuple[int, ...]], list[bool]]:
+def _with_groups(
+    clauses: Clauses, groups: Sequence[Ints]
+) -> tuple[list[tuple[int, ...]], list[bool]]:
     """The clauses, and which of them say "exactly one". Those replace their pairwise exclusions."""
     rows = dict.fromkeys((tuple(sorted(clause)) for clause in clauses.as_lists()), False)
-    covered: set[tuple[int, ...]] = set()
-    for row in rows:
-        negated = [-literal for literal in reversed(row)]
-        if len(row) > 2 and all(pair in rows for pair in combinations(negated, 2)):
-            rows[row] = True
-            covered.update(combinations(negated, 2))
-    kept = [row for row in rows if row not in covered]
+    groups_of: dict[int, set[int]] = defaultdict(set)
+    for at, group in enumerate(groups):
+        rows[tuple(sorted(group.tolist()))] = True
+        for literal in group.tolist():
+            groups_of[literal].add(at)
+    kept = [
+        row
+        for row in rows
+        if len(set(row)) != 2 or len(row) != 2 or groups_of[-row[0]].isdisjoint(groups_of[-row[1]])
+    ]
     return kept, [rows[row] for row in kept]

@@ -86,7 +86,7 @@ def test_sudoku_decodes_and_stops_at_its_time():
     weights = rng.normal(size=(81, 9)) + 3 * np.eye(9)[solution]
     assert (weights.argmax(axis=1) != solution).any()
     assert np.array_equal(most_probable(compiled, weights.ravel(), 60), solution)
-    with pytest.raises(LimitError, match=r"within 0\.05 s"):
+    with pytest.raises(clause_queries.Unproven):
         most_probable(compiled, rng.normal(size=729), 0.05)
 
 
