@@ -38,6 +38,7 @@ from kcompile_runtime.sequences import factor_tables
 from kcompile_runtime.sequences.compacted import by_name, tables_for
 from kcompile_runtime.sequences.engine_choice import sequence_engine
 from kcompile_runtime.sequences.padded_engine import PaddedEngine
+from kcompile_runtime.sequences.plain_tagging import plain_tagging
 from kcompile_runtime.sequences.sequence_distribution import padded_distribution
 from kcompile_runtime.sequences.sequence_question import SequenceQuestion, even_scores
 from kcompile_runtime.storage.atomic_write import FOREIGN_SUFFIXES, TEXT_SUFFIXES, FilePath, as_path
@@ -472,6 +473,10 @@ class Rules(Checkpointed):
             >>> rules.predict({"a": torch.tensor(1.0), "b": torch.tensor(-2.0)})
             {'a': tensor(0), 'b': tensor(0)}
         """
+        is_plain = given is None and known is None and factors is None and dim == -1
+        tagging = plain_tagging(self._sequences, inputs) if is_plain else None
+        if tagging and (tags := tagging.predict(x, mask, self.factors, self.weights)) is not None:
+            return cast(Form, tags)
         if self._binds_reals and not is_for_sequences(self, mask, factors):
             answer = self._predict_with_reals(x, given, inputs, timeout, partial, known, dim)
             return cast(Form, columns_at(answer, dim))
@@ -978,6 +983,16 @@ def is_for_sequences(rules: Rules, mask: Mask, factors: Factors) -> bool:
 
 def tables_of(rules: Rules, factors: Factors) -> dict[str, Tensor]:
     return tables_for(rules.program, rules.factors, factors)
+
+
+def tagging_loss(
+    rules: Rules, x: Tensors, target: Tensors, mask: Mask, inputs: str, reduction: str
+) -> Tensor | None:
+    """`ConstrainedNLLLoss` by its shortest way, if the call is a plain one on a chain."""
+    tagging = plain_tagging(rules._sequences, inputs)
+    if tagging is None:
+        return None
+    return tagging.loss(x, target, mask, rules.factors, rules.weights, reduction)
 
 
 def ask_sequences(

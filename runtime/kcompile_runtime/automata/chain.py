@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from kcompile_runtime.automata.moore import Moore, NotFiniteStateError
 from kcompile_runtime.ir.symbols import Ints
 
+Floats = NDArray[np.float64]
 MAX_CHAIN_STATES = 1024
 BLOCK = 6
 """The states whose sums share one pass over their sources, in the CPU's registers."""
@@ -38,6 +40,15 @@ class Penalty(NamedTuple):
     entry: int
 
 
+class Arcs(NamedTuple):
+    """The arcs' log-weights less `shifts`, so that none is above 0, and their exponentials."""
+
+    logs: Floats
+    weights: Floats
+    shifts: tuple[float, float, float]
+    """Those of the arcs between states, into the first and out of the last; NaN if one is NaN."""
+
+
 @dataclass(frozen=True, eq=False)
 class Chain:
     """A valid word is one path. Its log-weight is the sum of its letters' scores and its arcs'.
@@ -55,7 +66,7 @@ class Chain:
     arcs: Ints
     """With the next two: arc `arcs[k]` gains `factors[k]` times the parameter `entries[k]`."""
     entries: Ints
-    factors: NDArray[np.float64]
+    factors: Floats
 
     @property
     def states(self) -> int:
@@ -71,9 +82,35 @@ class Chain:
         inner = self.allowed[: self.width]
         ends = []
         for matrix in (inner.T, inner):
-            used = matrix.reshape(-1, BLOCK, self.width).any(1)
+            used = np.asarray(matrix.reshape(-1, BLOCK, self.width).any(1))
             ends += [used.argmax(1), (self.width - used[:, ::-1].argmax(1)) * used.any(1)]
         return np.stack(ends, 1)
+
+    def weighed(self, parameters: Floats | None) -> Arcs:
+        if parameters is None:
+            return self._unscored
+        scores = np.bincount(self.arcs, parameters[self.entries] * self.factors, self.allowed.size)
+        logs = self._unscored.logs + scores.reshape(self.allowed.shape)
+        tops = np.maximum.reduceat(logs.ravel(), self._part_starts).tolist()
+        inner, first, last = (0.0 if top == -inf else top if top < inf else np.nan for top in tops)
+        with np.errstate(over="ignore"):
+            logs[:-2] -= inner
+            logs[-2] -= first
+            logs[-1] -= last
+        return Arcs(logs, np.exp(logs), (inner, first, last))
+
+    def parameter_gradient(self, flows: Floats, size: int) -> Floats:
+        """From the gradient by the arcs' log-weights."""
+        shares = np.bincount(self.entries, flows.take(self.arcs) * self.factors, size)
+        return shares.astype(np.float64, copy=False)
+
+    @cached_property
+    def _unscored(self) -> Arcs:
+        return Arcs(np.where(self.allowed, 0.0, -inf), self.allowed.astype(float), (0.0, 0.0, 0.0))
+
+    @cached_property
+    def _part_starts(self) -> Ints:
+        return np.array([0, self.width, self.width + 1]) * self.width
 
 
 def make_chain(

@@ -60,8 +60,9 @@ class ChainEvaluator:
             sweep = CpuTrellis
         else:
             raise UnsupportedError(f"the numba kernel takes CPU tensors, and these are on {device}")
-        placed = PlacedChain(self.chain, device)
-        return Backend(placed, None if placed.pools is None else Pools(placed.pools), sweep)
+        chain = self.chain
+        pools = None if chain.pools is None else Pools(torch.tensor(chain.pools, device=device))
+        return Backend(PlacedChain(chain, torch.tensor(chain.labels, device=device)), pools, sweep)
 
     def _checked(self, device: torch.device, on_cpu: Backend) -> Backend:
         """The Triton sweep, if it runs on this card and agrees with the CPU's."""
@@ -82,8 +83,8 @@ def _probe(backend: Backend) -> list[torch.Tensor]:
     values = chain.values
     scores = torch.arange(16 * values, dtype=torch.float32, device=device).sin().view(2, 8, values)
     lengths = torch.tensor([8, 5], device=device)
-    inference = Inference(backend, Task.LOG_PROB, scores, lengths, None, ())
-    gradient = inference.gradients(torch.ones(2, dtype=torch.float64, device=device), False)[0]
+    inference = Inference(backend, Task.LOG_PROB, scores, lengths, None, None)
+    gradient = inference.gradients(np.ones(2), False)[0]
     return [inference.result().cpu(), gradient.cpu()]
 
 

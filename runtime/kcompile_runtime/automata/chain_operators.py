@@ -7,11 +7,13 @@ and the second sweeps forward again.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kcompile_runtime.automata.chain import Floats
 from kcompile_runtime.automata.chain_evaluator import ChainEvaluator, chain_by_key
 from kcompile_runtime.automata.inference import Inference
 from kcompile_runtime.circuit.interface import Task
@@ -20,11 +22,12 @@ from kcompile_runtime.errors import UnsupportedError
 from kcompile_runtime.torch_compat.eager import has_memory, is_eager, without_functorch
 from kcompile_runtime.torch_compat.precision import widest
 
+_NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
 _UNSAFE = (torch.Tag.cudagraph_unsafe,)
 
 
 class ChainCall(NamedTuple):
-    """`scores` is `[rows, positions, values]`, and `target` has -1 where it is unknown."""
+    """`scores` is `[rows, positions, values]`, and `target` is negative where it is unknown."""
 
     evaluator: ChainEvaluator
     kernel: str
@@ -33,6 +36,8 @@ class ChainCall(NamedTuple):
     lengths: Tensor
     target: Tensor | None
     tables: Sequence[Tensor]
+    scale: float | None = None
+    """In an eager call, it can ask for the sum of the rows' values times this."""
 
     def is_eager(self) -> bool:
         others = [self.lengths, *self.tables, *([] if self.target is None else [self.target])]
@@ -44,23 +49,33 @@ class ChainCall(NamedTuple):
 
     def infer(self) -> Inference:
         backend = self.evaluator.backend(self.kernel, self.scores.device)
-        device = backend.placed.labels.device
-        scores, lengths, *tables = (
-            plain(each.detach().to(device)) for each in (self.scores, self.lengths, *self.tables)
-        )
-        target = None if self.target is None else plain(self.target.to(device))
-        return Inference(backend, self.task, scores, lengths, target, tables)
+        tensors, device = [self.scores, self.lengths, self.target], backend.placed.labels.device
+        if device != self.scores.device:
+            tensors = [None if each is None else each.to(device) for each in tensors]
+        scores, lengths, target = (None if each is None else plain(each) for each in tensors)
+        assert scores is not None and lengths is not None
+        tables = [table.numpy(force=True) for table in self.tables]
+        parameters = np.concatenate(tables, None, dtype=np.float64) if tables else None
+        return Inference(backend, self.task, scores.detach(), lengths, target, parameters)
 
     def result(self, inference: Inference) -> Tensor:
-        dtype = self.scores.dtype if self.task is Task.MARGINALS else widest(self.scores.device)
-        return inference.result().to(dtype).to(self.scores.device)
+        scores = self.scores
+        if self.scale is not None:
+            total = float(inference.values.sum()) * self.scale + 0.0  # The sum turns -0.0 into 0.0.
+            return torch.scalar_tensor(total, dtype=scores.dtype, device=scores.device)
+        dtype = scores.dtype if self.task is Task.MARGINALS else widest(scores.device)
+        return inference.result().to(dtype).to(scores.device)
 
     def gradients(self, inference: Inference, upstream: Tensor, wants_tables: bool) -> list[Tensor]:
-        by_score, flat = inference.gradients(upstream, wants_tables)
-        parts = [] if flat is None else flat.split([table.numel() for table in self.tables])
-        pairs = zip(parts, self.tables, strict=False)
-        by_table = [part.view(table.shape).to(table, copy=True) for part, table in pairs]
-        return [by_score.to(self.scores.device), *by_table]
+        by_row: Tensor | Floats = upstream
+        if self.scale is not None:
+            by_row = np.full(len(inference.values), upstream.item() * self.scale)
+        by_score, flat = inference.gradients(by_row, wants_tables)
+        gradients, start = [by_score.to(self.scores.device)], 0
+        for table in () if flat is None else self.tables:
+            part = cast(Floats, flat)[start : (start := start + table.numel())].reshape(table.shape)
+            gradients.append(torch.from_numpy(part.astype(_NUMPY[table.dtype])).to(table.device))
+        return gradients
 
 
 Differentiable = Callable[[Tensor, Sequence[Tensor]], Tensor]
@@ -71,9 +86,14 @@ def run_chain(call: ChainCall, with_graph: Differentiable) -> Tensor:
     if not call.is_eager():
         result: Tensor = _chain_result(*call.operands())
         return result
-    if torch.is_grad_enabled() and any(each.requires_grad for each in (call.scores, *call.tables)):
-        return _apply(call, with_graph, call.scores, *call.tables)
-    return call.result(call.infer())
+    return finish_chain(call, call.infer(), with_graph)
+
+
+def finish_chain(call: ChainCall, inference: Inference, with_graph: Differentiable) -> Tensor:
+    """The same for an eager call, whose sweep is done."""
+    if torch.is_grad_enabled():
+        return _apply((call, inference, with_graph), call.scores, *call.tables)
+    return call.result(inference)
 
 
 def descend_chain(call: ChainCall, uniforms: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -93,14 +113,16 @@ def _descend(call: ChainCall, uniforms: Tensor | None) -> tuple[Tensor, Tensor]:
 
 class _KeptTrellis(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: ChainCall, with_graph: Differentiable, *learned: Tensor) -> Tensor:
-        ctx.inference, ctx.call, ctx.with_graph = call.infer(), call, with_graph
+    def forward(
+        ctx: Any, swept: tuple[ChainCall, Inference, Differentiable], *learned: Tensor
+    ) -> Tensor:
+        ctx.call, ctx.inference, ctx.with_graph = swept
         ctx.save_for_backward(*learned)
-        return call.result(ctx.inference)
+        return swept[0].result(swept[1])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (scores, *tables), wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        (scores, *tables), wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         inference, ctx.inference = ctx.inference, None
         if torch.is_grad_enabled() or not is_eager(upstream):
             with torch.enable_grad():
@@ -109,9 +131,9 @@ class _KeptTrellis(torch.autograd.Function):
             found = iter(
                 torch.autograd.grad(result, learned, upstream, create_graph=True, allow_unused=True)
             )
-            return None, None, *(next(found) if needs else None for needs in wanted)
+            return None, *(next(found) if needs else None for needs in wanted)
         gradients = ctx.call.gradients(inference or ctx.call.infer(), upstream, any(wanted[1:]))
-        return None, None, *gradients, *[None] * (len(wanted) - len(gradients))
+        return None, *gradients, *[None] * (len(wanted) - len(gradients))
 
 
 _apply: Callable[..., Tensor] = without_functorch(_KeptTrellis)

@@ -8,11 +8,12 @@ so one that is below `floor` is found again from the logarithms, and stored as 0
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
 from math import inf, nan
 from operator import add
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -24,41 +25,39 @@ LANES = 8
 CHUNK = 24
 """The steps whose shares of the arcs' gradient are added up together."""
 _VECTOR = 8 * LANES
+Ends = tuple[Value, Value]
 
 
 class SweepArguments(NamedTuple):
-    """Integers and addresses. `width` is `states` rounded up to whole blocks."""
+    """Numbers, and the addresses of arrays, which are 0 where there is none."""
 
-    first_tile: Any
-    tiles: Any
-    threads: Any
-    rows: Any
-    positions: Any
-    classes: Any
-    states: Any
-    width: Any
-    runs: Any
+    first_tile: Value
+    tiles: Value
+    threads: Value
+    rows: Value
+    positions: Value
+    classes: Value
+    states: Value
+    width: Value
+    runs: Value
     """2 with a target: the second run keeps to it. With 1, the scores are normalised."""
-    scores: Any
-    target: Any
-    order: Any
-    """The row of each lane, longest first."""
-    lengths: Any
-    labels: Any
-    ranges: Any
-    """For each block, where its sources start and stop, and then where its successors do."""
-    logs: Any
-    """[width + 2, width]: each arc's log-weight by source, then the first and the last states'."""
-    weights: Any
-    floor: Any
-    trellis: Any
-    scratch: Any
-    totals: Any
-    """Two vectors for each tile. On the way back, they hold the upstream gradient."""
-    gradient: Any
-    flows: Any
-    """Laid out as `logs`. `products` adds to it, once multiplied by `weights`."""
-    products: Any
+    scores: Value
+    target: Value
+    gradient: Value
+    floor: Value
+    order: Value
+    """The rows, longest first."""
+    lengths: Value
+    labels: Value
+    ranges: Value
+    logs: Value
+    weights: Value
+    trellis: Value
+    scratch: Value
+    by_row: Value
+    """[2, rows]: the totals, or on the way back their upstream gradients."""
+    flows: Value
+    """Two matrices of arcs. Their gradient is the first, plus the second times `weights`."""
 
 
 class Buffer(IntEnum):
@@ -68,14 +67,16 @@ class Buffer(IntEnum):
     GAPS = 1
     BY_CLASS = 2
     GATHERED = 3
-    EXPS = 4  # One for each run, as the next.
-    POSTERIOR = 6
-    SOURCES = 8  # CHUNK of them, as the next.
+    BY_ROW = 4
+    EXPS = 5  # One for each run, as the next.
+    POSTERIOR = 7
+    SOURCES = 9  # CHUNK of them, as the next.
     RATIOS = SOURCES + CHUNK
     END = RATIOS + CHUNK
 
 
-class Vectors(NamedTuple):
+@dataclass(frozen=True)
+class Vectors:
     code: VectorCode
     address: Value
 
@@ -96,29 +97,45 @@ class _Position(Rows):
         arguments = sweep.arguments
         shape = arguments.rows, arguments.classes, sweep.code.integer(1)
         super().__init__(sweep.code, sweep.itemsize, sweep.lane, *shape)
-        self._arguments, self._at = arguments, at
+        self._sweep, self._at = sweep, at
 
     def row(self, lane: Value | int) -> Value:
-        row: Value = _integer(self._arguments.order, self.first_row + lane)
-        return row * self._arguments.positions + self._at
+        row: Value = self._sweep.row(lane) * self._sweep.arguments.positions + self._at
+        return row
 
 
 class TileSweep:
     """What both directions share. `write` generates the loop over the tiles."""
 
-    def __init__(self, builder: ir.IRBuilder, itemsize: int, address: Value) -> None:
+    def __init__(self, builder: ir.IRBuilder, itemsize: int, arguments: SweepArguments) -> None:
         self.code = VectorCode(builder, LANES, precise=True)
         self.itemsize = itemsize
-        fields = range(len(SweepArguments._fields))
-        self.arguments = SweepArguments(*(_integer(address, field) for field in fields))
+        self.arguments = arguments._replace(scratch=(arguments.scratch + _VECTOR - 1) & -_VECTOR)
 
     def write(self) -> None:
         code, arguments = self.code, self.arguments
         with code.loop(arguments.first_tile, arguments.tiles, arguments.threads) as self.tile:
-            self.lane = self.tile * LANES
-            lengths = (arguments.lengths + self.lane * 8).load(code.words)
-            self.lengths = lengths.cast("sitofp", code.reals)
-            self.sweep(_integer(arguments.lengths, self.lane))
+            self.lane, gathered = self.tile * LANES, self.buffer(Buffer.GATHERED)
+            with code.loop(0, LANES) as lane:
+                length = _integer(arguments.lengths, self.row(lane))
+                (gathered.address + lane * 8).store(length.cast("sitofp", DOUBLE))
+            self.lengths = gathered(0)
+            self.sweep(_integer(arguments.lengths, self.row(0)))
+
+    def row(self, lane: Value | int) -> Value:
+        """Lanes past the last row repeat it."""
+        rank = self.code.minimum(self.lane + lane, self.arguments.rows - 1)
+        return _integer(self.arguments.order, rank)
+
+    def copy_by_row(self, outwards: bool) -> Vectors:
+        """Copy between `by_row` and the tile's two vectors of it."""
+        vectors, arguments = self.buffer(Buffer.BY_ROW), self.arguments
+        with self.code.loop(0, 2) as part, self.code.loop(0, LANES) as lane:
+            inner = vectors.address + part * _VECTOR + lane * 8
+            outer = arguments.by_row + (part * arguments.rows + self.row(lane)) * 8
+            source, destination = (inner, outer) if outwards else (outer, inner)
+            destination.store(source.load(DOUBLE))
+        return vectors
 
     def sweep(self, longest: Value) -> None:
         raise NotImplementedError
@@ -136,14 +153,15 @@ class TileSweep:
         return [Vectors(self.code, arguments.trellis + (step + k) * size) for k in range(parts)]
 
     def cell(self, matrix: Value, source: Value, state: Value) -> Value:
-        return matrix + (source * self.arguments.width + state) * 8
+        address: Value = matrix + (source * self.arguments.width + state) * 8
+        return address
 
     def arc(self, matrix: Value, source: Value, state: Value) -> Value:
         return self.code.splat(self.cell(matrix, source, state).load(DOUBLE))
 
-    def span(self, state: Value, successors: bool = False) -> list[Value]:
+    def span(self, state: Value, successors: bool = False) -> Ends:
         start = state / BLOCK * 4 + 2 * successors
-        return [_integer(self.arguments.ranges, start + end) for end in range(2)]
+        return _integer(self.arguments.ranges, start), _integer(self.arguments.ranges, start + 1)
 
     def as_real(self, integer: Value) -> Value:
         return self.code.splat(integer.cast("sitofp", DOUBLE))
@@ -153,13 +171,13 @@ class TileSweep:
 
     def folded(
         self,
-        span: list[Value] | Value,
+        span: Ends | Value,
         term: Callable[[Value], Value],
         combine: Callable[[Value, Value], Value] = add,
         start: float = 0.0,
     ) -> Value:
         total = Cell(self.code.real(start))
-        with self.code.loop(*(span if isinstance(span, list) else (0, span))) as index:
+        with self.code.loop(*(span if isinstance(span, tuple) else (0, span))) as index:
             total.set(combine(term(index), total.get()))
         return total.get()
 
@@ -177,7 +195,7 @@ class TileSweep:
         return poison.get()
 
     def block_products(
-        self, span: list[Value], term: Callable[[Value], Iterator[Value]], maximise: bool = False
+        self, span: Ends, term: Callable[[Value], Iterator[Value]], maximise: bool = False
     ) -> list[Value]:
         """For each state of a block, the sum or the largest of its terms."""
         totals = [Cell(self.code.real(-inf if maximise else 0.0)) for _ in range(BLOCK)]
@@ -199,14 +217,16 @@ class ForwardSweep(TileSweep):
     """Fills the trellis and the totals. To `maximise` is Viterbi's algorithm."""
 
     def __init__(
-        self, builder: ir.IRBuilder, itemsize: int, address: Value, maximise: bool = False
+        self, builder: ir.IRBuilder, itemsize: int, arguments: SweepArguments, maximise: bool
     ) -> None:
-        super().__init__(builder, itemsize, address)
+        super().__init__(builder, itemsize, arguments)
         self.maximise, self.parts = maximise, 1 if maximise else 2
 
     def sweep(self, longest: Value) -> None:
         code, arguments = self.code, self.arguments
-        totals = Vectors(code, arguments.totals + self.tile * 2 * _VECTOR)
+        totals = self.buffer(Buffer.BY_ROW)
+        for part in range(2):
+            totals.set(part, 0.0)
         with code.loop(0, longest) as at:
             is_active = self.as_real(at) < self.lengths
             totals.add(0, code.where(is_active, self.read_gaps(at), 0.0))
@@ -217,6 +237,7 @@ class ForwardSweep(TileSweep):
                     gaps = self.buffer(Buffer.GAPS)
                     mass = self.folded(arguments.classes, lambda index: code.exp(gaps(index)))
                     totals.add(1, code.where(is_active, code.log(mass), 0.0))
+        self.copy_by_row(outwards=True)
 
     def _step(self, run: Value, at: Value, is_active: Value) -> Value:
         """Find one position's `alpha`, and give what was taken off it."""
@@ -275,7 +296,7 @@ class ForwardSweep(TileSweep):
 
             for k, total in enumerate(self.block_products(self.span(block), terms)):
                 sums.set(block + k, total)
-        floor = code.splat(arguments.floor.cast("bitcast", DOUBLE))
+        floor = code.splat(arguments.floor)
         with code.loop(0, arguments.states) as state:
             is_small, own = sums(state) < floor, alpha(state)
             alpha.set(state, code.where(is_small, -inf, own + code.log(sums(state))))
@@ -295,13 +316,13 @@ class BackwardSweep(TileSweep):
         numbers = Value(code.builder, ir.Constant(code.reals, list(map(float, range(LANES)))))
         # Lanes past the last row repeat it, and must not count again.
         self.is_row = numbers + self.as_real(self.lane) < self.as_real(arguments.rows)
-        upstream = Vectors(code, arguments.totals + self.tile * 2 * _VECTOR)
+        upstream = self.copy_by_row(outwards=False)
         self.filled = Cell(code.integer(0))
         for run in range(2):
             with code.loop(0, arguments.width) as state:
                 self.buffer(Buffer.POSTERIOR, run).set(state, 0.0)
         with code.loop(0, longest) as done:
-            at = longest - 1 - done
+            at: Value = longest - (done + 1)
             by_class = self._start_position(at, upstream(1))
             with code.loop(0, arguments.runs) as run:
                 self._enter_rows(run, at, upstream(run))
@@ -380,8 +401,9 @@ class BackwardSweep(TileSweep):
     def _add_products(self) -> None:
         """Add sources times ratios, over the lanes and the steps since the last call."""
         code, arguments = self.code, self.arguments
-        steps = [code.integer(0), self.filled.get()]
+        steps = code.integer(0), self.filled.get()
         self.filled.set(steps[0])
+        products = self.cell(arguments.flows, arguments.width + 2, steps[0])
         with (
             code.when(arguments.flows > 0),
             code.loop(0, arguments.width, BLOCK) as block,
@@ -396,7 +418,7 @@ class BackwardSweep(TileSweep):
                 return (sources(source) * ratios(block + k) for k in range(BLOCK))
 
             for k, total in enumerate(self.block_products(steps, terms)):
-                self._count(arguments.products, source, block + k, total)
+                self._count(products, source, block + k, total)
 
     def _count(self, matrix: Value, source: Value, state: Value, shares: Value) -> None:
         """Add the rows' shares to one arc, if the arcs' gradient is wanted."""

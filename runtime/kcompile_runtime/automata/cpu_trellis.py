@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable
 from functools import cache
-from math import exp, inf
+from math import exp, inf, prod
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
+from kcompile_runtime.automata.chain import Floats
 from kcompile_runtime.automata.cpu_sweeps import (
     LANES,
     BackwardSweep,
@@ -22,9 +23,9 @@ from kcompile_runtime.automata.cpu_sweeps import (
     ForwardSweep,
     SweepArguments,
 )
-from kcompile_runtime.automata.trellis import Floats, Problem
+from kcompile_runtime.automata.trellis import Problem
 from kcompile_runtime.circuit.cpu.cpu_kernel import thread_pool
-from kcompile_runtime.circuit.cpu.llvm import Value
+from kcompile_runtime.circuit.cpu.llvm import INT64, Value
 from kcompile_runtime.circuit.cpu.numba_entry import source_digest
 from kcompile_runtime.circuit.jit import jit
 from kcompile_runtime.ir.symbols import Ints
@@ -32,98 +33,85 @@ from kcompile_runtime.ir.symbols import Ints
 _WORK_FOR_A_THREAD = 300_000
 """Vector operations. Fewer take about as long as waking a thread."""
 _WORK_FOR_A_STATE = 40
+_NO_FLOWS = np.zeros((1, 0, 0, 0))
 
 
 class CpuTrellis:
-    """Rows of like length share a tile, one in each vector lane."""
+    """Rows of like length share a tile, one in each vector lane.
+
+    On short rows Python costs more than the sweeps, so a call does little else.
+    """
 
     def __init__(self, problem: Problem) -> None:
-        self._problem, chain = problem, problem.placed.chain
-        rows, positions, _ = problem.scores.shape
-        self.lengths = problem.lengths.numpy()
-        self._tiles = -(-rows // LANES)
-        order = np.argsort(-self.lengths, kind="stable")
-        self._lanes = np.argsort(order)
-        self._order = order.take(np.arange(self._tiles * LANES), mode="clip")
-        self._sorted_lengths = self.lengths[self._order]
-        parts = 1 if problem.maximise else 2
-        shape = (self._tiles, positions, problem.runs, parts, chain.width, LANES)
-        self._trellis = problem.scores.new_empty(shape, dtype=torch.float64)
-        totals = np.zeros((self._tiles, 2, LANES))
-        self._run("best" if problem.maximise else "forward", totals)
-        self.totals = totals.transpose(1, 0, 2).reshape(2, -1)[:, self._lanes]
+        self._problem, chain, scores = problem, problem.placed.chain, problem.scores
+        rows, positions, classes = scores.shape
+        self.lengths, tiles = problem.lengths.numpy(), -(-rows // LANES)
+        self._order = (-self.lengths).argsort(kind="stable")
+        shape = (tiles, positions, problem.runs, 1 if problem.maximise else 2, chain.width, LANES)
+        self._trellis = _aligned(np.empty(prod(shape) + LANES))[: prod(shape)].reshape(shape)
+        work = tiles * positions * chain.states * (chain.states + _WORK_FOR_A_STATE)
+        self._threads = max(1, min(work // _WORK_FOR_A_THREAD, tiles, torch.get_num_threads()))
+        self._sizes = tiles, self._threads, rows, positions, classes, chain.states, chain.width
+        self._scratch_size = max(chain.width, classes) * LANES
+        self.totals = np.empty((2, rows))
+        self._run("best" if problem.maximise else "forward", self.totals, 0, _NO_FLOWS)
 
-    def gradients(self, upstream: Floats, wants_flows: bool) -> tuple[Tensor, Tensor | None]:
-        problem = self._problem
+    def gradients(self, upstream: Floats, wants_flows: bool) -> tuple[Tensor, Floats | None]:
+        problem, weights = self._problem, self._problem.arcs.weights
         gradient = torch.zeros_like(problem.scores)
-        by_lane = upstream[:, self._order].reshape(2, -1, LANES).transpose(1, 0, 2).copy()
-        shares = self._run("backward", by_lane, gradient.data_ptr(), wants_flows)
+        shares = np.zeros((self._threads, 2, *weights.shape)) if wants_flows else _NO_FLOWS
+        self._run("backward", upstream, gradient.data_ptr(), shares)
         if not wants_flows:
             return gradient, None
-        flows, products = shares[0] if len(shares) == 1 else shares.sum(0)
-        return gradient, torch.from_numpy(flows + products * problem.arcs.weights.numpy())
+        total = shares[0] if len(shares) == 1 else shares.sum(0)
+        return gradient, total[0] + total[1] * weights
 
     def descend(self, uniforms: Tensor | None) -> Tensor:
         problem = self._problem
         draws = np.empty((1, 0, 0)) if uniforms is None else uniforms.numpy()
         letters = np.zeros((len(draws), *problem.scores.shape[:2]), np.int64)
-        chain, logs = problem.placed.chain, problem.arcs.logs.numpy()
-        arrays = self._trellis.numpy(), self._lanes, self.lengths, chain.labels
-        _descend(*arrays, logs.T.copy(), draws, letters)
+        arrays = self._trellis, self._order, self.lengths, problem.placed.chain.labels
+        _descend(*arrays, problem.arcs.logs.T.copy(), draws, letters)
         return torch.from_numpy(letters)
 
     def alphas(self) -> Tensor:
-        tiles, lanes = map(torch.from_numpy, np.divmod(self._lanes, LANES))
-        return self._trellis[tiles, :, 0, 0, : self._problem.placed.chain.states, lanes]
+        tiles, lanes = np.divmod(self._order.argsort(), LANES)
+        states = self._problem.placed.chain.states
+        return torch.from_numpy(self._trellis[tiles, :, 0, 0, :states, lanes])
 
-    def _run(
-        self, sweep: str, by_lane: Floats, gradient: int = 0, wants_flows: bool = False
-    ) -> Floats:
-        """Gives each thread's `flows` and `products`, if they are wanted."""
-        problem, placed = self._problem, self._problem.placed
-        scores, target, chain = problem.scores, problem.target, placed.chain
+    def _run(self, sweep: str, by_row: Floats, gradient: int, shares: Floats) -> None:
+        problem, (logs, weights, _) = self._problem, self._problem.arcs
+        scores, chain = problem.scores, problem.placed.chain
+        target = 0 if problem.target is None else problem.target.data_ptr()
         function = _entry_point(sweep, scores.element_size())
-        work = self._tiles * scores.shape[1] * chain.states * (chain.states + _WORK_FOR_A_STATE)
-        threads = max(1, min(work // _WORK_FOR_A_THREAD, self._tiles, torch.get_num_threads()))
-        shares = np.zeros((threads, 2, *chain.allowed.shape) if wants_flows else 0)
-        vectors = max(chain.width, scores.shape[2]) * (Buffer.END if gradient else Buffer.SOURCES)
+        numbers = *self._sizes, problem.runs, scores.data_ptr(), target, gradient
+        arrays = self._order, self.lengths, chain.labels, chain.ranges, logs, weights
+        size = self._scratch_size * (Buffer.END if gradient else Buffer.SOURCES) + LANES
 
         def work_off(thread: int) -> None:
-            scratch = scores.new_zeros(vectors * LANES, dtype=torch.float64)
-            flows = shares[thread].ctypes.data if wants_flows else 0
-            arguments = SweepArguments(
+            flows = shares[thread % len(shares)]
+            function(
                 thread,
-                self._tiles,
-                threads,
-                *scores.shape,
-                chain.states,
-                chain.width,
-                problem.runs,
-                scores.data_ptr(),
-                0 if target is None else target.data_ptr(),
-                self._order.ctypes.data,
-                self._sorted_lengths.ctypes.data,
-                placed.labels.data_ptr(),
-                placed.ranges.data_ptr(),
-                problem.arcs.logs.data_ptr(),
-                problem.arcs.weights.data_ptr(),
-                np.float64(problem.floor).view(np.int64),
-                self._trellis.data_ptr(),
-                scratch.data_ptr(),
-                by_lane.ctypes.data,
-                gradient,
+                *numbers,
+                problem.floor,
+                *arrays,
+                self._trellis,
+                np.zeros(size),
+                by_row,
                 flows,
-                flows + 8 * chain.allowed.size,
             )
-            function(np.array(arguments, np.int64))
 
-        helpers = [thread_pool().submit(work_off, thread) for thread in range(1, threads)]
+        helpers = [thread_pool().submit(work_off, thread) for thread in range(1, self._threads)]
         try:
             work_off(0)
         finally:  # They write to memory that this call keeps alive.
             for helper in helpers:
                 helper.result()
-        return shares
+
+
+def _aligned(memory: Floats) -> Floats:
+    """The array from its first whole vector on."""
+    return memory[-memory.__array_interface__["data"][0] // 8 % LANES :]
 
 
 @intrinsic(prefer_literal=True)
@@ -131,40 +119,46 @@ def _write_sweep(_context: Any, name: Any, arguments: Any) -> Any:
     kind, itemsize = name.literal_value.split("_")
 
     def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        data = context.make_array(arguments)(context, builder, values[1]).data
-        address = Value(builder, data).cast("ptrtoint", context.get_value_type(types.int64))
+        def unpacked(field: int) -> Value:
+            """An array stands for its address, or for 0 if it is empty."""
+            raw = builder.extract_value(values[1], field)
+            if not isinstance(arguments[field], types.Array):
+                return Value(builder, raw)
+            array = context.make_array(arguments[field])(context, builder, raw)
+            is_empty = builder.icmp_signed("==", array.nitems, INT64(0))
+            address = builder.ptrtoint(array.data, INT64)
+            return Value(builder, builder.select(is_empty, INT64(0), address))
+
+        given = SweepArguments(*map(unpacked, range(len(arguments))))
         if kind == "backward":
-            BackwardSweep(builder, int(itemsize), address).write()
+            BackwardSweep(builder, int(itemsize), given).write()
         else:
-            ForwardSweep(builder, int(itemsize), address, maximise=kind == "best").write()
+            ForwardSweep(builder, int(itemsize), given, maximise=kind == "best").write()
         return context.get_dummy_value()
 
     return types.none(name, arguments), generate
 
 
 @cache
-def _entry_point(kind: str, itemsize: int) -> Callable[[Ints], None]:
+def _entry_point(kind: str, itemsize: int) -> Callable[..., None]:
     name = f"{kind}_{itemsize}"
 
-    def sweep(arguments: Ints) -> None:
+    def sweep(*arguments: Any) -> None:
         _write_sweep(name, arguments)
 
     # numba names a cache file after the function, and watches only the function's own source.
     sources = (
         Path(__file__).with_name(file).read_bytes() for file in ("cpu_sweeps.py", "chain.py")
     )
-    sweep.__qualname__ = (
-        f"{name}_{source_digest()}_{hashlib.sha256(b''.join(sources)).hexdigest()[:12]}"
-    )
-    dispatcher: Any = jit(sweep)
-    compiled: Callable[[Ints], None] = dispatcher.compile((types.int64[::1],))
-    return compiled
+    digest = hashlib.sha256(b"".join(sources)).hexdigest()[:12]
+    sweep.__qualname__ = f"{name}_{source_digest()}_{digest}"
+    return jit(sweep, allocates=False)
 
 
 @jit
 def _descend(
     trellis: Floats,
-    lanes: Ints,
+    order: Ints,
     lengths: Ints,
     labels: Ints,
     logs_into: Floats,
@@ -174,8 +168,8 @@ def _descend(
     """From each row's last state back: the best source, or one drawn by its weight."""
     terms = np.empty(len(labels))
     for draw in range(letters.shape[0]):
-        for row in range(letters.shape[1]):
-            tile, lane, state = lanes[row] // LANES, lanes[row] % LANES, -1
+        for rank in range(len(order)):
+            row, tile, lane, state = order[rank], rank // LANES, rank % LANES, -1
             for at in range(lengths[row] - 1, -1, -1):
                 best, top = 0, -inf
                 for source in range(len(labels)):

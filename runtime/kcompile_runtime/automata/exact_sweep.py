@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kcompile_runtime.automata.chain import Chain, Floats
 from kcompile_runtime.automata.reverse_chain import ReverseChain
-from kcompile_runtime.automata.trellis import Floats, PlacedChain
+from kcompile_runtime.automata.trellis import PlacedChain
 from kcompile_runtime.ir.symbols import Ints
 
 Fixed = NDArray[Any]
@@ -38,8 +39,7 @@ def fixed(reals: Floats) -> Fixed:
         fraction, whole = modf(real)
         return (int(whole) << _BITS) + int(fraction * 2**_BITS)
 
-    converted: Fixed = np.frompyfunc(convert, 1, 1)(reals)
-    return converted
+    return np.asarray(np.frompyfunc(convert, 1, 1)(reals))
 
 
 def as_float(number: int) -> float:
@@ -66,11 +66,11 @@ def log_sum(terms: Fixed, maximise: bool = False) -> tuple[Fixed, Floats]:
     return top + fixed(np.log(shares.sum(0))), shares / shares.sum(0)
 
 
-def exact_arcs(placed: PlacedChain, parameters: Floats) -> Fixed:
-    chain = placed.chain
+def exact_arcs(chain: Chain, parameters: Floats | None) -> Fixed:
     logs = np.zeros(chain.allowed.size, object)
     logs[~chain.allowed.ravel()] = _LOG_ZERO
-    np.add.at(logs, chain.arcs, fixed(parameters[chain.entries] * chain.factors))
+    if parameters is not None:
+        np.add.at(logs, chain.arcs, fixed(parameters[chain.entries] * chain.factors))
     return logs.reshape(chain.allowed.shape)[:, : chain.states]
 
 

@@ -138,7 +138,7 @@ class FiniteState:
         return not automaton.outputs[automaton.successors].any()
 
     def _entries(self, scored: _Scored, places: Sequence[Place]) -> Ints:
-        table, entry = partial(self._translator.table, places=places), np.int64(0)
+        table, entry = partial(self._translator.table, places=places), np.zeros((), np.int64)
         axes = zip(scored.factor.axes, scored.factor.shape, strict=True) if scored.factor else ()
         for index, (axis, size) in zip(scored.indices, axes, strict=True):
             positions = table(index)

@@ -11,12 +11,14 @@ import triton
 from torch import Tensor
 
 from kcompile_runtime.automata import gpu_sweeps
-from kcompile_runtime.automata.trellis import Floats, Problem
+from kcompile_runtime.automata.chain import Floats
+from kcompile_runtime.automata.trellis import Problem
 from kcompile_runtime.errors import UnsupportedError
 
 _TILE = 4096
 """The arcs that a block holds at a time."""
 _ARCS_FOR_A_WARP = 512
+_FUSED = {"enable_fp_fusion": True}
 
 
 def check_device(device: torch.device) -> None:
@@ -28,7 +30,7 @@ def block_shape(states: int, classes: int) -> dict[str, int]:
     padded, letters = (max(16, 1 << (count - 1).bit_length()) for count in (states, classes))
     chunk = min(padded, _TILE // padded)
     warps = max(1, padded * chunk // _ARCS_FOR_A_WARP)
-    return {"STATES": padded, "CLASSES": letters, "CHUNK": chunk, "num_warps": warps}
+    return {"STATES": padded, "CLASSES": letters, "CHUNK": chunk, "num_warps": warps, **_FUSED}
 
 
 class GpuTrellis:
@@ -40,16 +42,17 @@ class GpuTrellis:
         planes = (1 if problem.maximise else 3, rows, problem.runs, positions, chain.width)
         trellis = scores.new_zeros(planes, dtype=torch.float64).expand(3, *planes[1:])
         self._planes, totals = trellis.unbind(), trellis.new_empty(3, rows)
-        self._tables = problem.lengths, problem.placed.labels, *problem.arcs[:2]
+        arcs = torch.from_numpy(np.stack(problem.arcs[:2])).to(scores.device)
+        self._tables = problem.lengths, problem.placed.labels, *arcs.unbind()
         target = problem.lengths if problem.target is None else problem.target
         arguments = scores, target, *self._tables, *self._planes, totals, log(problem.floor)
         self._launch(gpu_sweeps.sweep_forward, *arguments, MAXIMISE=problem.maximise)
         on_host = totals.numpy(force=True)
         self.totals, self.lengths = on_host[:2], on_host[2].astype(np.int64)
 
-    def gradients(self, upstream: Floats, wants_flows: bool) -> tuple[Tensor, Tensor | None]:
+    def gradients(self, upstream: Floats, wants_flows: bool) -> tuple[Tensor, Floats | None]:
         problem, exps = self._problem, self._planes[1]
-        width, weights = exps.shape[-1], problem.arcs.weights
+        width, weights = exps.shape[-1], self._tables[3]
         posteriors, ratios = torch.empty_like(exps), torch.zeros_like(exps)
         gradient, flows = exps.new_zeros(problem.scores.shape), torch.zeros_like(weights)
         inputs = problem.scores, *self._tables, *self._planes, torch.from_numpy(upstream).to(exps)
@@ -57,7 +60,7 @@ class GpuTrellis:
         self._launch(gpu_sweeps.sweep_backward, *inputs, *outputs, log(problem.floor))
         if wants_flows:
             flows[:width].addcmul_(exps.view(-1, width).T @ ratios.view(-1, width), weights[:width])
-        return gradient.to(problem.scores.dtype), flows if wants_flows else None
+        return gradient.to(problem.scores.dtype), flows.numpy(force=True) if wants_flows else None
 
     def descend(self, uniforms: Tensor | None) -> Tensor:
         rows, _, positions, _, states, width = self._sizes
@@ -71,6 +74,7 @@ class GpuTrellis:
                 STATES=self._shape["STATES"],
                 DRAWS=uniforms is not None,
                 num_warps=1,
+                **_FUSED,
             )
         return letters
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from math import inf, nan
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from kcompile_runtime.automata.chain import Floats
 from kcompile_runtime.automata.exact_sweep import (
     ExactRun,
     as_float,
@@ -22,7 +24,7 @@ from kcompile_runtime.automata.exact_sweep import (
 )
 from kcompile_runtime.automata.pooling import Pooled, Pools
 from kcompile_runtime.automata.reverse_chain import ReverseChain, reverse_chain
-from kcompile_runtime.automata.trellis import Floats, PlacedChain, Problem, Trellis
+from kcompile_runtime.automata.trellis import PlacedChain, Problem, Trellis
 from kcompile_runtime.circuit.interface import Task
 
 _FLOOR = 1e-200
@@ -30,6 +32,8 @@ _FLOOR = 1e-200
 _LARGEST_LOG = 2.0**22
 """Up to here a logarithm rounds by 1e-9. A row that passes it runs again in integers."""
 _OVERFLOWING = 1e290
+_FIRST_LESS_SECOND = np.array([[1.0], [-1.0]])
+_SECOND_LESS_FIRST = -_FIRST_LESS_SECOND
 
 
 class Backend(NamedTuple):
@@ -59,22 +63,23 @@ class Inference:
         scores: Tensor,
         lengths: Tensor,
         target: Tensor | None,
-        tables: Sequence[Tensor],
+        parameters: Floats | None,
     ) -> None:
         self._backend, self._task, self._scores, self._target = backend, task, scores, target
         placed, pools, maximise = backend.placed, backend.pools, task is Task.PREDICT
-        self._parameters = (
-            torch.cat([each.view(-1) for each in tables]).double() if tables else None
-        )
+        self._parameters = parameters
         self._pooled = pools and Pooled(pools, scores, lengths, maximise)
         if pools and self._pooled:
             scores = self._pooled.letter_scores()
-            target = None if target is None else pools.letters[target].masked_fill_(target < 0, -1)
+            if target is not None:
+                target = pools.letters[target.clamp(min=0)].masked_fill_(target < 0, -1)
         floor = inf if task is Task.MARGINALS and self._scores.dtype is torch.float64 else _FLOOR
-        arcs = placed.arcs(self._parameters)
+        arcs = placed.chain.weighed(parameters)
         self._problem = Problem(placed, arcs, scores, lengths, target, floor, maximise)
         self._trellis = backend.sweep(self._problem)
         self._exact: dict[int, _ExactRow] = {}
+        shifts = sum(map(abs, arcs.shifts))
+        self._is_ordinary = self._trellis.totals.min() > -_LARGEST_LOG and shifts < _LARGEST_LOG
         self.values = self._values()
 
     def result(self) -> Tensor:
@@ -85,26 +90,30 @@ class Inference:
         values = self.values
         if self._task is Task.STRICT_LIKELIHOOD and (values == -inf).any():
             scores, lengths = torch.zeros_like(self._scores), self._problem.lengths
-            neutral = Inference(self._backend, Task.LIKELIHOOD, scores, lengths, self._target, ())
+            neutral = Inference(self._backend, Task.LIKELIHOOD, scores, lengths, self._target, None)
             is_refused = (neutral.values == -inf) & (neutral._trellis.totals[0] > -inf)
             values = np.where(is_refused, inf, values)
         return self._on_device(values.copy())
 
-    def gradients(self, upstream: Tensor, wants_tables: bool) -> tuple[Tensor, Tensor | None]:
-        """Those of `upstream · result()`, by the scores and by the flat parameters."""
-        if self._task in (Task.MARGINALS, Task.ENTROPY):
-            upstream = upstream.to(self._scores.device).double()
+    def gradients(
+        self, upstream: Tensor | Floats, wants_tables: bool
+    ) -> tuple[Tensor, Floats | None]:
+        """Those of `upstream · result()`, by the scores and by the parameters."""
+        flows: Floats | None
         if self._task is Task.MARGINALS:
-            by_score, flows = self._covariance(upstream)
+            by_score, flows = self._covariance(self._on_device(upstream).double())
         elif self._task is Task.ENTROPY:
-            direction = self._surprises() * upstream[:, None, None]
-            by_score, flows = self._covariance(direction, upstream)
+            surprise = self._on_device(upstream).double()
+            by_score, flows = self._covariance(
+                self._surprises() * surprise[:, None, None], surprise
+            )
         else:
-            first = upstream.numpy(force=True) * (1.0 if self._target is None else -1.0)
-            by_score, flows = self._expectations(np.stack([first, -first]), wants_tables)
+            by_row = upstream.numpy(force=True) if isinstance(upstream, Tensor) else upstream
+            signs = _FIRST_LESS_SECOND if self._target is None else _SECOND_LESS_FIRST
+            by_score, flows = self._expectations(signs * by_row, wants_tables)
         if flows is None or self._parameters is None or not wants_tables:
             return by_score, None
-        return by_score, self._backend.placed.parameter_gradient(flows, len(self._parameters))
+        return by_score, self._backend.placed.chain.parameter_gradient(flows, len(self._parameters))
 
     def descend(self, uniforms: Tensor | None) -> Tensor:
         """The best values, or drawn ones for uniform numbers `[2, draws, rows, positions]`."""
@@ -118,33 +127,44 @@ class Inference:
         return self._pooled.values_of(letters, None if uniforms is None else uniforms[1])
 
     def _values(self) -> Floats:
-        totals, lengths = self._trellis.totals, self._trellis.lengths
-        is_wide = totals.min(0) < -_LARGEST_LOG
-        with np.errstate(invalid="ignore", over="ignore"):
-            values: Floats = (
-                totals[0] - totals[1] if self._target is None else totals[1] - totals[0]
-            )
-            values[totals[0] == -inf] = -inf
-            if self._parameters is not None:
-                shifts = self._problem.arcs.shifts[-3:].tolist()
-                is_wide |= max(map(abs, shifts)) > _LARGEST_LOG
-                shift = shifts[0] * (lengths - 1) + shifts[1] + shifts[2]
-                values += np.where(lengths, shift if self._target is None else 0 * sum(shifts), 0)
-                is_wide &= ~np.isnan(shifts).any()
-        if is_wide.any():
-            for row in np.flatnonzero(is_wide & ~np.isnan(totals[0]) & (lengths > 0)).tolist():
-                if totals[:, row].min() > -inf or self._may_overflow(row):
-                    self._exact[row] = self._exact_row(row)
-                    values[row] = self._exact[row].value
+        if self._is_ordinary:
+            values = self._differences()
+        else:
+            with np.errstate(invalid="ignore", over="ignore"):
+                values = self._differences()
+                self._mend(values)
         if self._pooled and self._target is not None:
             shares = self._pooled.log_share(self._target.clamp(min=0)).where(self._target >= 0, 0.0)
             values += shares.sum(1).numpy(force=True)
         return values
 
+    def _differences(self) -> Floats:
+        totals, lengths = self._trellis.totals, self._trellis.lengths
+        inner, first, last = self._problem.arcs.shifts
+        values: Floats = totals[0] - totals[1] if self._target is None else totals[1] - totals[0]
+        if self._target is None and self._parameters is not None:
+            values += np.where(lengths, inner * (lengths - 1) + first + last, 0.0)
+        return values
+
+    def _mend(self, values: Floats) -> None:
+        """Mark the rows that are impossible or hold NaN, and redo those with huge logarithms."""
+        totals, has_letters = self._trellis.totals, self._trellis.lengths > 0
+        values[totals[0] == -inf] = -inf
+        shifts = sum(map(abs, self._problem.arcs.shifts))
+        if np.isnan(shifts):
+            values[has_letters] = nan
+            return
+        is_wide = (totals.min(0) < -_LARGEST_LOG) | (shifts > _LARGEST_LOG)
+        for row in np.flatnonzero(is_wide & has_letters & ~np.isnan(totals[0])).tolist():
+            if totals[:, row].min() > -inf or self._may_overflow(row):
+                self._exact[row] = self._exact_row(row)
+                values[row] = self._exact[row].value
+
     def _may_overflow(self, row: int) -> bool:
         """Whether a total of -inf may be a sum of finite scores."""
-        numbers = [self._scores[row, : self._trellis.lengths[row]], self._parameters]
-        sizes = (each.nan_to_num(0.0, 0.0, 0.0).abs().max() for each in numbers if each is not None)
+        numbers = [self._scores[row, : self._trellis.lengths[row]]]
+        numbers += [] if self._parameters is None else [torch.from_numpy(self._parameters)]
+        sizes = (each.nan_to_num(0.0, 0.0, 0.0).abs().max() for each in numbers)
         return any(float(size) > _OVERFLOWING for size in sizes)
 
     def _exact_row(self, row: int) -> _ExactRow:
@@ -156,10 +176,7 @@ class Inference:
         gaps = exact_gaps(of_row(self._pooled.tops if self._pooled else self._scores).astype(float))
         if self._pooled:
             gaps += fixed(of_row(self._pooled.spreads))
-        parameters = np.zeros(placed.chain.entries.max(initial=0) + 1)
-        if self._parameters is not None:
-            parameters = self._parameters.numpy(force=True)
-        logs = exact_arcs(placed, parameters)
+        logs = exact_arcs(placed.chain, self._parameters)
         targets = [None] if problem.target is None else [None, of_row(problem.target).astype(int)]
         runs = [exact_run(placed, logs, gaps, target, problem.maximise) for target in targets]
         masses, softmax = log_sum(gaps.T)
@@ -178,20 +195,26 @@ class Inference:
             )
         return possible
 
-    def _expectations(self, weights: Floats, wants_flows: bool) -> tuple[Tensor, Tensor | None]:
+    def _expectations(self, weights: Floats, wants_flows: bool) -> tuple[Tensor, Floats | None]:
         """The gradients of `weights · totals`: sums of the two runs' expected counts."""
-        weights = np.where(self.is_possible == 0, 0.0, weights * self.is_possible)
-        ordinary = weights.copy()
-        ordinary[:, list(self._exact)] = 0.0
+        ordinary = weights
+        if self._pooled or not self._is_ordinary:
+            weights = np.where(self.is_possible == 0, 0.0, weights * self.is_possible)
+            ordinary = weights.copy()
+            ordinary[:, list(self._exact)] = 0.0
         by_letter, flows = self._trellis.gradients(ordinary, wants_flows)
         for row, exact in self._exact.items():
             counts = [run.reverse.expectation((1, *by_letter.shape[1:])) for run in exact.runs]
-            total = sum(float(weights[k, row]) * counts[k][0][0] for k in range(len(counts)))
+            total = torch.stack(
+                [weights[k, row] * each[0][0] for k, each in enumerate(counts)]
+            ).sum(0)
             if len(counts) == 1:
                 total[: len(exact.softmax)] += self._on_device(weights[1, row] * exact.softmax)
             by_letter[row] = total
             if flows is not None:
-                flows += sum(float(weights[k, row]) * counts[k][1] for k in range(len(counts)))
+                flows += sum(
+                    weights[k, row] * counts[k][1].numpy(force=True) for k in range(len(counts))
+                )
         if not self._pooled:
             return by_letter, flows
         if self._target is None or self._problem.target is None:
@@ -248,15 +271,15 @@ class Inference:
 
     def _covariance(
         self, direction: Tensor, surprise: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Floats]:
         positions = torch.arange(direction.shape[1], device=direction.device)
         direction = direction.where((positions < self._problem.lengths[:, None])[..., None], 0.0)
         means = self._by_letter(direction)
-        by_letter, flows = torch.zeros_like(means), torch.zeros_like(self._problem.arcs.logs)
+        by_letter, flows = torch.zeros_like(means), np.zeros_like(self._problem.arcs.logs)
         for rows, reverse in self._reverse_chains():
             part = reverse.covariance(means[rows], None if surprise is None else surprise[rows])
             by_letter[rows] += part[0]
-            flows += part[1]
+            flows += part[1].numpy(force=True)
         if self._pooled and self._backend.pools:
             letters = self._backend.pools.letters
             within = self._marginals() * (direction - means[..., letters])
@@ -264,5 +287,5 @@ class Inference:
         by_letter += self._on_device(0 * self.is_possible)[:, None, None]
         return by_letter.to(self._scores.dtype), flows
 
-    def _on_device(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._scores.device)
+    def _on_device(self, array: Tensor | NDArray[Any]) -> Tensor:
+        return torch.as_tensor(array, device=self._scores.device)

@@ -113,7 +113,7 @@ class ReverseChain(NamedTuple):
 def reverse_chain(problem: Problem, alphas: Tensor, is_kept: Tensor) -> ReverseChain:
     """The chain of a trellis. Rows that are not kept count as impossible."""
     lengths, states = problem.lengths, problem.placed.chain.states
-    logs = problem.arcs.logs[:states, :states]
+    logs = alphas.new_tensor(problem.arcs.logs[:states, :states])
     is_active = torch.arange(alphas.shape[1], device=lengths.device) < (lengths * is_kept)[:, None]
     alphas = alphas.masked_fill(~is_active[..., None], -inf)
     last = alphas[torch.arange(len(lengths), device=lengths.device), lengths - 1]

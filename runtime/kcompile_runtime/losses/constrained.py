@@ -23,6 +23,7 @@ from kcompile_runtime.rules import (
     is_for_sequences,
     read_scores,
     tables_of,
+    tagging_loss,
 )
 from kcompile_runtime.torch_compat.eager import has_memory
 
@@ -77,6 +78,10 @@ class ConstrainedNLLLoss(CircuitLoss):
         """The loss of the predictions `x` on `target`, with the observed variables as `given`."""
         rules = cast(Rules, self._modules["rules"])  # Faster than `Module.__getattr__`.
         if is_for_sequences(rules, mask, factors):
+            if given is None and factors is None and self.dim == -1:
+                plain = tagging_loss(rules, x, target, mask, self.inputs, self.reduction)
+                if plain is not None:
+                    return plain
             x, tables = scores_last(x, self.dim), tables_of(rules, factors)
             asked = ask_sequences(rules, x, given, self.inputs, mask, tables)
             target = columns_last(target, dim_of_values(rules.layout, self.dim))

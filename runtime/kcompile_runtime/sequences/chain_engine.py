@@ -14,7 +14,7 @@ from kcompile_runtime.automata.chain_operators import ChainCall, descend_chain, 
 from kcompile_runtime.automata.finite_state import FiniteState, finite_state
 from kcompile_runtime.circuit.interface import Task
 from kcompile_runtime.errors import InputError, listing
-from kcompile_runtime.inputs.tensors import can_inspect, require
+from kcompile_runtime.inputs.tensors import can_inspect, require, result_dtype
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.queries.blame import name_row
 from kcompile_runtime.sequences.compacted import Compacted, Named
@@ -112,13 +112,21 @@ class ChainEngine(PaddedEngine):
         uniforms = torch.rand(shape, generator=generator, dtype=torch.float64, device=device)
         return {self.layout.outputs[0].name: self._descend(call, rows, uniforms)}
 
+    def evaluator(self) -> ChainEvaluator | None:
+        """That of the rules' chain, unless they have none or the kernel asks for circuits."""
+        if self.kernel == "torch" or self._can_overrun:
+            return None
+        if torch.compiler.is_compiling() or not self._chains:
+            _has_chain(self, "rules")
+        return self._chains["rules"]
+
     def _likelihood(self, rows: Compacted, target: Named, strict: bool) -> ChainCall | None:
         call = self._call(rows, Task.STRICT_LIKELIHOOD if strict else Task.LIKELIHOOD)
         return None if call is None else call._replace(target=target[self.layout.outputs[0].name])
 
     def _call(self, rows: Compacted, task: Task, known: Named | None = None) -> ChainCall | None:
         """None unless the chain serves this call."""
-        if self.kernel == "torch" or self._can_overrun or not _has_chain(self, "rules"):
+        if (evaluator := self.evaluator()) is None:
             return None
         (output,), tables = self.layout.outputs, list(rows.tables.values())
         scores = rows.scores[output.name]
@@ -135,9 +143,9 @@ class ChainEngine(PaddedEngine):
             is_other = wanted != torch.arange(output.choices, device=wanted.device)
             certain = torch.zeros_like(logits).masked_fill(is_other, -inf)
             logits = torch.where((wanted < 0) | logits.isnan(), logits, certain)
-        tables += [rows.weights] * self._has_soft_rules
+        tables += [rows.weights.to(result_dtype(rows.weights))] if self._has_soft_rules else []
         lengths = rows.lengths[output.axes[0].name]
-        return ChainCall(self._chains["rules"], self.kernel, task, logits, lengths, None, tables)  # type: ignore[arg-type]
+        return ChainCall(evaluator, self.kernel, task, logits, lengths, None, tables)
 
     def _run(
         self, call: ChainCall, rows: Compacted, general: Callable[[Compacted], Tensor]

@@ -41,6 +41,10 @@ def test_second_derivatives_and_zero_probabilities_take_the_general_route():
     assert_close(*(torch.autograd.grad(loss(probs), probs) for loss in losses))
     losses[0].inputs = "logits"
     assert torch.autograd.gradgradcheck(losses[0], probs.double())
+    likelihood, x = kcompile.ConstrainedNLLLoss(losses[0].rules), probs[None]
+    values = [likelihood(x, torch.tensor([[1, -100]])) for _ in "ab"]
+    pairs = zip(values, (False, True), strict=True)
+    assert_close(*(torch.autograd.grad(value, x, create_graph=graph) for value, graph in pairs))
 
 
 def check_interpreted():
@@ -61,3 +65,27 @@ def test_the_interpreted_triton_sweeps_equal_enumeration(pytestconfig):
         [sys.executable, "-c", script], env=environment, cwd=pytestconfig.rootpath
     )
     assert done.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "states"), [("sweep_forward", 9), ("sweep_backward", 200), ("descend", 37)]
+)
+def test_the_triton_sweeps_build(name, states):
+    assert build_for_a_card(name, states, MAXIMISE=False, DRAWS=True).asm["cubin"]
+
+
+def build_for_a_card(name, states, **flags):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from kcompile_runtime.automata import gpu_sweeps, gpu_trellis
+
+    program, shape = getattr(gpu_sweeps, name), gpu_trellis.block_shape(states, states)
+    constants = {key: value for key, value in (shape | flags).items() if key in program.arg_names}
+    types = dict.fromkeys(["target", "lengths", "labels", "letters"], "*i64")
+    types |= dict.fromkeys(["rows", "runs", "positions", "classes", "states", "width"], "i32")
+    types |= {"scores": "*fp32", "log_floor": "fp32"} | dict.fromkeys(constants, "constexpr")
+    signature = {key: types.get(key, "*fp64") for key in program.arg_names}
+    source = triton.compiler.ASTSource(program, signature, constants)
+    options = {key: value for key, value in shape.items() if key.islower()}
+    return triton.compile(source, GPUTarget("cuda", 90, 32), options)

@@ -155,6 +155,8 @@ def test_errors_name_the_row_and_the_rules():
     text = "rule one: any(y == 1)\nrule two: any(y == 2)\nrule ban: all(y != 3)"
     rules, x = kcompile.compile_text(HEAD.format(999) + text), torch.zeros(2, 3, 1000)
     loss = kcompile.ConstrainedNLLLoss(rules)
+    with pytest.raises(kcompile.InputError, match="must be an integer from 0 to 999"):
+        loss(x, torch.tensor([[1, 2, 9], [1, 2, -1]]))
     with pytest.raises(kcompile.InputError, match="target of row 1 breaks the rule 'ban'"):
         loss(x, torch.tensor([[1, 2, 9], [1, 2, 3]]))
     with pytest.raises(kcompile.InputError, match=r"row 0 breaks the rules 'one' .* 'two'"):
@@ -240,6 +242,23 @@ def check_crf(kernel, tags, rows, positions):
 def test_long_rows_of_many_tags(kernel, tags, threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     check_crf(kernel, tags, rows=11, positions=30)
+
+
+@pytest.mark.parametrize("kernel", SWEEPS)
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_bare_tensor_gives_what_a_dict_does(kernel, reduction):
+    rules, generator = crf_rules(4, kernel), torch.Generator().manual_seed(0)
+    randomise(rules, generator)
+    x = torch.randn(4, 5, 4, generator=generator).double().requires_grad_()
+    mask, target = torch.rand(4, 5, generator=generator) < 0.7, torch.arange(20).view(4, 5) % 4
+    mask[0], target[1], target[2, 1:3] = False, -100, -100
+    placed, mask, target = (each.to(kernel[1]) for each in (x, mask, target.where(mask, 99)))
+    loss = kcompile.ConstrainedNLLLoss(rules, reduction)
+    named = loss({"y": placed}, {"y": target}, mask=mask).cpu()
+    assert_same_with_gradients(
+        loss(placed, target, mask=mask), named, [x, *rules.parameters()], generator
+    )
+    assert_close(rules.predict(placed, mask=mask), rules.predict({"y": placed}, mask=mask)["y"])
 
 
 def test_graph_capture_gives_the_same():
