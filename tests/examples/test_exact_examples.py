@@ -124,15 +124,30 @@ def test_entities_follow_the_usual_convention():
     }
 
 
+def write_encoder(folder):
+    """An untrained BERT, whose vocabulary has "York" and "NASA" in two pieces each."""
+    transformers = pytest.importorskip("transformers")
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "we", "saw", "new", "yo", "##rk", "na", "##sa"]
+    vocabulary = {piece: at for at, piece in enumerate(pieces)}
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_attention_heads": 1}
+    torch.manual_seed(0)
+    config = transformers.BertConfig(vocab_size=len(pieces), num_hidden_layers=1, **sizes)
+    transformers.BertModel(config).save_pretrained(folder)
+    return str(folder)
+
+
 def test_tagging(tmp_path):
     phrases = ["we\tO\n", "saw\tO\n", "New\tB-location\nYork\tI-location\n", "NASA\tB-group\n"]
     random = np.random.default_rng(0)
     for part in ("train", "dev", "test"):
         sentences = ["".join(random.choice(phrases, random.integers(1, 4))) for _ in range(64)]
         (tmp_path / f"{part}.conll").write_text("\t\n".join(sentences))
-    results = run(tagging, tmp_path, "--epochs", "15")
-    assert results.mean("constrained likelihood, predict", "entity F1 %") > 90
-    assert results.mean("constrained likelihood, predict", "valid %") == 100
+    results = run(
+        tagging, tmp_path, "--epochs", "25", "--encoder", write_encoder(tmp_path / "bert")
+    )
+    assert results.mean("kcompile, all labels", "entity F1 %") > 90
+    assert results.mean("kcompile, a tenth", "valid %") == 100
 
 
 def test_a_missing_folder_is_wrong_usage(tmp_path, capsys):

@@ -12,7 +12,7 @@ from torch import Tensor
 from kcompile_runtime.errors import InputError, did_you_mean, listing
 from kcompile_runtime.inputs.tensors import Batch, as_tensor, can_inspect
 from kcompile_runtime.ir.program import Program
-from kcompile_runtime.ir.symbols import Domain, Fact, Kind, Role, Variable
+from kcompile_runtime.ir.symbols import Domain, Fact, Role
 
 Mask = Tensor | Mapping[str, Tensor] | None
 Axes = Sequence[Domain | Fact | None]
@@ -44,20 +44,6 @@ def masks_by_domain(program: Program, mask: Any) -> dict[str, Tensor]:
     return masks
 
 
-def beside(batch: Batch, name: str, axes: Sequence[Domain | Fact], tensor: Tensor) -> Tensor:
-    """Check a tensor that broadcasts over a batch, and note its sizes: `[1 or rows, *axes]`."""
-    own, variable = (
-        Batch(batch.shape, batch.device),
-        Variable(name, Role.GIVEN, Kind.REAL, (*axes,)),
-    )
-    own.sizes = batch.sizes
-    own.add(variable, tensor.to(batch.device))
-    split = tensor.dim() - len(axes)
-    if prod(tensor.shape[:split]) == 1:
-        return own.tensors[name].reshape(1, *tensor.shape[split:])
-    return own.rows(variable)
-
-
 class Masks:
     """One call's masks. Tensors here are `[1 or rows, *axes, ...]`.
 
@@ -67,7 +53,7 @@ class Masks:
     def __init__(self, program: Program, batch: Batch, mask: Mask) -> None:
         self.shape, self.rows, self.sizes = batch.shape, prod(batch.shape), batch.sizes
         self._kept = {
-            name: beside(batch, "mask", [program.domains[name]], flags).expand(self.rows, -1)
+            name: batch.beside("mask", [program.domains[name]], flags).expand(self.rows, -1)
             for name, flags in masks_by_domain(program, mask).items()
         }
         self.lengths = {

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kcompile_runtime.errors import InputError, UnsupportedError, did_you_mean, listing
 from kcompile_runtime.ir.program import Program
-from kcompile_runtime.ir.symbols import Domain, Kind, Role, Variable
+from kcompile_runtime.ir.symbols import Domain, Fact, Kind, Role, Variable
 from kcompile_runtime.torch_compat.eager import all_mapped, assert_async, is_mapped
 
 Tensors = Tensor | Mapping[str, Tensor]
@@ -54,34 +54,53 @@ class Batch:
 
     def add(self, variable: Variable, tensor: Tensor, scores: bool = False) -> None:
         """Check a tensor's shape and keep it. A choice's `scores` have an axis for its values."""
-        expected = list(variable.shape) + ([variable.width] if scores and variable.domain else [])
-        split = tensor.dim() - len(expected)
-        if split >= 0:
-            for at, axis in enumerate(variable.axes):
-                if expected[at] < 0:
-                    expected[at] = self.sizes.setdefault(axis.name, tensor.shape[split + at])
-        if split < 0 or list(tensor.shape[split:]) != expected:
-            shown = ["n" if length < 0 else str(length) for length in expected]
-            raise InputError(
-                f"'{variable.name}' must have shape [{', '.join(['...', *shown])}], "
-                f"not {list(tensor.shape)}"
-            )
-        self._join(variable, tuple(tensor.shape[:split]))
+        axes = (*variable.axes, variable.domain) if scores and variable.domain else variable.axes
+        self._check(variable.name, axes, tensor, variable.role is Role.GIVEN)
         self.tensors[variable.name] = tensor
 
-    def _join(self, variable: Variable, shape: tuple[int, ...]) -> None:
+    def beside(self, name: str, axes: Sequence[Domain | Fact], tensor: Tensor) -> Tensor:
+        """Check a tensor that broadcasts over the batch, and give it as `[1 or rows, *axes]`."""
+        split = self._check(name, axes, tensor, spreads=True)
+        tensor, own = tensor.to(self.device), tensor.shape[split:]
+        if math.prod(tensor.shape[:split]) == 1:
+            return tensor.reshape((1, *own))
+        if split == len(self.shape) == 1:
+            return tensor
+        return tensor.expand((*self.shape, *own)).reshape((math.prod(self.shape), *own))
+
+    def _check(
+        self, name: str, axes: Sequence[Domain | Fact], tensor: Tensor, spreads: bool
+    ) -> int:
+        """Note the sizes that the tensor gives, and return how many batch axes it has."""
+        expected, split = [axis.size for axis in axes], tensor.dim() - len(axes)
+        if split >= 0:
+            for at, axis in enumerate(axes):
+                if expected[at] is None:
+                    expected[at] = self.sizes.setdefault(axis.name, tensor.shape[split + at])
+        if split < 0 or list(tensor.shape[split:]) != expected:
+            shown = ["n" if length is None else str(length) for length in expected]
+            raise InputError(
+                f"'{name}' must have shape [{', '.join(['...', *shown])}], not {list(tensor.shape)}"
+            )
+        self._join(name, tuple(tensor.shape[:split]), spreads)
+        return split
+
+    def _join(self, name: str, shape: tuple[int, ...], spreads: bool) -> None:
         if not self.tensors and self._device is None:
             self.shape = shape
             return
+        if shape == self.shape:
+            return
         # Givens spread over the batch but never enlarge it: [B, 1] against [B] is a mistake.
-        trailing = self.shape[len(self.shape) - len(shape) :]
-        spreads = len(shape) <= len(self.shape) and all(
-            length in (1, full) for length, full in zip(shape, trailing, strict=True)
-        )
-        if shape == self.shape or (variable.role is Role.GIVEN and spreads):
+        pairs = zip(reversed(shape), reversed(self.shape), strict=False)
+        if (
+            spreads
+            and len(shape) <= len(self.shape)
+            and all(own in (1, full) for own, full in pairs)
+        ):
             return
         raise InputError(
-            f"'{variable.name}' has batch shape {list(shape)}, "
+            f"'{name}' has batch shape {list(shape)}, "
             f"which does not fit the batch shape {list(self.shape)} of the outputs"
         )
 

@@ -48,10 +48,7 @@ class Condition:
 
     @cached_property
     def instances(self) -> Fact:
-        lows, highs = self.codes.min(0), self.codes.max(0)
-        ends = zip(self.bound, lows.tolist(), highs.tolist(), strict=True)
-        domains = tuple(Domain(name, range(low, high + 1)) for name, low, high in ends)
-        return Fact(self.name, domains, self.codes - lows)
+        return fact_of_codes(self.name, self.bound, self.codes)
 
     @cached_property
     def variable(self) -> Variable:
@@ -65,6 +62,14 @@ class Condition:
     def scope(self, program: Program) -> Scope:
         codes = dict(zip(self.bound, self.codes.T, strict=True))
         return Scope(program, codes, (len(self.codes),))
+
+
+def fact_of_codes(name: str, bound: Sequence[str], codes: Ints) -> Fact:
+    """A fact whose tuples are the distinct rows of `codes`, with a column for each bound name."""
+    lows, highs = codes.min(0), codes.max(0)
+    ends = zip(bound, lows.tolist(), highs.tolist(), strict=True)
+    domains = tuple(Domain(column, range(low, high + 1)) for column, low, high in ends)
+    return Fact(name, domains, codes - lows)
 
 
 def guarded_rules(program: Program) -> list[int]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kcompile_runtime.errors import InputError, check_choice, did_you_mean, listing
-from kcompile_runtime.inputs.masks import Mask, Masks, beside
+from kcompile_runtime.inputs.masks import Mask, Masks
 from kcompile_runtime.inputs.tensors import (
     INPUTS,
     UNKNOWN,
@@ -99,7 +99,7 @@ def raw_givens(layout: Layout, batch: Batch, given: Given, needed: Sequence[Vari
     given = given or {}
     check_names("given", given, layout.givens, needed)
     return {
-        each.name: beside(batch, each.name, each.axes, as_tensor(each.name, value, each.domain))
+        each.name: batch.beside(each.name, each.axes, as_tensor(each.name, value, each.domain))
         for each in layout.givens
         if (value := given.get(each.name)) is not None or each in needed
     }
@@ -149,7 +149,7 @@ def compact_target(
             cause = f"the target of '{output.name}' must have shape {[*masks.shape, *shape]}"
             hint = None if is_flat else f"it holds values, and {UNKNOWN} where they are unknown"
             raise InputError(f"{cause}, not {list(values.shape)}", hint=hint)
-        values = beside(batch, output.name, axes, values).expand(masks.rows, *shape)
+        values = batch.beside(output.name, axes, values).expand(masks.rows, *shape)
         found[output.name] = (
             values.float() if is_flat else positions_of(output, values, masks, True)
         )
@@ -176,4 +176,4 @@ def _table(factor: Factor, table: Any, batch: Batch) -> Tensor:
     table = as_tensor(factor.name, table)
     if not table.is_floating_point():
         raise InputError(f"the table of '{factor.name}' must be floating point, not {table.dtype}")
-    return beside(batch, factor.name, [axis or _BOOL for axis in factor.axes], table)
+    return batch.beside(factor.name, [axis or _BOOL for axis in factor.axes], table)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kcompile_runtime.ir.conditions import fact_of_codes
 from kcompile_runtime.ir.length_terms import all_of, at_length, make
 from kcompile_runtime.ir.program import Factor, Program, Rule
 from kcompile_runtime.ir.static import Scope, bind, evaluate
@@ -73,30 +74,23 @@ class Entries:
         self._offsets = torch.from_numpy(offsets)
 
     def add_to(self, program: Program) -> Program:
-        names = sorted(self._scope.codes)
-        codes = np.array([self._scope.codes[name] for name in names], np.int64).T
-        values = Domain(self.name, range(len(self._offsets) + 1))
+        names, facts = sorted(self._scope.codes), program.facts
+        axes: tuple[Fact, ...] = ()
+        places = []
         if names:
-            ends = zip(names, codes.min(0).tolist(), codes.max(0).tolist(), strict=True)
-            columns = tuple(Domain(name, range(low, high + 1)) for name, low, high in ends)
-            axis: Fact | Domain = Fact(self.name, columns, codes - codes.min(0))
-            place = make(Op.ROW, *(make(Op.BOUND, value=name) for name in names), value=self.name)
-        else:
-            axis, place = (
-                Domain(self.name + " once", range(1)),
-                make(Op.POSITION, 0, value=self.name + " once"),
-            )
-        body = self._selection(make(Op.VARIABLE, place, value=self.name))
+            codes = np.stack([self._scope.codes[name] for name in names], 1)
+            axes = (fact_of_codes(self.name, names, codes),)
+            facts = {**facts, self.name: axes[0]}
+            bound = (make(Op.BOUND, value=name) for name in names)
+            places.append(make(Op.ROW, *bound, value=self.name))
+        values = Domain(self.name, range(len(self._offsets) + 1))
+        output = Variable(self.name, Role.OUTPUT, Kind.CHOICE, axes, values)
+        body = self._selection(make(Op.VARIABLE, *places, value=self.name))
         return replace(
             program,
-            domains={
-                **program.domains,
-                values.name: values,
-                **({} if isinstance(axis, Fact) else {axis.name: axis}),
-            },
-            facts=program.facts | ({axis.name: axis} if isinstance(axis, Fact) else {}),
-            variables=program.variables
-            | {self.name: Variable(self.name, Role.OUTPUT, Kind.CHOICE, (axis,), values)},
+            domains={**program.domains, self.name: values},
+            facts=facts,
+            variables={**program.variables, self.name: output},
             rules=(*program.rules, Rule(self.factor.name, body, None, self.factor.span)),
         )
 
@@ -120,19 +114,22 @@ class Entries:
         return pad(found.unflatten(1, wanted.shape[1:]), (0, 1))
 
     def _selection(self, entry: Term) -> Term:
-        """The rule that the output has a value exactly when the indices select that entry."""
-        binders, tests = list(self._binders), [self.factor.condition]
-        number = make(Op.NUMBER, value=0)
+        """The rule that each digit of the output is an index's value, unless it selects nothing."""
+        padder, nothing = self._padder.under(self.factor.binders), len(self._offsets)
+        selects = all_of([self._is_present, padder.formula(self.factor.condition)])
+        is_entry = make(Op.LESS, entry, nothing)
+        parts, stride = [make(Op.IFF, selects, is_entry)], nothing
         for index in self._open:
-            binder, code = self._padder.values_of(index)
+            binder, code = padder.values_of(index)
             domain = self._program.domains[binder.value[1]] if binder.op is Op.FOR_DOMAIN else None
             position = make(Op.POSITION, code, value=domain.name) if domain else code
             size = (domain.size or 0) if domain else 2
-            number = make(Op.ADD, make(Op.MULTIPLY, number, size), position)
-            binders.append(binder)
-            tests.append(make(Op.EQUAL, index, code))
-        selects = all_of([self._is_present, self._padder.formula(all_of(tests))])
-        return make(Op.FORALL, *binders, make(Op.IFF, make(Op.EQUAL, entry, number), selects))
+            stride //= size
+            digit = make(Op.MODULO, make(Op.FLOOR_DIVIDE, entry, stride), size)
+            has_digit = all_of([is_entry, make(Op.EQUAL, digit, position)])
+            tie = make(Op.IMPLIES, has_digit, padder.formula(make(Op.EQUAL, index, code)))
+            parts.append(make(Op.FORALL, binder, tie))
+        return make(Op.FORALL, *self._binders, all_of(parts))
 
     def _positions(self, places: list[Term]) -> _ByLength:
         """The row-major position that POSITIONs and ROWs pick; any, where an instance is absent."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -10,72 +12,96 @@ from torch import Tensor
 from kcompile_runtime.direct.lowering.connectives import needs_search
 from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.inputs.masks import Mask
-from kcompile_runtime.inputs.tensors import Given, Tensors
+from kcompile_runtime.inputs.tensors import Batch, Given, Tensors
 from kcompile_runtime.ir.hidden_links import linked_rules
 from kcompile_runtime.queries import verdicts
+from kcompile_runtime.queries.judge import Judge
 from kcompile_runtime.queries.report import Report
 from kcompile_runtime.sequences.by_length import for_each_length
 from kcompile_runtime.sequences.compacted import by_name, compact
-from kcompile_runtime.sequences.padded_circuit import values_at
 from kcompile_runtime.sequences.padded_engine import PaddedEngine
 from kcompile_runtime.sequences.sequence_question import even_scores
+
+_judges: WeakKeyDictionary[Engine, dict[tuple[int, ...], Judge]] = WeakKeyDictionary()
 
 
 def satisfied(
     engine: Engine, padded: PaddedEngine | None, y: Tensors, given: Given, mask: Mask
 ) -> Tensor:
-    def judge(y: Any, given: Given) -> Tensor:
-        return verdicts.satisfied(*_for_search(engine, padded, y, given))
+    program, layout = engine.compiled.program, engine.layout
+    y = by_name(layout, y)
 
-    y = by_name(engine.layout, y)
+    def holds(y: Any, given: Given) -> Tensor:
+        if padded is None or not _searched(padded):
+            return verdicts.satisfied(engine, y, given)
+        hard = [at for at, rule in enumerate(program.rules) if rule.weight is None]
+        return ~_broken(engine, padded, layout.assignments(y), given, hard).any(-1)
+
     if mask is None:
-        return judge(y, given)
-    program, holds = engine.compiled.program, torch.tensor(True)
-    return for_each_length(program, engine.layout, y, given, mask, judge, holds, False).values
+        return holds(y, given)
+    return for_each_length(program, layout, y, given, mask, holds, torch.tensor(True), False).values
 
 
 def report(
     engine: Engine, padded: PaddedEngine | None, x: Tensors, given: Given, inputs: str, mask: Mask
 ) -> Report:
     program, layout = engine.compiled.program, engine.layout
-    x = by_name(layout, x)
-    if mask is None and not _is_searched(padded):
+    x, count = by_name(layout, x), len(program.rules)
+    searched = _searched(padded) if padded else []
+    if mask is None and not searched:
         return verdicts.report(engine, x, given, inputs)
 
     def broken(x: Any, given: Given) -> Tensor:
-        found = verdicts.report(*_for_search(engine, padded, x, given, inputs), inputs)
-        return found.broken[..., : len(program.rules)]
+        if padded is None or not searched:
+            return verdicts.report(engine, x, given, inputs).broken
+        return _broken(engine, padded, verdicts.decided(layout, x, inputs), given, range(count))
 
-    none, holds_scores = (
-        torch.zeros(len(program.rules), dtype=torch.bool),
-        not verdicts.is_assignment(layout, x),
-    )
+    none, holds_scores = torch.zeros(count, dtype=torch.bool), not verdicts.is_assignment(layout, x)
     found = for_each_length(program, layout, x, given, mask, broken, none, holds_scores)
-    searched = [at for at, rule in enumerate(program.rules) if needs_search(program, rule)]
     return Report(program.rules, found.values, linked_rules(program, searched))
 
 
-def _is_searched(padded: PaddedEngine | None) -> bool:
-    """Whether a rule takes a search, and a circuit that is made on demand can judge all of them."""
-    if padded is None or padded.program.sized or padded.left_out:
-        return False
-    return any(needs_search(padded.program, rule) for rule in padded.program.rules)
+def _searched(padded: PaddedEngine) -> list[int]:
+    """The rules that only a circuit that is made on demand can judge."""
+    program = padded.program
+    if program.sized:
+        return []
+    return [
+        at
+        for at, rule in enumerate(program.rules)
+        if needs_search(program, rule) and rule not in padded.left_out
+    ]
 
 
-def _for_search(
-    engine: Engine, padded: PaddedEngine | None, x: Any, given: Given, inputs: str | None = None
-) -> tuple[Engine, Any, Given]:
-    """Rows of one length, for the engine that can judge them. With `inputs`, they may be scores."""
-    if padded is None or not _is_searched(padded):
-        return engine, x, given
-    layout = engine.layout
-    batch = layout.assignments(x) if inputs is None else verdicts.decided(layout, x, inputs)
+def _broken(
+    engine: Engine, padded: PaddedEngine, batch: Batch, given: Given, rules: Sequence[int]
+) -> Tensor:
+    """Whether rows of one length break each of these rules: `[..., rules]`."""
+    program, layout, searched = padded.program, padded.layout, _searched(padded)
     even = even_scores(padded, batch.tensors, given, None)
     rows, _ = compact(
-        padded.program, layout, even, given, None, {}, "logits", torch.zeros(0), padded.givens
+        program, layout, even, given, None, {}, "logits", torch.zeros(0), padded.givens
     )
-    circuit, y = padded.circuit_for(rows), {}
-    for output in layout.outputs:
-        values = values_at(output, circuit.resized(batch.rows(output), output.axes))
-        y[output.name] = values.reshape((*batch.shape, *values.shape[1:]))
-    return circuit.engines[padded.kernel], y, circuit.given(rows)
+    circuit, longer = padded.circuit_for(rows), Batch()
+    for output in circuit.engines[padded.kernel].layout.outputs:
+        positions = circuit.resized(batch.rows(output), program.variables[output.name].axes)
+        longer.add(output, positions.reshape((*batch.shape, *positions.shape[1:])))
+    written, others = (
+        [at for at in rules if at not in searched],
+        [at for at in rules if at in searched],
+    )
+    parts = (
+        _judged(engine, written, batch, given),
+        _judged(circuit.engines[padded.kernel], others, longer, circuit.given(rows)),
+    )
+    order = sorted(range(len(rules)), key=(written + others).__getitem__)
+    return torch.cat(parts, 1)[:, order].reshape(*batch.shape, len(rules))
+
+
+def _judged(engine: Engine, rules: list[int], batch: Batch, given: Given) -> Tensor:
+    known = _judges.setdefault(engine, {})
+    if tuple(rules) not in known:
+        known[tuple(rules)] = Judge(engine.compiled, rules)
+    judge = known[tuple(rules)]
+    judge.add_givens(engine, batch, given)
+    return judge.broken(engine, batch, given)

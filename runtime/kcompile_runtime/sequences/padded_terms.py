@@ -8,6 +8,7 @@ and `len(Token)` becomes `count(reaches)`. What has no such local form gets a ca
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from itertools import count
 
 from kcompile_runtime.ir.length_terms import (
@@ -69,6 +70,8 @@ class Padder:
         self._counter = count()
         self._measured: dict[Term, tuple[str, ...]] = {}
         self._formulas: dict[Term, Term] = {}
+        self._around: tuple[Term, ...] = ()
+        """What the binders around the present term ask of the lengths."""
 
     def measured(self, term: Term) -> tuple[str, ...]:
         """The domains whose lengths the term reads."""
@@ -85,19 +88,32 @@ class Padder:
 
     def hull(self, binders: Sequence[Term]) -> tuple[list[Term], Term]:
         """Binders for the instances of every length, and the formula that the row has one."""
-        widened, tests = [], []
+        widened = []
         for binder in binders:
             if not self.measured(binder):
                 widened.append(binder)
-            elif binder.op is Op.WHERE:
-                tests.append(binder.args[0])
-            else:
-                (low, high), name = binder.args, make(Op.BOUND, value=binder.value)
+            elif binder.op is Op.FOR_RANGE:
+                low, high = binder.args
                 lowest = make(Op.NEGATE, self._greatest(make(Op.NEGATE, low)))
                 widened.append(with_args(binder, (lowest, self._greatest(high))))
-                ends = make(Op.LESS_EQUAL, low, name), make(Op.LESS_EQUAL, name, high)
-                tests += filter(self.measured, ends)
-        return widened, all_of([self.formula(test) for test in tests])
+        return widened, all_of([self.formula(test) for test in self._tests(binders)])
+
+    def under(self, binders: Sequence[Term]) -> Padder:
+        """The padder for their body, whose meaning matters only in the instances that a row has."""
+        if not (tests := tuple(self._tests(binders))):
+            return self
+        inner = copy(self)
+        inner._around, inner._formulas = self._around + tests, {}
+        return inner
+
+    def _tests(self, binders: Sequence[Term]) -> Iterator[Term]:
+        for binder in filter(self.measured, binders):
+            if binder.op is Op.WHERE:
+                yield binder.args[0]
+                continue
+            (low, high), name = binder.args, make(Op.BOUND, value=binder.value)
+            ends = make(Op.LESS_EQUAL, low, name), make(Op.LESS_EQUAL, name, high)
+            yield from filter(self.measured, ends)
 
     def _formula(self, term: Term) -> Term:
         op, args = term.op, term.args
@@ -105,10 +121,9 @@ class Padder:
             return with_args(term, map(self.formula, args))
         if op is Op.FORALL or op is Op.EXISTS:
             binders, is_present = self.hull(args[:-1])
-            body = make(
-                Op.IMPLIES if op is Op.FORALL else Op.AND, is_present, self.formula(args[-1])
-            )
-            return with_args(term, (*binders, body))
+            body = self.under(args[:-1]).formula(args[-1])
+            guarded = make(Op.IMPLIES if op is Op.FORALL else Op.AND, is_present, body)
+            return with_args(term, (*binders, guarded))
         if op is Op.MATCHES and not self.measured(args[0].args[-1]):
             binders, is_present = self.hull(args[0].args[:-1])
             parts = (make(Op.EACH, *binders, each) for each in (args[0].args[-1], is_present))
@@ -129,7 +144,7 @@ class Padder:
         """A static formula that reads one length."""
         (domain,), op = self.measured(term), term.op
         if op not in _COMPARISONS or not slope_in_length(minus(*term.args), domain):
-            return make(Op.EQUAL, self._in_steps(term), 1)
+            return make(Op.EQUAL, self._in_steps(all_of([self._matters(domain), term])), 1)
         left, right = term.args
         if op is Op.LESS_EQUAL:
             return self._at_most_zero(minus(left, right), domain)
@@ -138,6 +153,10 @@ class Padder:
             return make(Op.NOT, at_least)
         equal = make(Op.AND, at_least, self._at_most_zero(minus(left, right), domain))
         return equal if op is Op.EQUAL else make(Op.NOT, equal)
+
+    def _matters(self, domain: str) -> Term:
+        """A static formula that holds at each length at which the present instance exists."""
+        return all_of([test for test in self._around if self.measured(test) == (domain,)])
 
     def _at_most_zero(self, term: Term, domain: str) -> Term:
         slope, rest = slope_in_length(term, domain) or 0, at_length(term, domain, 0)
@@ -223,7 +242,8 @@ class Padder:
         if op is Op.EACH:
             binders, is_present = self.hull(term.args[:-1])
             inner = all_of([is_present, *filter(None, [guard])])
-            return with_args(term, (*binders, self._number(term.args[-1], inner)))
+            body = self.under(term.args[:-1])._number(term.args[-1], inner)
+            return with_args(term, (*binders, body))
         if guard and term.static and not measured:
             return make(Op.MULTIPLY, term, guard)
         if guard and op is Op.VARIABLE:
@@ -265,16 +285,17 @@ class Padder:
         parts = [make(Op.LENGTH, value=domain)]
         if len(self.measured(term)) == 1 and not any(part.op in BINDING for part in walk([term])):
             parts = list(dict.fromkeys(self._static_parts(term)))
-        now = [at_length(part, domain, length) for part in parts]
-        before = [at_length(part, domain, minus(length, 1)) for part in parts]
+        matters = self._matters(domain)
+        now = [at_length(part, domain, length) for part in (*parts, matters)]
+        before = [at_length(part, domain, minus(length, 1)) for part in (*parts, matters)]
         changes = (make(Op.NOT_EQUAL, *pair) for pair in zip(now, before, strict=True))
-        starts_run = make(Op.WHERE, make(Op.OR, make(Op.EQUAL, length, 0), *changes))
+        starts_run = make(Op.OR, make(Op.EQUAL, length, 0), *changes)
+        wanted = make(Op.WHERE, all_of([starts_run, now.pop()]))
         applies = all_of([make(Op.EQUAL, *pair) for pair in zip(parts, now, strict=True)])
         case = at_length(term, domain, length)
         valid = self._skipper.wheres(case, binder.value)
-        return self.formula(
-            make(Op.FORALL, binder, starts_run, *valid, make(Op.IMPLIES, applies, case))
-        )
+        cases = make(Op.FORALL, binder, wanted, *valid, make(Op.IMPLIES, applies, case))
+        return self.formula(cases)
 
     def _static_parts(self, term: Term) -> Iterator[Term]:
         """The largest static parts that read a length."""

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import re
 from types import SimpleNamespace
 
 import torch
@@ -85,6 +86,9 @@ RULES = {
     ],
     "len(T) == 0 or max(y) - min(y) <= 2": lambda r: [max(r.y) - min(r.y) <= 2] if r.n else [],
     "len(T) in {1, 4} -> any(y == 0)": lambda r: [r.n not in (1, 4) or 0 in r.y],
+    'matches(y, "0* (1 3*)* 0?")': lambda r: [re.fullmatch("0*(13*)*0?", "".join(map(str, r.y)))],
+    'not matches(y[1:], ". 1 .*")': lambda r: [r.y[2:3] != [1]],
+    'matches(y[len(T) // 2 :], "[0 1]*")': lambda r: [3 not in r.y[r.n // 2 :]],
     "len(T) != 2": lambda r: [r.n != 2],
 }
 WITH_FLAG = {
