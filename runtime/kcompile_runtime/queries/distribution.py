@@ -85,7 +85,8 @@ class _ByTilting(torch.autograd.Function):
         is_bool = tied.columns.is_bool[:start]
         marginals = torch.where(is_bool, own.sigmoid(), own.exp()) if is_bool.any() else own.exp()
         gradient = (tilted[:, :start] - marginals).mul_(total)
-        return pad(gradient, (0, matrix.shape[1] - start)), None, None, None
+        givens = matrix.shape[1] - start
+        return pad(gradient, (0, givens)) if givens else gradient, None, None, None
 
 
 def _tilts(weights: Tensor, log_probs: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -93,9 +94,13 @@ def _tilts(weights: Tensor, log_probs: Tensor) -> tuple[Tensor, Tensor] | None:
     least, most = weights.aminmax()
     if not (0 <= float(least) <= float(most) < inf or -inf < float(least) <= float(most) <= 0):
         return None
-    # Infinities and NaN come only from values that cannot occur, which have no gradient.
-    tilts = (weights.abs().log_() - log_probs).nan_to_num_(-inf, -inf, -inf)
-    if float(tilts.max()) * torch.finfo(tilts.dtype).eps > _LARGEST_ROUNDING:
+    if not float(log_probs.min()) > -inf:  # A value that cannot occur has no gradient.
+        weights = weights.masked_fill(log_probs == -inf, 0.0)
+    sizes, limits = weights.abs(), torch.finfo(weights.dtype)
+    # Most weights are 0, and the logarithm of 0 takes a slow path. Dividing gives the -inf instead.
+    logs = sizes.clamp(min=limits.tiny).log_().sub_(sizes.sign_().reciprocal_().sub_(1))
+    tilts = logs.sub_(log_probs).nan_to_num_(-inf, -inf, -inf)
+    if float(tilts.max()) * limits.eps > _LARGEST_ROUNDING:
         return None
-    total = weights.masked_fill(tilts == -inf, 0.0).sum(1, keepdim=True)
-    return tilts.masked_fill_(total == 0, 0.0), total
+    total = weights.sum(1, keepdim=True)
+    return tilts if total.all() else tilts.masked_fill_(total == 0, 0.0), total

@@ -168,3 +168,14 @@ def test_factors_and_known_values_shape_the_distribution():
     for known in ({"a": 1}, torch.tensor([1, -100])):
         found = rules.log_distribution(x, "total", factors=factors, known=known)
         torch.testing.assert_close(found.exp(), torch.tensor([0, 3 / 7, 4 / 7]))
+
+
+def test_an_impossible_row_has_no_value_and_no_gradient():
+    rules = kcompile.compile_text(
+        "output a, b: bool\ngiven g: bool\nrule: g and (a or b)\nquery q = a"
+    )
+    x = torch.zeros(2, 2, requires_grad=True)
+    log_probs = rules.log_distribution(x, "q", {"g": [0, 1]})
+    assert log_probs[0].tolist() == [-torch.inf] * 2
+    log_probs[:, 1].sum().backward()
+    torch.testing.assert_close(x.grad, torch.tensor([[0, 0], [1 / 3, -1 / 6]]))
