@@ -75,6 +75,8 @@ class TieredKernel(Generic[_Arguments, _Result]):
     def _is_worth_compiling(self) -> bool:
         # Most of the cost of loading is numba's own start.
         patience = _SECONDS_BEFORE_LOADING / (10 if TieredKernel.is_numba_running else 1)
+        if self._compiled:
+            return True
         if self._seconds < patience:
             return False
         return self._seconds >= _SECONDS_BEFORE_COMPILING_A_BYTE * self._length or self._is_stored

@@ -1,0 +1,60 @@
+"""Time the compiler on pairs of phrasings of one rule: python -m benchmarks.phrasings [WORD...].
+
+A cell is CPU seconds / edges, from the rule text. A pair is close if both are within 3 times.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.compilation import Run, warm_up
+from benchmarks.phrasing_pairs import PAIRS, Pair
+from kcompile.pipeline import compile_program
+from kcompile.semantics.read_program import parse_program
+from kcompile.support.budget import Budget
+from kcompile_runtime.errors import LimitError
+
+CLOSE = 3
+
+
+def run(pair: Pair, phrasing: str, seconds: float) -> Run | None:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in pair.files.items():
+            Path(folder, name).write_text(text, encoding="utf-8")
+        start = time.process_time()
+        try:
+            program = parse_program(f"{pair.head}\n{phrasing}", folder=Path(folder))
+            [circuit] = compile_program(program, Budget(seconds)).circuits
+        except LimitError:
+            return None
+        return Run(time.process_time() - start, circuit.edges, circuit.model_count())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only the pairs with one of these in the name")
+    parser.add_argument("--timeout", type=float, default=10)
+    options = parser.parse_args()
+    warm_up()
+    print("| pair | first | second | times apart | edges apart |\n" + "| --- " * 5 + "|")
+    pairs = [pair for pair in PAIRS if any(word in pair.name for word in options.words or [""])]
+    close = 0
+    for pair in pairs:
+        one, other = runs = [run(pair, text, options.timeout) for text in (pair.one, pair.other)]
+        ratios = [math.inf, math.inf]
+        if one and other:
+            if pair.is_same and one.models != other.models:
+                raise SystemExit(f"error: the model counts of {pair.name} differ")
+            ratios = [max(both) / min(both) for both in zip(one[:2], other[:2], strict=True)]
+        close += max(ratios) <= CLOSE
+        cells = [f"{each.seconds:.2f} / {each.edges:,}" if each else "–" for each in runs]
+        print(f"| {' | '.join([pair.name, *cells, *(f'{r:.1f}' for r in ratios)])} |", flush=True)
+    print(f"\n{close} of {len(pairs)} pairs are close.")
+
+
+if __name__ == "__main__":
+    main()
