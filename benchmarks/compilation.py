@@ -54,7 +54,8 @@ class OwnRun(NamedTuple):
 
 def warm_up() -> None:
     """Build the parser and load numba's machine code, which are part of starting up."""
-    rules = "output x[6]: 1..6 output a, b: bool rule: all_different(x) rule: a -> count(x[i] > i for i in 0..5) > 2 or b"
+    rules = """output x[6]: 1..6  output a, b: bool  rule: all_different(x)
+        rule: a -> b or count(x[i] > i for i in 0..5) > 2"""
     with mock.patch.object(TieredKernel, "_is_worth_compiling", return_value=True):
         compile_program(parse_program(rules), Budget(math.inf))
         compile_program(read_program(workloads.RULES / "assignment.kr"), Budget(math.inf))

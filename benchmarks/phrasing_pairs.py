@@ -37,7 +37,11 @@ _TRIPLES = {"t.csv": _table((a, b, (a * b + a) % 80) for a in range(80) for b in
 _SPARSE = {"t.csv": _table(sorted({tuple(_RANDOM.choices(range(12), k=4)) for _ in range(1500)}))}
 _MOVES = {"t.csv": _table((a, b) for a in range(20) for b in range(20) if _RANDOM.random() < 0.4)}
 _TREE = {"t.csv": _table((child, _RANDOM.randrange(child)) for child in range(1, 1000))}
-_GRID = {"t.csv": _table((a, a + d) for a in range(36) for d in (1, 6) if a + d < 36 and (d > 1 or a % 6 < 5))}
+_GRID = {
+    "t.csv": _table(
+        (a, a + d) for a in range(36) for d in (1, 6) if a + d < 36 and (d > 1 or a % 6 < 5)
+    )
+}
 _ACKS = "const T = 100  output req[T], ack[T]: bool"
 
 PAIRS = [

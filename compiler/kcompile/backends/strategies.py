@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from itertools import chain
 from random import Random
 
+from kcompile.backends.bottom_up.composition import compose, suits_composition
 from kcompile.backends.elimination import variable_orders as orders
 from kcompile.backends.elimination.eliminate import eliminate
 from kcompile.backends.frontier.sweep import suits_frontier, sweep
@@ -29,6 +30,9 @@ _SEARCH_PATIENCE = 8
 _BIAS_PER_LEVEL = 1e6
 
 
+_Method = Callable[[Component, Sequence[int], Budget], Attempt]
+
+
 class Strategies:
     """Orders are worked out only when an attempt that needs one starts."""
 
@@ -39,8 +43,9 @@ class Strategies:
         self._literals = sum(
             [constraint.length() for constraint in checked(component.constraints, budget)]
         )
-        self._tried: set[tuple[bool, tuple[int, ...]]] = set()
+        self._tried: set[tuple[_Method, tuple[int, ...]]] = set()
         self._meter = Meter()
+        self._sweep = partial(sweep, meter=self._meter)
 
     def entrants(self) -> list[Entrant]:
         """The likeliest first. An unlikely one has a slow pace, so that it holds up little."""
@@ -55,7 +60,7 @@ class Strategies:
         if any(4 * constraint.length() > depth for constraint in self._component.constraints):
             return None
         order = partial(orders.min_fill, self._scopes, range(self._count), self._budget, True)
-        return (yield from self._eliminate(order))
+        return (yield from self._attempt(eliminate, order))
 
     def _suitable(self) -> list[Entrant]:
         component, declared = self._component, range(self._count)
@@ -91,17 +96,23 @@ class Strategies:
                 entrants += [
                     Entrant(partial(self._restart, seed), 0.0) for seed in range(_RESTARTS)
                 ]
-        if suits_frontier(component) and not of_kind(Clause, constraints):
-            entrants.insert(1, self._along(lambda: declared, 1.0, sweeps=True))
+        if suits_frontier(component) and 2 * len(of_kind(Clause, constraints)) <= len(constraints):
+            entrants.insert(1, self._along(lambda: declared, 1.0, self._sweep))
+        if suits_composition(component):
+            entrants[1:1] = [
+                self._along(lambda: declared, 0.7, compose),
+                self._along(self._as_written, 0.3, compose),
+            ]
         return entrants
 
     def _on_graph(self) -> list[Entrant]:
         sweeps = suits_frontier(self._component)
+        method = self._sweep if sweeps else eliminate
         entrants = [
-            self._along(self._as_written, 1.0, sweeps),
-            self._along(lambda: self._frontier(greedy=True), 0.6, sweeps),
-            self._along(lambda: self._frontier(greedy=False), 0.1, sweeps),
-            self._along(lambda: self._min_fill, 0.1, sweeps),
+            self._along(self._as_written, 1.0, method),
+            self._along(lambda: self._frontier(greedy=True), 0.6, method),
+            self._along(lambda: self._frontier(greedy=False), 0.1, method),
+            self._along(lambda: self._min_fill, 0.1, method),
         ]
         if sweeps and len(self._component.constraints) > 1:
             # Elimination makes only the states that the other constraints allow, and can branch.
@@ -112,19 +123,17 @@ class Strategies:
         return entrants
 
     def _along(
-        self, make_order: Callable[[], Sequence[int]], pace: float, sweeps: bool = False
+        self, make_order: Callable[[], Sequence[int]], pace: float, method: _Method = eliminate
     ) -> Entrant:
-        return Entrant(partial(self._eliminate, make_order, sweeps), pace)
+        return Entrant(partial(self._attempt, method, make_order), pace)
 
-    def _eliminate(self, make_order: Callable[[], Sequence[int]], sweeps: bool = False) -> Attempt:
+    def _attempt(self, method: _Method, make_order: Callable[[], Sequence[int]]) -> Attempt:
         order = tuple(make_order())
-        if (sweeps, order) in self._tried:
+        if (method, order) in self._tried:
             return None
-        self._tried.add((sweeps, order))
+        self._tried.add((method, order))
         yield _SETUP_PER_LITERAL * self._literals, 0.0
-        if sweeps:
-            return (yield from sweep(self._component, order, self._meter, self._budget))
-        return (yield from eliminate(self._component, order, self._budget))
+        return (yield from method(self._component, order, self._budget))
 
     def _search(self) -> Attempt:
         return search(self._index, [0.0] * self._count, self._meter)
@@ -144,7 +153,9 @@ class Strategies:
 
     @cached_property
     def _min_fill(self) -> list[int]:
-        return orders.min_fill(self._scopes, range(self._count), self._budget)
+        return orders.min_fill(
+            self._scopes, orders.tie_ranks(self._count, self._scopes), self._budget
+        )
 
     @cached_property
     def _index(self) -> SearchIndex:

@@ -20,6 +20,7 @@ from kcompile.cnf.constraints import (
     Path,
 )
 from kcompile.cnf.constraints.protocols import IS_FALSE, IS_TRUE
+from kcompile.cnf.cubes import cube_clauses
 from kcompile.cnf.horn_rules import Derivations
 from kcompile.cnf.pairs import PairTables, Quantity
 from kcompile.cnf.tabulate import Disjunction, Tables, plain_clauses, tabulated_clauses
@@ -50,6 +51,8 @@ from kcompile_runtime.ir.symbols import Ints
 _FREE_LITERALS = 128
 _GROWTH = 4
 _TERMS_PER_REMAINDER = 2
+_OFTEN = 3
+_VALUES_PER_COMPARISON = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +111,7 @@ class _Encoder:
         self._names: dict[Node, Literal] = {}
         self._expansions: dict[Node, _Expansion] = {}
         self._inlined: set[Node] = set()
+        self._totals: dict[Terms, int] = {}
         self._pairs = PairTables(formulas)
         self._derivations = Derivations(formulas, self._name)
         self._tabulated: dict[Terms, tuple[int, tuple[int, ...]]] = {}
@@ -316,9 +320,23 @@ class _Encoder:
             clauses = plain_clauses(terms, node)
             if clauses is None:
                 clauses = tabulated_clauses(terms, node)
+            if clauses is None and self._is_often_compared(node):
+                clauses = [(self._total_within(terms, node),)]
             if clauses is not None:
                 return _Expansion(clauses, sum(map(len, clauses)))
         return _Expansion([(self._name(node),)], 1)
+
+    def _is_often_compared(self, node: Within) -> bool:
+        """Each comparison with a bool of its own could double the states of a compilation."""
+        comparisons = self.formulas.comparisons[node.terms]
+        return len(comparisons) >= _OFTEN and node.total < _VALUES_PER_COMPARISON * len(comparisons)
+
+    def _total_within(self, terms: Tables, node: Within) -> Literal:
+        """The comparison as a literal of one variable for the sum."""
+        if node.terms not in self._totals:
+            self._totals[node.terms] = self._quotient(terms, 0, 1, node.total + 1)
+        variable, mask = self._totals[node.terms], (2 << node.high) - (1 << node.low)
+        return variable, mask if node.inside else mask ^ self.formulas.full[variable]
 
     def _either(self, literals: Disjunction, formulas: Sequence[Formula]) -> _Expansion:
         parts = [_Expansion([literals], len(literals)), *map(self._part, formulas)]
@@ -330,6 +348,8 @@ class _Encoder:
         allowed = _FREE_LITERALS + _GROWTH * weight
         # Distributing writes the product of the counts, which may be too large for a float.
         if sum(map(math.log, counts)) > math.log(allowed / max(width, 1)):
+            if (clauses := self._as_cubes(literals, parts[1:])) is not None:
+                return _Expansion(clauses, weight)
             for at, formula in enumerate(formulas, 1):
                 if counts[at] > 1 and isinstance(formula, Node):
                     parts[at] = _Expansion([(self._name(formula),)], 1)
@@ -338,6 +358,20 @@ class _Encoder:
         merged = (self.formulas.merge(True, chain.from_iterable(choice)) for choice in choices)
         distinct = dict.fromkeys(tuple(sorted(clause)) for clause in merged if clause is not None)
         return _Expansion(list(distinct), weight)
+
+    def _as_cubes(
+        self, literals: Disjunction, parts: Sequence[_Expansion]
+    ) -> list[Disjunction] | None:
+        """The clauses of an `or` whose parts are each one clause, or an `and` of literals."""
+        cubes: list[Sequence[Literal]] = [[literal] for literal in literals]
+        for clauses, _ in parts:
+            if len(clauses) == 1:
+                cubes += [[literal] for literal in clauses[0]]
+            elif any(len(clause) != 1 for clause in clauses):
+                return None
+            elif cube := self.formulas.merge(False, chain.from_iterable(clauses)):
+                cubes.append(cube)
+        return cube_clauses(cubes, self.formulas) if cubes else None
 
 
 def _both(parts: Sequence[_Expansion]) -> _Expansion:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
@@ -115,6 +116,8 @@ class FormulaBuilder:
         self.sizes = list(sizes)
         self.full = [(1 << size) - 1 if size > 2 else 2 * size - 1 for size in sizes]
         self.spend = spend
+        self.comparisons: dict[Terms, set[tuple[int, int]]] = defaultdict(set)
+        """The bounds that each sum has been held against."""
         self.definitions: dict[Node, Formula] = {}
         self._nodes: dict[tuple[Any, ...], Any] = {}
 

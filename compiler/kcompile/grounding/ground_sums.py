@@ -154,6 +154,7 @@ def within(
         return first <= last
     operand, steps = terms[0]
     if len(terms) > 1 or isinstance(operand, Carry):
+        formulas.comparisons[tuple(terms)].add((first, last))
         return formulas.node(Within, tuple(terms), first, last, total, True)
     formulas.spend(len(steps))
     mask = mask_of(first <= step <= last for step in steps)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from kcompile.backends.bottom_up.composition import compose
 from kcompile.backends.elimination.eliminate import eliminate
 from kcompile.backends.frontier.sweep import sweep
 from kcompile.backends.prepare.component import Component
@@ -71,7 +72,16 @@ def test_the_frontier_method_is_right_in_any_order(rng):
     component = prepared(cnf)
     assume(component.constraints and not component.existential)
     order = rng.sample(range(len(component.sizes)), len(component.sizes))
-    check(sweep(component, order, Meter(), Budget()), cnf)
+    check(sweep(component, order, Budget(), Meter()), cnf)
+
+
+@settings(max_examples=150)
+@given(truth.generators())
+def test_composition_is_right_in_any_order(rng):
+    cnf = truth.random_cnf(rng)
+    component = prepared(cnf)
+    order = rng.sample(range(len(component.sizes)), len(component.sizes))
+    check(compose(component, order, Budget()), cnf)
 
 
 @settings(max_examples=40)

@@ -55,14 +55,28 @@ def neighbours_of(count: int, scopes: Scopes, budget: Budget) -> list[set[int]]:
     return neighbours
 
 
+def tie_ranks(count: int, scopes: Scopes) -> list[int]:
+    """The variables' own numbers, but those in wide scopes alone go by the narrowest that has them.
+
+    Where scopes nest, as under `exists u in t..T`, the order then follows them from the outside in.
+    """
+    ranks = list(range(count))
+    in_narrow = set(chain(*[members for members in scopes if len(members) <= _WIDEST_CLIQUE]))
+    inside_out = dict.fromkeys(chain(*sorted(scopes, key=len)))
+    others = [variable for variable in inside_out if variable not in in_narrow]
+    for variable, rank in zip(others, sorted(others), strict=True):
+        ranks[variable] = rank
+    return ranks
+
+
 def min_fill(
-    scopes: Scopes, ties: Sequence[float], budget: Budget, shallow: bool = False
+    scopes: Scopes, ranks: Sequence[float], budget: Budget, shallow: bool = False
 ) -> list[int]:
-    """Eliminate the variable whose neighbours lack the fewest links; of equals, the least tie.
+    """Eliminate the variable whose neighbours lack the fewest links; of equals, the least rank.
 
     A `shallow` order takes every other variable of a chain first, which costs edges.
     """
-    count = len(ties)
+    count = len(ranks)
     neighbours = neighbours_of(count, scopes, budget)
     heights = [0] * count
 
@@ -73,8 +87,8 @@ def min_fill(
         if 1 < degree <= _HOPELESS_DEGREE:
             fill -= sum([len(around & neighbours[other]) for other in around])
         if shallow:
-            return max(fill, 2), heights[variable], ties[variable], variable
-        return fill, degree, ties[variable], variable
+            return max(fill, 2), heights[variable], ranks[variable], variable
+        return fill, degree, ranks[variable], variable
 
     scores = {}
     for variable in range(count):

@@ -95,6 +95,17 @@ def _expand_singly(automaton: Automaton, domains: Sequence[int], budget: Budget)
     return Diagram(automaton.variables, tables, _DECIDED)
 
 
+def scaled(expansion: Expansion, share: float) -> Expansion:
+    """The same, as this share of a longer job."""
+    while True:
+        try:
+            work, done = next(expansion)
+        except StopIteration as ended:
+            diagram: Diagram = ended.value
+            return diagram
+        yield work, share * done
+
+
 def _table(states: int, values: int) -> Array:
     table = np.full((_DECIDED + states, values), FAILS, np.int32)
     table[HOLDS] = HOLDS

@@ -15,7 +15,7 @@ import numpy as np
 
 from kcompile.backends.elimination.variable_orders import places
 from kcompile.backends.frontier.conjunction import Conjunction
-from kcompile.backends.frontier.diagram import Diagram, Expansion, expand, reduced, reified
+from kcompile.backends.frontier.diagram import Diagram, expand, reduced, reified, scaled
 from kcompile.backends.prepare.component import Component
 from kcompile.backends.race import Attempt
 from kcompile.circuits.builder import FALSE, TRUE
@@ -37,7 +37,7 @@ def suits_frontier(component: Component) -> bool:
     return not component.existential and max(component.sizes) <= 2 * MANY_VALUES
 
 
-def sweep(component: Component, order: Sequence[int], meter: Meter, budget: Budget) -> Attempt:
+def sweep(component: Component, order: Sequence[int], budget: Budget, meter: Meter) -> Attempt:
     """`order` lists the variables from the root down."""
     position, domains = places(order), component.domains
     is_alone = len(component.constraints) == 1
@@ -46,25 +46,15 @@ def sweep(component: Component, order: Sequence[int], meter: Meter, budget: Budg
         whole = constraint.as_linear(component.sizes) if type(constraint) is Clause else constraint
         assert not isinstance(whole, Clause)
         expansion = expand(whole.automaton(domains, position), domains, budget)
-        diagram = yield from _scaled(expansion, _SHARE_OF_EXPANSION * is_alone)
+        diagram = yield from scaled(expansion, _SHARE_OF_EXPANSION * is_alone)
         if whole.result is not None:
             step = bisect_left(diagram.variables, position[whole.result], key=position.__getitem__)
             diagram = reified(diagram, whole.result, domains[whole.result], step, budget)
         diagrams.append(reduced(diagram, budget))
     if not is_alone:
         expansion = expand(Conjunction(diagrams, domains, position), domains, budget)
-        diagrams = [reduced((yield from _scaled(expansion, _SHARE_OF_EXPANSION)), budget)]
+        diagrams = [reduced((yield from scaled(expansion, _SHARE_OF_EXPANSION)), budget)]
     return (yield from _as_gates(component, diagrams[0], meter, budget))
-
-
-def _scaled(expansion: Expansion, share: float) -> Expansion:
-    while True:
-        try:
-            work, done = next(expansion)
-        except StopIteration as ended:
-            diagram: Diagram = ended.value
-            return diagram
-        yield work, share * done
 
 
 class _Decision(NamedTuple):

@@ -1,0 +1,1 @@
+"""Compiling bottom-up, by combining decision diagrams."""

@@ -1,0 +1,70 @@
+"""An `or` of `and`s of literals, such as the rows of a table, as clauses with no auxiliary.
+
+For the rows (0, 1), (0, 2) and (2, 0) over `a` and `b`, the clauses say that `a` is 0 or 2, that
+`b` is 1 or 2 if `a` is 0, and that `b` is 0 if `a` is 2.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from kcompile.cnf.tabulate import Disjunction
+from kcompile.grounding.ground_formulas import FormulaBuilder
+from kcompile.support.bit_masks import Literal, bits
+
+_MOST_VARIABLES = 12
+_GROWTH = 4
+
+
+def cube_clauses(
+    cubes: Sequence[Sequence[Literal]], formulas: FormulaBuilder
+) -> list[Disjunction] | None:
+    """None if the variables are many, or if the cubes overlap so much that the work would swell."""
+    uses = Counter([variable for cube in cubes for variable, _ in cube])
+    if len(uses) > _MOST_VARIABLES:
+        return None
+    order = sorted(uses, key=lambda variable: (-uses[variable], variable))
+    full = formulas.full
+    work_left = _GROWTH * uses.total()
+    clauses: list[Disjunction] = []
+    pending: list[tuple[int, Disjunction, list[dict[int, int]]]] = [(0, (), [*map(dict, cubes)])]
+    while pending:
+        depth, escapes, rows = pending.pop()
+        formulas.spend(0)
+        variable = order[depth]
+        by_mask: dict[int, list[dict[int, int]]] = {}
+        allowed = 0
+        for row in rows:
+            mask = row.get(variable, full[variable])
+            by_mask.setdefault(mask, []).append(row)
+            allowed |= mask
+        if allowed != full[variable]:
+            clauses.append(tuple(sorted((*escapes, (variable, allowed)))))
+        if depth + 1 == len(order):
+            continue
+        work_left -= sum([mask.bit_count() for mask in by_mask if len(by_mask) > 1])
+        if work_left < 0:
+            return None
+        for values, masks in _classes(list(by_mask)):
+            fitting = [row for mask in masks for row in by_mask[mask]]
+            work_left -= len(fitting)
+            if work_left < 0:
+                return None
+            escape = [(variable, full[variable] ^ values)] if values != full[variable] else []
+            pending.append((depth + 1, (*escapes, *escape), fitting))
+    return clauses
+
+
+def _classes(masks: list[int]) -> list[tuple[int, Sequence[int]]]:
+    """The sets of values that the masks do not tell apart, each with the masks that hold it."""
+    if len(masks) == 1:
+        return [(masks[0], masks)]
+    holders: dict[int, list[int]] = {}
+    for mask in masks:
+        for value in bits(mask):
+            holders.setdefault(value, []).append(mask)
+    classes: dict[tuple[int, ...], int] = {}
+    for value, holding in holders.items():
+        classes[tuple(holding)] = classes.get(tuple(holding), 0) | 1 << value
+    return [(values, holding) for holding, values in classes.items()]
