@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,6 +39,7 @@ from kcompile_runtime.torch_compat.preparation import Preparable, preparation
 
 if TYPE_CHECKING:
     from kcompile_runtime.direct.execution.cpu_runner import FusedPlan
+    from kcompile_runtime.direct.execution.gpu_runner import LaunchedPlan
 
 Reading = Callable[[Program, Mapping[str, int]], Lowering]
 Sizes = tuple[int, ...]
@@ -45,6 +47,7 @@ Sizes = tuple[int, ...]
 _KEPT_PLANS = 64
 _KEPT_SLOTS = 2**25
 _TRIAL_SIZE = 3
+_TRITON_DEVICE = "cuda"
 
 
 class Prepared:
@@ -60,6 +63,7 @@ class Prepared:
         self.layered: dict[str, LayeredPlan] = {}
         self._on_truths = lowering.on_truths
         self._fused: dict[torch.dtype, FusedPlan] = {}
+        self._launched: dict[tuple[torch.device, torch.dtype], LaunchedPlan | None] = {}
 
     def fused(self, dtype: torch.dtype) -> FusedPlan:
         if dtype not in self._fused:
@@ -67,6 +71,22 @@ class Prepared:
 
             self._fused[dtype] = FusedPlan(self.plan, self.starts, dtype, self._on_truths)
         return self._fused[dtype]
+
+    def launched(
+        self, blocks: Sequence[Tensor], device: torch.device, dtype: torch.dtype
+    ) -> LaunchedPlan | None:
+        """The plan for Triton, if that is installed and the plan is of truths and small."""
+        if (device, dtype) not in self._launched:
+            launched = None
+            if self._on_truths and blocks and find_spec("triton"):
+                from kcompile_runtime.direct.execution.gpu_runner import LaunchedPlan, can_launch
+
+                if can_launch(self.plan):
+                    pairs = zip(self.starts, blocks, strict=True)
+                    slots = [range(start, start + block.shape[1]) for start, block in pairs]
+                    launched = LaunchedPlan(self.plan, slots, device, dtype)
+            self._launched[device, dtype] = launched
+        return self._launched[device, dtype]
 
 
 class Evaluator(Preparable):
@@ -164,10 +184,8 @@ class Evaluator(Preparable):
 
     def can_fuse(self, call: Call) -> bool:
         return (
-            not (is_recorded() or is_transformed())
-            and all(map(has_memory, (*call.scores, *call.batch.tensors.values())))
-            and call.batch.device.type == "cpu"
-            and call.rows > 0
+            call.batch.device.type == "cpu"
+            and _is_in_memory(call)
             and ACROSS_ROWS.isdisjoint(self.prepared(self.sizes(call)).operations)
         )
 
@@ -185,18 +203,20 @@ class Evaluator(Preparable):
         """
         sizes, device, rows = self.sizes(call), call.batch.device, call.rows
 
+        def by_layers(blocks: Sequence[Tensor]) -> Tensor:
+            count = blocks[0].shape[0] if blocks else rows
+            return self._laid_out(sizes, device, dtype)[1].run(blocks, count, space)
+
         def by_torch(blocks: Sequence[Tensor]) -> Tensor:
-            values = self._laid_out(sizes, device, dtype)[1].run(blocks, rows, space)
-            # A matrix product would drop to half precision under autocast.
-            return (
-                values
-                if weights is None
-                else reduced((values * weights.to(values)).sum(1), reduction)
-            )
+            return _weighted(by_layers(blocks), weights, reduction)
 
         if not (space is PLAIN and self.can_fuse(call)):
             prepared, _ = self._laid_out(sizes, device, dtype)
-            return by_torch([read_block(block, call, dtype, space) for block in prepared.blocks])
+            blocks = [read_block(block, call, dtype, space) for block in prepared.blocks]
+            may_launch = space is PLAIN and device.type == _TRITON_DEVICE and _is_in_memory(call)
+            if may_launch and (launched := prepared.launched(blocks, device, dtype)):
+                return _weighted(launched.run(blocks, by_layers), weights, reduction)
+            return by_torch(blocks)
         prepared = self.prepared(sizes)
         blocks = [
             read_block(block, call, dtype, space, any_shape=True) for block in prepared.blocks
@@ -229,6 +249,20 @@ def _lay_out(evaluator: Evaluator, sizes: Sizes, device: torch.device, dtype: to
     if key not in prepared.layered:
         prepared.layered[key] = LayeredPlan(prepared.plan, prepared.starts, device, dtype)
     return key
+
+
+def _is_in_memory(call: Call) -> bool:
+    """Whether it has rows, which a kernel may read behind torch's back."""
+    return (
+        not (is_recorded() or is_transformed())
+        and all(map(has_memory, (*call.scores, *call.batch.tensors.values())))
+        and call.rows > 0
+    )
+
+
+def _weighted(values: Tensor, weights: Tensor | None, reduction: str) -> Tensor:
+    # A matrix product would drop to half precision under autocast.
+    return values if weights is None else reduced((values * weights.to(values)).sum(1), reduction)
 
 
 def _are_truths(tensor: Tensor) -> bool:

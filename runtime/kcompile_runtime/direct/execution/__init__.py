@@ -1,1 +1,1 @@
-"""Running stages: with torch operations, or in one pass on the CPU."""
+"""Running stages: with torch operations, in one pass on the CPU, or in one launch on a card."""
