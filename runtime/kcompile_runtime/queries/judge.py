@@ -60,14 +60,17 @@ class Judge:
 
     def obeyed(self, engine: Engine, batch: Batch, given: Given) -> Tensor:
         """Whether each row obeys all of the rules, which are the hard ones: `[rows]`."""
-        call = Call(batch)
-        ones = torch.ones(len(self.evaluator.indices), device="cpu")
-        holds = self._values(call, ones) == len(ones)
+        holds = self.obeyed_as_written(batch)
         if self.groups and engine.compiled.exact:
             return holds & _accepted(engine, batch, given)
         for group in self.groups:
             holds &= ~_breaks(engine, group, _positions(engine, batch))
         return holds
+
+    def obeyed_as_written(self, batch: Batch) -> Tensor:
+        """The same for the rules that are in no group."""
+        ones = torch.ones(len(self.evaluator.indices), device="cpu")
+        return self._values(Call(batch), ones) == len(ones)
 
     def broken(self, engine: Engine, batch: Batch, given: Given) -> Tensor:
         """Whether each row breaks each rule: `[rows, rules]`."""

@@ -127,30 +127,30 @@ class GroupVariables:
         self._scores = machine.scores[group.columns]
 
     def score(self, column: Index) -> Tensor:
-        return self._scores[_kept(column)]
+        return self._scores[kept(column)]
 
     def direction(self, column: Index) -> Tensor:
-        return self._machine.direction[self._group.columns[_kept(column)]]
+        return self._machine.direction[self._group.columns[kept(column)]]
 
     def emit(self, column: Index, result: Tensor) -> None:
         results = self._machine.results
-        results.T[self._group.columns[_kept(column)]] = result.to(results.dtype)
+        results.T[self._group.columns[kept(column)]] = result.to(results.dtype)
 
     def emitted(self, column: Index) -> Tensor:
-        return self._machine.results.T[self._group.columns[_kept(column)]]
+        return self._machine.results.T[self._group.columns[kept(column)]]
 
     def weight(self, value: Index) -> Number:
-        return self._machine.load(self._group.leaves[_kept(value)])
+        return self._machine.load(self._group.leaves[kept(value)])
 
     def set_weight(self, value: Index, weight: Number) -> None:
-        self._machine.store(self._group.leaves[_kept(value)], weight)
+        self._machine.store(self._group.leaves[kept(value)], weight)
 
     def adjoint(self, value: Index) -> Number:
-        return self._machine.load(self._group.adjoints[_kept(value)])
+        return self._machine.load(self._group.adjoints[kept(value)])
 
     def position(self, value: Index) -> Tensor:
         positions = torch.arange(len(self._group.leaves), device=self._scores.device)
-        return positions[_kept(value), None, None].to(self._scores.dtype)
+        return positions[kept(value), None, None].to(self._scores.dtype)
 
     def each(self, action: Callable[[Index], None]) -> None:
         action(slice(None))
@@ -165,11 +165,11 @@ class GroupVariables:
         return (term(slice(None))[0].logsumexp(0, keepdim=True),)
 
     def taken(self, value: Index) -> Tensor:
-        return self._machine.marks[self._group.leaves[_kept(value)]].to(self._scores.dtype)
+        return self._machine.marks[self._group.leaves[kept(value)]].to(self._scores.dtype)
 
     def pick(self) -> Tensor:
         return choose(self.weight(slice(None))[0], self._machine.generator)[None]
 
 
-def _kept(index: Index) -> slice:
+def kept(index: Index) -> slice:
     return index if isinstance(index, slice) else slice(index, index + 1)

@@ -85,17 +85,17 @@ class Layers:
 
     def __init__(self, sweep: Sweep, device: torch.device) -> None:
         arities = np.diff(sweep.starts)
-        self._blocks: list[tuple[slice, Tensor]] = []
+        self.blocks: list[tuple[slice, Tensor]] = []
         for start, stop in _blocks(sweep):
             steps = np.arange(arities[stop - 1])[:, None]
             present = steps < arities[start:stop]
             terms = np.where(present, sweep.starts[start:stop] + steps, 0)
             operands = np.where(present, np.stack([sweep.left[terms], sweep.right[terms]]), ZERO)
             nodes = slice(sweep.first + start, sweep.first + stop)
-            self._blocks.append((nodes, torch.as_tensor(operands, device=device)))
+            self.blocks.append((nodes, torch.as_tensor(operands, device=device)))
 
     def sweep(self, slots: Tensor, maximise: bool) -> None:
-        for nodes, operands in self._blocks:
+        for nodes, operands in self.blocks:
             if operands.shape[1] == 1:
                 torch.add(*slots[operands[:, 0]], out=slots[nodes])
                 continue
@@ -115,7 +115,7 @@ class Layers:
     def descend(self, slots: Tensor, marks: Tensor, generator: torch.Generator | None) -> None:
         """From each marked node, mark the operands of its best term, or of a drawn one."""
         logs = slots[:, 0]
-        for nodes, operands in reversed(self._blocks):
+        for nodes, operands in reversed(self.blocks):
             chosen = choose(torch.add(*logs[operands]), generator)
             taken = operands.transpose(1, 2).gather(2, chosen.expand(2, -1, -1))
             marks.scatter_add_(0, taken.flatten(0, 1), marks[nodes].repeat(2, 1))

@@ -54,7 +54,9 @@ def _power(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _scattered(values: Tensor, targets: Tensor, size: int) -> Tensor:
-    return values.new_zeros(size, values.shape[1]).index_add(0, targets, values)
+    # `index_add` becomes an ONNX operation that onnxruntime runs on threads, which race.
+    index = targets[:, None].expand_as(values)
+    return values.new_zeros(size, values.shape[1]).scatter_add(0, index, values)
 
 
 PLAIN = Space(
