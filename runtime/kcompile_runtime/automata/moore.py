@@ -18,6 +18,8 @@ MAX_STATES = 4096
 MAX_CELLS = 2**22
 """Of any table that is built on the way."""
 
+_MAX_WORK = 2**27
+
 State = TypeVar("State", bound=Hashable)
 
 
@@ -80,6 +82,7 @@ def explored(
     output: Callable[[State], int],
     classes: int,
     tracks: tuple[str, ...] = (),
+    state_size: int = 1,
 ) -> Moore:
     """The automaton of all that `first` leads to. `following` goes through the letters in order."""
     states, numbers, rows = [first], {first: 0}, []
@@ -92,6 +95,8 @@ def explored(
             row.append(numbers[successor])
         rows.append(row)
         _check_size(len(states), len(row))
+        if len(states) * len(row) * state_size > _MAX_WORK:
+            raise NotFiniteStateError
     successors = np.array(rows, np.int64).reshape(len(states), classes, *[2] * len(tracks))
     return minimal(Moore(successors, np.array(list(map(output, states)), np.int64), tracks))
 
@@ -148,7 +153,8 @@ def summed(term: Moore, track: str, counter: Counter) -> Moore:
         vector = np.frombuffer(state, np.int64)
         return int(counter.reading(vector[1] + vector[2:] @ outputs))
 
-    return explored(bytes(8 * (2 + len(members))), following, output, table.shape[2], others)
+    size = 2 + len(members)
+    return explored(bytes(8 * size), following, output, table.shape[2], others, size)
 
 
 def window(table: Ints, offsets: list[int], track: str) -> Moore:
@@ -160,6 +166,7 @@ def window(table: Ints, offsets: list[int], track: str) -> Moore:
     # From the last letter back: `targets` has the state that each choice of classes leads to.
     outputs, targets = np.unique(table.ravel(), return_inverse=True)
     targets += 1
+    _check_size(len(outputs), classes)
     rows = [np.repeat(np.arange(len(outputs) + 1)[:, None], classes, 1)]
     count = len(outputs) + 1
     for offset in range(offsets[-1], 0, -1):

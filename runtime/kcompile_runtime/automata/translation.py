@@ -50,6 +50,8 @@ class Translator:
         self.members = np.unique(self.classes, return_index=True)[1]
         """A value of each class."""
         self._codes = codes[self.members]
+        if len(self.members) ** 2 > moore.MAX_CELLS:
+            raise NotFiniteStateError
 
     def reads(self, term: Term) -> frozenset[Place] | None:
         """The places whose values decide the term, or None if more does."""
