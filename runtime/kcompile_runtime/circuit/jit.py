@@ -61,9 +61,12 @@ def is_stored(dispatcher: Any) -> bool:
         return False
 
 
-def subroutine(function: Function) -> Function:
+def subroutine(function: Function, reorders_sums: bool = False) -> Function:
     """For a function that only compiled code calls, and that allocates nothing.
 
-    It gets no wrapper for Python, which takes long to compile, and counts no references.
+    It gets no wrapper for Python, which takes long to compile, and counts no references. It is
+    inlined, since a call would copy each array's description.
     """
-    return cast(Function, register_jitable(_nrt=False, error_model="numpy")(function))
+    options: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "forceinline": True}
+    options["fastmath"] = {"reassoc"} if reorders_sums else False
+    return cast(Function, register_jitable(**options)(function))

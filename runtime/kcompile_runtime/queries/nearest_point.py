@@ -36,7 +36,8 @@ _projectors: dict[int, Projector] = {}
 
 
 def projector_of(engine: Engine) -> Projector:
-    _find_linear_rules(engine)
+    if torch.compiler.is_compiling() or id(engine) not in _projectors:
+        _find_linear_rules(engine)
     return _projectors[id(engine)]
 
 
@@ -61,7 +62,8 @@ def nearest_point(
         check_scores(x)
         # Splitting it by variable could take longer than the projection does.
         scores, known = None, Batch(tuple(x.shape[:-1]), x.device)
-        points = x.to(result_dtype(x)).reshape(math.prod(known.shape), layout.width)
+        points = x if x.dim() == 2 else x.reshape(math.prod(known.shape), layout.width)
+        points = points.to(result_dtype(x))
     else:
         scores = layout.predictions(x)
         known = Batch(scores.shape, scores.device)
@@ -73,7 +75,7 @@ def nearest_point(
     scales = None if scale is None else _scales(scale, layout, known, reals)
     moved = projector.at_size(known).project(points, known, scales)
     if scores is None:
-        return moved.reshape(*known.shape, layout.width)
+        return moved if len(known.shape) == 1 else moved.reshape(*known.shape, layout.width)
     replace_points(scores, reals, moved)
     return layout.flatten(scores) if isinstance(x, Tensor) else scores.tensors
 

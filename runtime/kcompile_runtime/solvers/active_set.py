@@ -1,13 +1,14 @@
 """The shortest step that meets some linear constraints, by Goldfarb and Idnani's dual method.
 
 It starts from no step, and makes one broken constraint *active* at a time, dropping those whose
-multiplier would turn negative. The active normals are kept as `triangle.T @ basis`, with
+multiplier would turn negative. The active normals are kept as `triangle @ basis`, with
 orthonormal rows in `basis`. Steps are measured in each output's `scale`.
 """
 
 from __future__ import annotations
 
-from math import hypot, inf, isfinite, sqrt
+from functools import partial
+from math import copysign, hypot, inf, isfinite, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,10 +36,16 @@ class Workspace(NamedTuple):
     """Memory for one part at a time. A point has 1 after its outputs, where its scale is 0."""
 
     coefficients: Array
+    normals: Array
+    """The coefficients for a step: times their output's scale, and 0 for a constant."""
     spreads: Array
     """For each entry, the rounding that `satisfied` allows for each unit of its output."""
     norms: Array
     residuals: Array
+    bands: Array
+    """How far an equation may be off to either side. With room, it acts as two inequalities."""
+    sides: Array
+    """1 or -1 for the side on which an active constraint holds the point, and 0 for both."""
     states: Array
     enforced: Array
     """The constraints to meet."""
@@ -59,11 +66,11 @@ def new_workspace(graph: Graph, width: int, rank: int) -> Workspace:
     entries, nodes = len(graph.targets), len(graph.kinds)
     return Workspace._make(
         [
-            *np.empty((2, entries)),
-            *np.empty((2, nodes)),
+            *np.empty((3, entries)),
+            *np.empty((4, nodes)),
             *np.empty((2, nodes), np.int64),
             *np.zeros((5, width + 1)),
-            np.empty((rank, width)),
+            np.zeros((rank, width + 1)),
             np.empty((rank, rank)),
             np.empty(rank + 1, np.int64),
             *np.empty((3, rank + 1)),
@@ -102,15 +109,25 @@ def load_coefficients(
             factor, target = graph.factors[entry], graph.targets[entry]
             coefficient = factor * parameters[graph.parameters[entry], 0]
             spread = abs(factor) * parameters[graph.parameters[entry], 1]
+            work.normals[entry] = 0.0
             if target < part.width:
                 spread += abs(coefficient) * rounding
-                work.direction[target] += coefficient * work.scale[target]
+                work.normals[entry] = coefficient * work.scale[target]
+                work.direction[target] += work.normals[entry]
             work.coefficients[entry], work.spreads[entry] = coefficient, spread
         squares = 0.0
         for entry in range(graph.starts[node], graph.starts[node + 1]):
             squares += work.direction[graph.targets[entry]] ** 2
             work.direction[graph.targets[entry]] = 0.0
         work.norms[node] = sqrt(squares)
+
+
+@subroutine
+def dot(graph: Graph, entries: Array, node: int, vector: Array) -> float:
+    total = 0.0
+    for entry in range(graph.starts[node], graph.starts[node + 1]):
+        total += entries[entry] * vector[graph.targets[entry]]
+    return total
 
 
 @subroutine
@@ -132,24 +149,18 @@ def measure(graph: Graph, work: Workspace, node: int, point: Array) -> tuple[flo
     return total + lost, size, slack
 
 
-@subroutine
+@partial(subroutine, reorders_sums=True)
 def orthogonalize(graph: Graph, work: Workspace, node: int, rank: int, width: int) -> float:
     """Split a normal into `along` the basis and a `direction` across it. Returns its square."""
     direction, basis, along = work.direction, work.basis, work.along
     for at in range(width + 1):
         direction[at] = 0.0
-    for row in range(rank):
-        along[row] = 0.0
     for entry in range(graph.starts[node], graph.starts[node + 1]):
-        target = graph.targets[entry]
-        if target < width:
-            coefficient = work.coefficients[entry] * work.scale[target]
-            direction[target] += coefficient
-            for row in range(rank):
-                along[row] += coefficient * basis[row, target]
+        direction[graph.targets[entry]] += work.normals[entry]
     for row in range(rank):
+        along[row] = dot(graph, work.normals, node, basis[row])
         _subtract(direction, along[row], basis, row, width)
-    squares = _square(direction, width)
+    squares = square(direction, width)
     if squares < 0.01 * work.norms[node] ** 2:
         # So much cancelled that what is left leans on the basis. Once more is enough.
         for row in range(rank):
@@ -158,7 +169,7 @@ def orthogonalize(graph: Graph, work: Workspace, node: int, rank: int, width: in
                 rest += basis[row, at] * direction[at]
             along[row] += rest
             _subtract(direction, rest, basis, row, width)
-        squares = _square(direction, width)
+        squares = square(direction, width)
     return squares
 
 
@@ -169,8 +180,8 @@ def _subtract(vector: Array, times: float, basis: Array, row: int, width: int) -
             vector[at] -= times * basis[row, at]
 
 
-@subroutine
-def _square(vector: Array, width: int) -> float:
+@partial(subroutine, reorders_sums=True)
+def square(vector: Array, width: int) -> float:
     squares = 0.0
     for at in range(width):
         squares += vector[at] ** 2
@@ -180,20 +191,21 @@ def _square(vector: Array, width: int) -> float:
 @subroutine
 def _back_substitute(work: Workspace, rank: int) -> None:
     """`shares`: the combination of the active normals that is `along` the basis."""
+    for row in range(rank):
+        work.shares[row] = work.along[row]
     for row in range(rank - 1, -1, -1):
-        total = work.along[row]
-        for later in range(row + 1, rank):
-            total -= work.triangle[row, later] * work.shares[later]
-        work.shares[row] = total / work.triangle[row, row]
+        share = work.shares[row] = work.shares[row] / work.triangle[row, row]
+        _subtract(work.shares, share, work.triangle, row, row)
 
 
 @subroutine
 def _append(work: Workspace, node: int, squares: float, rank: int, width: int) -> None:
     length = sqrt(squares)
+    inverse = 1 / length
     for at in range(width):
-        work.basis[rank, at] = work.direction[at] / length
+        work.basis[rank, at] = work.direction[at] * inverse
     for row in range(rank):
-        work.triangle[row, rank] = work.along[row]
+        work.triangle[rank, row] = work.along[row]
     work.triangle[rank, rank], work.active[rank] = length, node
 
 
@@ -204,11 +216,11 @@ def _drop(work: Workspace, place: int, rank: int, width: int) -> None:
     for at in range(place, rank - 1):
         work.active[at], work.multipliers[at] = work.active[at + 1], work.multipliers[at + 1]
         for row in range(at + 2):
-            triangle[row, at] = triangle[row, at + 1]
+            triangle[at, row] = triangle[at + 1, row]
     for row in range(place, rank - 1):
-        length = hypot(triangle[row, row], triangle[row + 1, row])
-        cos, sin = triangle[row, row] / length, triangle[row + 1, row] / length
-        _rotate(triangle, row, row, rank - 1, cos, sin)
+        length = hypot(triangle[row, row], triangle[row, row + 1])
+        cos, sin = triangle[row, row] / length, triangle[row, row + 1] / length
+        _rotate(triangle.T, row, row, rank - 1, cos, sin)
         _rotate(basis, row, 0, width, cos, sin)
 
 
@@ -228,15 +240,38 @@ def _most_broken(graph: Graph, work: Workspace, count: int, reach: float) -> tup
         if work.states[node] != _WAITING:
             continue
         total = work.residuals[node]
-        for entry in range(graph.starts[node], graph.starts[node + 1]):
-            target = graph.targets[entry]
-            if work.step[target]:
-                total += work.coefficients[entry] * work.scale[target] * work.step[target]
-        if graph.kinds[node] == EQUAL or (total > 0 and not work.norms[node]):
+        if reach:
+            total += dot(graph, work.normals, node, work.step)
+        side = 1.0
+        if graph.kinds[node] == EQUAL:
+            if not work.bands[node]:
+                work.sides[node] = 0.0
+                return node, total
+            side, total = copysign(1.0, total), abs(total) - work.bands[node]
+        work.sides[node] = side
+        if not work.norms[node] and total > 0:
             return node, total
-        if total > farthest * work.norms[node]:
-            worst, worst_sum, farthest = node, total, total / work.norms[node]
+        # Selections cost less than a branch that the processor cannot foresee.
+        distance = total / work.norms[node]
+        is_worse = distance > farthest
+        worst, worst_sum = node if is_worse else worst, side * total if is_worse else worst_sum
+        farthest = distance if is_worse else farthest
     return worst, worst_sum
+
+
+@subroutine
+def _blocking(work: Workspace, node: int, side: float, rank: int) -> tuple[float, int, float]:
+    """As a constraint's multiplier grows: the size of the normals that it is made of, the place of
+    the first active multiplier to reach 0, or -1, and how far it can grow until then."""
+    size, blocking, length = work.norms[node], -1, inf
+    for row in range(rank):
+        size += abs(work.shares[row]) * work.norms[work.active[row]]
+    for row in range(rank):
+        other = work.active[row]
+        fall, left = side * work.sides[other] * work.shares[row], abs(work.multipliers[row])
+        if fall * work.norms[other] > NOISE * size and left < length * fall:
+            blocking, length = row, left / fall
+    return size, blocking, length
 
 
 @subroutine
@@ -267,21 +302,11 @@ def shortest_step(graph: Graph, work: Workspace, count: int, width: int) -> tupl
         node, broken_by = _most_broken(graph, work, count, reach)
         if node < 0:
             return True, rank
-        multiplier = 0.0
+        multiplier, side = 0.0, work.sides[node] or copysign(1.0, broken_by)
         while True:
             squares = orthogonalize(graph, work, node, rank, width)
             _back_substitute(work, rank)
-            size = work.norms[node]
-            for row in range(rank):
-                size += abs(work.shares[row]) * work.norms[work.active[row]]
-            blocking, length = -1, inf
-            for row in range(rank):
-                other, share = work.active[row], work.shares[row]
-                is_leaving = (
-                    graph.kinds[other] != EQUAL and share * work.norms[other] > NOISE * size
-                )
-                if is_leaving and work.multipliers[row] < length * share:
-                    blocking, length = row, work.multipliers[row] / share
+            size, blocking, length = _blocking(work, node, side, rank)
             if rank == width or sqrt(squares) <= NOISE * size:
                 allowed, squares = NOISE * size * reach, 0.0
                 if blocking < 0:
@@ -291,11 +316,12 @@ def shortest_step(graph: Graph, work: Workspace, count: int, width: int) -> tupl
                     break
                 if blocking < 0:
                     return False, rank + 1
-            elif broken_by <= length * squares:
-                blocking, length = -1, broken_by / squares
+            elif side * broken_by <= length * squares:
+                blocking, length = -1, side * broken_by / squares
+            length *= side
             for at in range(width if squares else 0):
                 work.step[at] -= length * work.direction[at]
-                reach = max(reach, abs(work.step[at]))
+            reach += abs(length) * sqrt(squares)
             for row in range(rank):
                 work.multipliers[row] -= length * work.shares[row]
             multiplier, broken_by = multiplier + length, broken_by - length * squares
@@ -309,12 +335,12 @@ def shortest_step(graph: Graph, work: Workspace, count: int, width: int) -> tupl
             rank -= 1
             for at in range(count):
                 other = work.enforced[at]
-                if work.states[other] == _IMPLIED and graph.kinds[other] != EQUAL:
+                if work.states[other] == _IMPLIED and work.sides[other]:
                     work.states[other] = _WAITING
     raise ArithmeticError("project did not converge: the rules are too close to dependent")
 
 
-@jit
+@partial(jit, allocates=False)
 def solve_active(
     graph: Graph,
     work: Workspace,
@@ -338,15 +364,16 @@ def solve_active(
             load_row(graph, work, index, points[row], own_scales)
             if is_new:
                 load_coefficients(graph, work, part, own_parameters, 0.0)
+            for at in range(part.width):
+                work.trial[at] = work.point[at] / work.scale[at]
+            work.trial[part.width] = 0.0
             for node in range(part.first, part.last):
                 if not is_active[row, node]:
                     continue
                 squares = orthogonalize(graph, work, node, rank, part.width)
                 _append(work, node, squares, rank, part.width)
                 excess = -sums[row, node] if len(sums) else 0.0
-                for entry in range(graph.starts[node], graph.starts[node + 1]):
-                    if graph.targets[entry] < part.width:
-                        excess += work.coefficients[entry] * work.point[graph.targets[entry]]
+                excess += dot(graph, work.normals, node, work.trial)
                 for earlier in range(rank):
                     excess -= work.along[earlier] * work.multipliers[earlier]
                 work.multipliers[rank] = excess / sqrt(squares)

@@ -7,12 +7,15 @@ dead end depends only on the levels of its active constraints, so the search jum
 
 from __future__ import annotations
 
-from math import inf, isfinite
+import inspect
+import zlib
+from math import inf
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from kcompile_runtime.circuit.jit import jit, subroutine
+from kcompile_runtime.circuit.jit import Function, jit, subroutine
 from kcompile_runtime.direct.lowering.linear_system import ALL, ANY, EQUAL, GUARD, Graph
 from kcompile_runtime.solvers.active_set import (
     Array,
@@ -30,6 +33,7 @@ BRANCHES_FOR_NEAREST = 5_000
 BRANCHES_FOR_VALID = 200_000
 _FREE = 2**62
 _LAST_BIT = 62
+_HUGE = 1e150  # Its square is finite.
 _FALSE, _OPEN, _TRUE = range(3)
 _CLOSER = 1 - 2.0**-48
 
@@ -68,6 +72,13 @@ def new_tree(graph: Graph, width: int, rank: int) -> Tree:
     by_depth = whole(nodes), whole(nodes), np.empty(nodes), whole(nodes), whole(nodes)
     answer = *np.empty((2, width + 1)), whole(2, rank + 2), np.empty((2, rank + 2))
     return Tree(*by_node, *by_depth, np.empty(len(graph.targets)), *answer)
+
+
+def _compiled(function: Function) -> Function:
+    # numba's cache would not notice a change to the other files whose code it holds.
+    files = (Path(inspect.getfile(each)) for each in (Graph, Workspace, settle))
+    function.__qualname__ += f"_{zlib.crc32(b''.join(map(Path.read_bytes, files))):x}"
+    return jit(function, allocates=False)
 
 
 @subroutine
@@ -138,7 +149,7 @@ def _farthest_disjunction(graph: Graph, work: Workspace, tree: Tree, part: Part)
             if kind == ANY and is_demanded and gap > widest:
                 farthest, widest = node, gap
         elif kind < GUARD and not is_demanded:
-            gap = shortfall(graph, work, node, True)
+            gap = shortfall(graph, work, node, 0)
             if gap >= 0:
                 gap = gap / work.norms[node] if 0 < work.norms[node] < inf else inf
         tree.gaps[node] = gap
@@ -147,11 +158,11 @@ def _farthest_disjunction(graph: Graph, work: Workspace, tree: Tree, part: Part)
 
 @subroutine
 def _nearest_untried(graph: Graph, tree: Tree, node: int) -> int:
-    nearest, least = -1, inf
+    nearest, least = np.int64(-1), inf
     for entry in range(graph.starts[node], graph.starts[node + 1]):
         if tree.untried[entry] < least:
-            nearest, least = entry, tree.untried[entry]
-    return nearest
+            nearest, least = np.int64(entry), tree.untried[entry]
+    return int(nearest)
 
 
 @subroutine
@@ -174,7 +185,7 @@ def _search(
             return CONFLICT
         for at in range(width):
             work.point[at] = tree.start[at]
-        distance, rank = advance(graph, work, count, width, 0, True)
+        distance, rank = advance(graph, work, count, width, 0)
         blame = 0
         for at in range(rank):
             blame |= _bit(tree.levels[work.active[at]])
@@ -183,7 +194,8 @@ def _search(
         is_closer = distance < best
         if is_closer and not settle(graph, work, count, width, single):
             is_closer, blame = False, -1
-        broken = _farthest_disjunction(graph, work, tree, part) if is_closer else -1
+        may_branch = is_closer and count < part.last - part.first
+        broken = _farthest_disjunction(graph, work, tree, part) if may_branch else -1
         if is_closer and broken < 0:
             best = distance * _CLOSER
             for at in range(width):
@@ -226,7 +238,7 @@ def _next_branch(graph: Graph, tree: Tree, depth: int, blame: int, best: float) 
     return depth
 
 
-@jit
+@_compiled
 def nearest_points(
     graph: Graph,
     work: Workspace,
@@ -257,7 +269,7 @@ def nearest_points(
                 _read_guards(graph, work, tree, part)
             for at in range(part.width):
                 tree.start[at] = work.point[at]
-                if not isfinite(work.point[at]):
+                if not abs(work.point[at]) < _HUGE * work.scale[at]:
                     ending = NOT_FINITE
             if ending == NEAREST:
                 ending = _search(graph, work, tree, part, demanded, rounding[0], enough)

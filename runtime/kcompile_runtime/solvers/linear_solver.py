@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +16,11 @@ from kcompile_runtime.inputs.tensors import name_row
 from kcompile_runtime.ir.program import Rule
 from kcompile_runtime.ir.symbols import Ints
 from kcompile_runtime.solvers import branching
-from kcompile_runtime.solvers.active_set import Array, new_workspace, solve_active
+from kcompile_runtime.solvers.active_set import Array, Workspace, new_workspace, solve_active
 from kcompile_runtime.solvers.branching import CONFLICT, NOT_FINITE, UNDECIDED, VALID
+
+_INDICES = "starts", "targets", "parameters", "columns"
+_NO_PARAMETERS, _NO_SCALES = np.array([UNITS]), np.zeros((1, 0))
 
 
 class PointRows(NamedTuple):
@@ -46,7 +50,11 @@ class Solution(NamedTuple):
 
 class LinearSolver:
     def __init__(self, system: LinearSystem, rules: Sequence[Rule]) -> None:
-        self.system, self.graph, self.rules = system, system.graph, rules
+        self.system, self.rules = system, rules
+        # The kernels test each signed index for a negative value.
+        indices = {name: getattr(system.graph, name).astype(np.uint32) for name in _INDICES}
+        self.graph = system.graph._replace(**indices)
+        self._spare: list[tuple[Workspace, branching.Tree]] = []
         self._demanded = system.rules >= 0
         constraints, widths = system.part_sizes()
         self._parts = len(widths)
@@ -64,10 +72,13 @@ class LinearSolver:
     ) -> tuple[Array, Array]:
         """The nearest points at which the active constraints have these sums; the multipliers."""
         points, parameters, scales = _arrays(rows)
-        sums = np.zeros((0, 0)) if sums is None else np.array(sums, np.float64, order="C")
-        work, multipliers = new_workspace(self.graph, *self._sizes), np.zeros(is_active.shape)
+        sums = np.zeros((0, 0)) if sums is None else _copy(sums)
+        memory, multipliers = self._memory(), np.zeros(is_active.shape)
         is_active = np.ascontiguousarray(is_active)
-        solve_active(self.graph, work, points, sums, parameters, scales, is_active, multipliers)
+        solve_active(
+            self.graph, memory[0], points, sums, parameters, scales, is_active, multipliers
+        )
+        self._spare.append(memory)
         return points, multipliers
 
     def conflict(self, row: PointRows, part: int, by_rule: bool) -> Ints:
@@ -105,9 +116,9 @@ class LinearSolver:
         name, ending = name_row(row % np.prod(shape, dtype=int), tuple(shape)), endings[row, part]
         nodes = np.arange(*self.graph.part_nodes[part : part + 2])
         if ending == NOT_FINITE:
-            raise InputError(f"{name} holds NaN or infinity, so no point is the nearest")
+            raise InputError(f"{name} holds NaN or a number past 1e150, so it has no nearest point")
         if ending == CONFLICT:
-            raise InputError(self._why_impossible(rows.take(row), part, name))
+            raise self._impossible(rows.take(row), part, name)
         if ending == UNDECIDED:
             raise LimitError(
                 f"no point for {name} that meets {self.named(nodes)} was found or ruled out in "
@@ -117,18 +128,24 @@ class LinearSolver:
         warnings.warn(
             f"project stopped after {branching.BRANCHES_FOR_NEAREST:,} branches of "
             f"{self.named(nodes)}: its points are valid, but some may not be the nearest",
-            stacklevel=2,
+            stacklevel=1,
         )
 
-    def _why_impossible(self, row: PointRows, part: int, name: str) -> str:
+    def _impossible(self, row: PointRows, part: int, name: str) -> InputError:
         nodes = self.conflict(row, part, by_rule=True)
+        exact = None if row.parameters is None else row.parameters * [1, 0]
+        if row.single and self.find_any(PointRows(row.points, exact, row.scales))[0, part] <= VALID:
+            return InputError(
+                f"{name} has no valid point nearby that float32 holds, under {self.named(nodes)}",
+                hint="pass float64, or leave a strict inequality more room",
+            )
         cause = (
             "cannot hold" if len(set(self.system.rules[nodes])) == 1 else "contradict each other"
         )
         if row.parameters is not None:
             read = row.parameters[0, self.parameters_under(nodes), 0]
             cause += " there, where a given is NaN" if np.isnan(read).any() else " there"
-        return f"{name} has no valid point: {self.named(nodes)} {cause}"
+        return InputError(f"{name} has no valid point: {self.named(nodes)} {cause}")
 
     def named(self, nodes: Ints) -> str:
         rules = [self.rules[index] for index in np.unique(self.system.rules[nodes]) if index >= 0]
@@ -141,10 +158,10 @@ class LinearSolver:
         shape = len(points), len(graph.kinds)
         endings = np.zeros((len(points), self._parts), np.int8)
         found = Solution(points, np.zeros(shape), np.zeros(shape, np.bool_), endings)
+        memory = self._memory()
         branching.nearest_points(
             graph,
-            new_workspace(graph, *self._sizes),
-            branching.new_tree(graph, *self._sizes),
+            *memory,
             points,
             parameters,
             scales,
@@ -156,15 +173,28 @@ class LinearSolver:
             found.multipliers,
             endings,
         )
+        self._spare.append(memory)
         return found
+
+    def _memory(self) -> tuple[Workspace, branching.Tree]:
+        """Memory that no other thread is using. The caller gives it back."""
+        with suppress(IndexError):
+            return self._spare.pop()
+        return new_workspace(self.graph, *self._sizes), branching.new_tree(self.graph, *self._sizes)
 
 
 def _arrays(rows: PointRows) -> tuple[Array, ...]:
     """Copies in the kernels' one layout. What all the rows share stays a single row."""
-    parameters = [UNITS] if rows.parameters is None else rows.parameters
-    scales = np.zeros((1, 0)) if rows.scales is None else rows.scales
-    arrays = rows.points, parameters, scales if scales.strides[0] else scales[:1]
-    return tuple(np.array(array, np.float64, order="C") for array in arrays)
+    points, parameters, scales, _ = rows
+    return (
+        _copy(points),
+        _NO_PARAMETERS if parameters is None else _copy(parameters),
+        _NO_SCALES if scales is None else _copy(scales if scales.strides[0] else scales[:1]),
+    )
+
+
+def _copy(array: Array) -> Array:
+    return np.array(array, np.float64, order="C")
 
 
 def _minimal(items: Ints, is_conflict: Callable[[Ints], bool]) -> Ints:

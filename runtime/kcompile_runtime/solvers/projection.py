@@ -71,16 +71,21 @@ class Projector(Preparable):
     def at_size(self, batch: Batch) -> Projection:
         domains = sorted({*self.conjuncts.unsized, *batch.sizes})
         sizes = tuple(zip(domains, sizes_of(batch, domains), strict=True))
-        projection = None
+        is_traced = torch.compiler.is_compiling()
+        projection = None if is_traced else self.projections.get(_key(sizes, batch.device))
         while projection is None:  # Another thread may empty the cache in between.
             key = _prepare(self, sizes, batch.device)
             projection = self.projections.get(key)
         return projection
 
 
+def _key(sizes: tuple[tuple[str, int], ...], device: torch.device) -> str:
+    return f"{sizes} {device}"
+
+
 @preparation
 def _prepare(projector: Projector, sizes: tuple[tuple[str, int], ...], device: torch.device) -> str:
-    key = f"{sizes} {device}"
+    key = _key(sizes, device)
     if key not in projector.projections:
         if len(projector.projections) >= _KEPT_SYSTEMS:
             projector.projections = {}

@@ -11,12 +11,18 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from kcompile_runtime.solvers.linear_solver import LinearSolver, PointRows
-from kcompile_runtime.torch_compat.eager import has_memory, is_recorded
+from kcompile_runtime.torch_compat.eager import (
+    has_memory,
+    is_recorded,
+    is_transformed,
+    without_functorch,
+)
 from kcompile_runtime.torch_compat.precision import widest
 
 Triple = tuple[Tensor, Tensor, Tensor]
@@ -46,8 +52,22 @@ def _array(tensor: Tensor | None) -> Any:
 
 
 def _route(*arguments: Any) -> Triple:
-    way: Callable[..., Triple] = _operator if torch.compiler.is_compiling() else _Solve.apply
+    """Take the cheapest way in that serves the caller."""
+    way: Callable[..., Triple]
+    if torch.compiler.is_compiling():
+        way = _operator
+    elif is_transformed():
+        way = _Solve.apply
+    elif _needs_operator(arguments):
+        way = _operator
+    else:
+        way = _eager if torch.is_grad_enabled() else _solve
     return way(*arguments)
+
+
+def _needs_operator(arguments: tuple[Any, ...]) -> bool:
+    tensors = (each for each in arguments[:5] if each is not None)
+    return is_recorded() or any(tensor.is_meta or not has_memory(tensor) for tensor in tensors)
 
 
 def _solve(
@@ -67,11 +87,12 @@ def _solve(
     else:
         active = _array(is_active).copy()
         moved, multipliers = solver.solve_active(rows, _array(sums), active)
-    return (
-        torch.from_numpy(moved).to(device, points.dtype),
-        torch.from_numpy(multipliers).to(device, widest(device)),
-        torch.from_numpy(active).to(device),
-    )
+    if rows.single:
+        moved = moved.astype(np.float32)
+    found = torch.from_numpy(moved), torch.from_numpy(multipliers), torch.from_numpy(active)
+    if points.is_cpu:
+        return found
+    return found[0].to(device), found[1].to(device, widest(device)), found[2].to(device)
 
 
 def _shapes(points: Tensor, *others: Any) -> Triple:
@@ -143,11 +164,11 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> Triple:
-        tensors = [each for each in arguments if isinstance(each, Tensor)]
-        is_plain = all(has_memory(tensor) and not tensor.is_meta for tensor in tensors)
-        way: Callable[..., Triple] = _solve if is_plain and not is_recorded() else _operator
+        way: Callable[..., Triple] = _operator if _needs_operator(arguments) else _solve
         return way(*arguments)
 
+
+_eager: Callable[..., Triple] = without_functorch(_Solve)
 
 # The solver runs on the CPU, which a CUDA graph cannot replay.
 _operator = torch.library.custom_op(

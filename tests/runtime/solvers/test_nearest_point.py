@@ -199,3 +199,24 @@ def test_a_short_row_skips_the_instances_that_it_lacks():
         given = {"rise": torch.full((size,), 6.0)}
         for query in (rules.project, rules.predict):
             assert query({"y": torch.zeros(size)}, given)["y"].tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_many_constraints_that_leave_a_single_point_are_met(seed):
+    random = np.random.default_rng(seed)
+    rows, point = random.integers(-999, 999, (24, 4)), random.integers(-2, 3, 4)
+    symbols = ["=="] + ["<="] * 23
+    clauses = [
+        [(row / 1000, *rest)] for row, *rest in zip(rows, symbols, rows @ point / 1000, strict=True)
+    ]
+    rules = as_rules(clauses, 4)
+    x = torch.tensor(random.normal(size=(40, 4)) * np.logspace(-3, 6, 40)[:, None])
+    for dtype in (torch.float32, torch.float64):
+        assert rules.satisfied(rules.project(x.to(dtype))).all()
+
+
+def test_a_gap_that_float32_cannot_hold_says_so():
+    rules = kcompile.compile_text("output y: real\nrule: 1 < y < 1.0000001")
+    assert rules.satisfied(rules.project(torch.zeros(1).double()))
+    with pytest.raises(kcompile.InputError, match="float32"):
+        rules.project(torch.zeros(1))
