@@ -1,6 +1,6 @@
 """Finite-state rules along a sequence: a CRF beside its peers, and words over a vocabulary.
 
-python benchmarks/chains.py [crf] [words] [--device cuda] [--tags 9 37] [--positions 32 128]
+python -m benchmarks.chains [crf] [words] [--device cuda] [--tags 9 37] [--positions 32 128]
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ from collections.abc import Callable
 from importlib.util import find_spec
 
 import torch
-from timing import duration, print_header, print_row, race, with_gradient
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 import kcompile
+from benchmarks.timing import duration, print_header, print_row, race, with_gradient
 
 CRF = """
 domain Token

@@ -54,9 +54,11 @@ class ChainCall(NamedTuple):
             tensors = [None if each is None else each.to(device) for each in tensors]
         scores, lengths, target = (None if each is None else plain(each) for each in tensors)
         assert scores is not None and lengths is not None
+        return Inference(backend, self.task, scores.detach(), lengths, target, self.parameters())
+
+    def parameters(self) -> Floats | None:
         tables = [table.numpy(force=True) for table in self.tables]
-        parameters = np.concatenate(tables, None, dtype=np.float64) if tables else None
-        return Inference(backend, self.task, scores.detach(), lengths, target, parameters)
+        return np.concatenate(tables, None, dtype=np.float64) if tables else None
 
     def result(self, inference: Inference) -> Tensor:
         scores = self.scores

@@ -75,12 +75,16 @@ class Inference:
                 target = pools.letters[target.clamp(min=0)].masked_fill_(target < 0, -1)
         floor = inf if task is Task.MARGINALS and self._scores.dtype is torch.float64 else _FLOOR
         arcs = placed.chain.weighed(parameters)
-        self._problem = Problem(placed, arcs, scores, lengths, target, floor, maximise)
-        self._trellis = backend.sweep(self._problem)
+        self.problem = Problem(placed, arcs, scores, lengths, target, floor, maximise)
+        self.trellis = backend.sweep(self.problem)
         self._exact: dict[int, _ExactRow] = {}
         shifts = sum(map(abs, arcs.shifts))
-        self._is_ordinary = self._trellis.totals.min() > -_LARGEST_LOG and shifts < _LARGEST_LOG
+        self._is_ordinary = self.trellis.totals.min() > -_LARGEST_LOG and shifts < _LARGEST_LOG
         self.values = self._values()
+
+    @property
+    def has_exact_rows(self) -> bool:
+        return bool(self._exact)
 
     def result(self) -> Tensor:
         if self._task is Task.MARGINALS:
@@ -89,9 +93,9 @@ class Inference:
             return self._entropy()
         values = self.values
         if self._task is Task.STRICT_LIKELIHOOD and (values == -inf).any():
-            scores, lengths = torch.zeros_like(self._scores), self._problem.lengths
+            scores, lengths = torch.zeros_like(self._scores), self.problem.lengths
             neutral = Inference(self._backend, Task.LIKELIHOOD, scores, lengths, self._target, None)
-            is_refused = (neutral.values == -inf) & (neutral._trellis.totals[0] > -inf)
+            is_refused = (neutral.values == -inf) & (neutral.trellis.totals[0] > -inf)
             values = np.where(is_refused, inf, values)
         return self._on_device(values.copy())
 
@@ -118,7 +122,7 @@ class Inference:
     def descend(self, uniforms: Tensor | None) -> Tensor:
         """The best values, or drawn ones for uniform numbers `[2, draws, rows, positions]`."""
         uniforms = None if uniforms is None else uniforms.to(self._scores.device)
-        letters = self._trellis.descend(None if uniforms is None else uniforms[0])
+        letters = self.trellis.descend(None if uniforms is None else uniforms[0])
         for row, exact in self._exact.items():
             draws = torch.zeros_like(letters).double() if uniforms is None else uniforms[0]
             letters[:, row] = exact.runs[0].reverse.descend(draws[:, row])
@@ -139,8 +143,8 @@ class Inference:
         return values
 
     def _differences(self) -> Floats:
-        totals, lengths = self._trellis.totals, self._trellis.lengths
-        inner, first, last = self._problem.arcs.shifts
+        totals, lengths = self.trellis.totals, self.trellis.lengths
+        inner, first, last = self.problem.arcs.shifts
         values: Floats = totals[0] - totals[1] if self._target is None else totals[1] - totals[0]
         if self._target is None and self._parameters is not None:
             values += np.where(lengths, inner * (lengths - 1) + first + last, 0.0)
@@ -148,9 +152,9 @@ class Inference:
 
     def _mend(self, values: Floats) -> None:
         """Mark the rows that are impossible or hold NaN, and redo those with huge logarithms."""
-        totals, has_letters = self._trellis.totals, self._trellis.lengths > 0
+        totals, has_letters = self.trellis.totals, self.trellis.lengths > 0
         values[totals[0] == -inf] = -inf
-        shifts = sum(map(abs, self._problem.arcs.shifts))
+        shifts = sum(map(abs, self.problem.arcs.shifts))
         if np.isnan(shifts):
             values[has_letters] = nan
             return
@@ -162,16 +166,16 @@ class Inference:
 
     def _may_overflow(self, row: int) -> bool:
         """Whether a total of -inf may be a sum of finite scores."""
-        numbers = [self._scores[row, : self._trellis.lengths[row]]]
+        numbers = [self._scores[row, : self.trellis.lengths[row]]]
         numbers += [] if self._parameters is None else [torch.from_numpy(self._parameters)]
         sizes = (each.nan_to_num(0.0, 0.0, 0.0).abs().max() for each in numbers)
         return any(float(size) > _OVERFLOWING for size in sizes)
 
     def _exact_row(self, row: int) -> _ExactRow:
-        problem, placed = self._problem, self._backend.placed
+        problem, placed = self.problem, self._backend.placed
 
         def of_row(tensor: Tensor) -> Floats:
-            return tensor[row, : self._trellis.lengths[row]].numpy(force=True)
+            return tensor[row, : self.trellis.lengths[row]].numpy(force=True)
 
         gaps = exact_gaps(of_row(self._pooled.tops if self._pooled else self._scores).astype(float))
         if self._pooled:
@@ -202,11 +206,11 @@ class Inference:
             weights = np.where(self.is_possible == 0, 0.0, weights * self.is_possible)
             ordinary = weights.copy()
             ordinary[:, list(self._exact)] = 0.0
-        by_letter, flows = self._trellis.gradients(ordinary, wants_flows)
+        by_letter, flows = self.trellis.gradients(ordinary, wants_flows)
         for row, exact in self._exact.items():
             counts = [run.reverse.expectation((1, *by_letter.shape[1:])) for run in exact.runs]
             total = torch.stack(
-                [weights[k, row] * each[0][0] for k, each in enumerate(counts)]
+                [float(weights[k, row]) * each[0][0] for k, each in enumerate(counts)]
             ).sum(0)
             if len(counts) == 1:
                 total[: len(exact.softmax)] += self._on_device(weights[1, row] * exact.softmax)
@@ -217,11 +221,11 @@ class Inference:
                 )
         if not self._pooled:
             return by_letter, flows
-        if self._target is None or self._problem.target is None:
+        if self._target is None or self.problem.target is None:
             return self._pooled.shared_out(by_letter), flows
         # A known value takes all of the second run's share of its letter.
         known = (self._on_device(weights[1])[:, None] * (self._target >= 0))[..., None]
-        by_letter.scatter_add_(2, self._problem.target.clamp(min=0)[..., None], -known)
+        by_letter.scatter_add_(2, self.problem.target.clamp(min=0)[..., None], -known)
         by_value = self._pooled.shared_out(by_letter)
         return by_value.scatter_add_(
             2, self._target.clamp(min=0)[..., None], known.to(by_value)
@@ -236,8 +240,8 @@ class Inference:
         """The posterior, with the rows that each part is for."""
         is_kept = self.is_possible == 1
         is_kept[list(self._exact)] = False
-        alphas = self._trellis.alphas()
-        yield slice(None), reverse_chain(self._problem, alphas, self._on_device(is_kept))
+        alphas = self.trellis.alphas()
+        yield slice(None), reverse_chain(self.problem, alphas, self._on_device(is_kept))
         for row, exact in self._exact.items():
             yield slice(row, row + 1), exact.runs[0].reverse
 
@@ -273,9 +277,9 @@ class Inference:
         self, direction: Tensor, surprise: Tensor | None = None
     ) -> tuple[Tensor, Floats]:
         positions = torch.arange(direction.shape[1], device=direction.device)
-        direction = direction.where((positions < self._problem.lengths[:, None])[..., None], 0.0)
+        direction = direction.where((positions < self.problem.lengths[:, None])[..., None], 0.0)
         means = self._by_letter(direction)
-        by_letter, flows = torch.zeros_like(means), np.zeros_like(self._problem.arcs.logs)
+        by_letter, flows = torch.zeros_like(means), np.zeros_like(self.problem.arcs.logs)
         for rows, reverse in self._reverse_chains():
             part = reverse.covariance(means[rows], None if surprise is None else surprise[rows])
             by_letter[rows] += part[0]

@@ -25,7 +25,7 @@ from kcompile_runtime.ir.terms import Op, Term, walk
 START, END = "start", "end"
 TRUE, FALSE = Term(Op.TRUTH, (), True), Term(Op.TRUTH, (), False)
 _MAX_TERMS = 300_000
-_MAX_UNROLLED_POSITIONS = 8
+_MAX_UNROLLED_POSITIONS = 32
 
 Names = Mapping[str, Term]
 
@@ -283,7 +283,7 @@ class Unroller:
             return joined(op, args)
         if op is Op.IMPLIES:
             return joined(Op.OR, [negated(args[0]), args[1]])
-        if op in _COMPARISONS and (places := ordered_places(*args)):
+        if op in _COMPARISONS and term.static and (places := ordered_places(*args)):
             left, right = places
             if op is Op.LESS or op is Op.LESS_EQUAL:
                 return at_most(left.moved(op is Op.LESS), right)

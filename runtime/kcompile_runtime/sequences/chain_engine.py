@@ -12,6 +12,7 @@ from torch import Tensor
 from kcompile_runtime.automata.chain_evaluator import ChainEvaluator, evaluator_of_chain
 from kcompile_runtime.automata.chain_operators import ChainCall, descend_chain, run_chain
 from kcompile_runtime.automata.finite_state import FiniteState, finite_state
+from kcompile_runtime.automata.reachable import reachable
 from kcompile_runtime.circuit.interface import Task
 from kcompile_runtime.errors import InputError, listing
 from kcompile_runtime.inputs.tensors import can_inspect, require, result_dtype
@@ -20,10 +21,15 @@ from kcompile_runtime.queries.blame import name_row
 from kcompile_runtime.sequences.compacted import Compacted, Named
 from kcompile_runtime.sequences.padded_engine import PaddedEngine
 from kcompile_runtime.torch_compat.eager import is_eager, is_transformed
+from kcompile_runtime.torch_compat.precision import widest
 from kcompile_runtime.torch_compat.preparation import preparation
 
 _NEAR_CERTAIN = 1e-4
 """A log-probability closer to 0 needs more digits than a sweep has."""
+_LEAST_MARGINAL = 1e-200
+"""The logarithm of a smaller one, and its gradient, are left to a circuit."""
+_MOST_ANSWERS = 10_000
+_MOST_LISTED_VALUES = 30_000_000
 
 
 class ChainEngine(PaddedEngine):
@@ -82,14 +88,53 @@ class ChainEngine(PaddedEngine):
         call = self._call(rows, Task.MARGINALS, known)
         if call is None:
             return super().marginals(rows, known)
-        (output,) = self.layout.outputs
+        (output,), marginals = self.layout.outputs, self._marginals(call, rows)
+        return {output.name: marginals if output.domain else marginals[..., 1]}
+
+    def marginal_logits(self, rows: Compacted, known: Named | None = None) -> Named:
+        call = self._call(rows, Task.MARGINALS, known)
+        if call is None or not call.is_eager() or widest(call.scores.device) is not torch.float64:
+            return super().marginal_logits(rows, known)
+        marginals = self._marginals(call._replace(scores=call.scores.double()), rows)
+        is_possible = reachable(call.evaluator.chain, call.scores, call.lengths, call.parameters())
+        if (is_possible & (marginals < _LEAST_MARGINAL)).any():
+            return super().marginal_logits(rows, known)
+        is_zero = marginals == 0
+        logs = marginals.masked_fill(is_zero, 1.0).log().masked_fill(is_zero, -inf)
+        if (output := self.layout.outputs[0]).domain:
+            return {output.name: logs}
+        return {output.name: (logs[..., 1] - logs[..., 0]).masked_fill(is_zero.all(-1), -inf)}
+
+    def allowed(self, rows: Compacted, known: Named | None = None) -> Named:
+        call = self._call(rows, Task.MARGINALS, known, is_weighed=False)
+        if call is None or not call.is_eager():
+            return super().allowed(rows, known)
+        is_allowed = reachable(call.evaluator.chain, call.scores, call.lengths, None)
+        return {self.layout.outputs[0].name: is_allowed}
+
+    def top_k(self, rows: Compacted, k: int, known: Named | None = None) -> tuple[Named, Tensor]:
+        call = self._call(rows, Task.LIKELIHOOD, known)
+        listed = k * call.scores.shape[:2].numel() if call and call.is_eager() else 0
+        if call is None or k > _MOST_ANSWERS or not 0 < listed <= _MOST_LISTED_VALUES:
+            return super().top_k(rows, k, known)
+        scores, lengths = call.scores.detach().cpu(), call.lengths.cpu()
+        best = call._replace(kernel="numba", task=Task.PREDICT, scores=scores, lengths=lengths)
+        if (inference := best.infer()).has_exact_rows:
+            return super().top_k(rows, k, known)
+        from kcompile_runtime.automata.best_paths import best_paths, path_scores  # It loads numba.
+
+        paths, name = best_paths(inference, scores, k), self.layout.outputs[0].name
+        values = paths.values.to(call.scores.device)
 
         def general(rows: Compacted) -> Tensor:
-            marginals = PaddedEngine.marginals(self, rows)[output.name]
-            return marginals if output.domain else torch.stack([1 - marginals, marginals], -1)
+            return PaddedEngine.log_likelihood(self, rows, {name: values[0]}, strict=False)
 
-        marginals = self._run(call, rows, general)
-        return {output.name: marginals if output.domain else marginals[..., 1]}
+        log_probs = self._run(call._replace(target=values[0]), rows, general)
+        log_probs = log_probs + paths.gaps.to(log_probs)
+        if log_probs.requires_grad:
+            zeros = path_scores(call.evaluator.chain, paths, call.scores, call.tables)
+            log_probs = log_probs + zeros - zeros[0]
+        return {name: values}, log_probs.masked_fill(log_probs == -inf, -inf)
 
     def predict(self, rows: Compacted, known: Named | None = None, timeout: float = 60.0) -> Named:
         call = self._call(rows, Task.PREDICT, known)
@@ -120,18 +165,31 @@ class ChainEngine(PaddedEngine):
             _has_chain(self, "rules")
         return self._chains["rules"]
 
+    def _marginals(self, call: ChainCall, rows: Compacted) -> Tensor:
+        """With a column for each value, of a bool too."""
+        (output,) = self.layout.outputs
+
+        def general(rows: Compacted) -> Tensor:
+            marginals = PaddedEngine.marginals(self, rows)[output.name]
+            return marginals if output.domain else torch.stack([1 - marginals, marginals], -1)
+
+        return self._run(call, rows, general)
+
     def _likelihood(self, rows: Compacted, target: Named, strict: bool) -> ChainCall | None:
         call = self._call(rows, Task.STRICT_LIKELIHOOD if strict else Task.LIKELIHOOD)
         return None if call is None else call._replace(target=target[self.layout.outputs[0].name])
 
-    def _call(self, rows: Compacted, task: Task, known: Named | None = None) -> ChainCall | None:
+    def _call(
+        self, rows: Compacted, task: Task, known: Named | None = None, is_weighed: bool = True
+    ) -> ChainCall | None:
         """None unless the chain serves this call."""
         if (evaluator := self.evaluator()) is None:
             return None
         (output,), tables = self.layout.outputs, list(rows.tables.values())
         scores = rows.scores[output.name]
         is_shared = all(table.shape[0] == 1 for table in tables)
-        if not is_shared or len(tables) != len(self.program.factors) or 0 in scores.shape:
+        lacks_tables = is_weighed and len(tables) != len(self.program.factors)
+        if lacks_tables or not is_shared or 0 in scores.shape:
             return None
         if scores.is_meta or (not torch.compiler.is_compiling() and is_transformed()):
             return None

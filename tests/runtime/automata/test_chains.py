@@ -57,7 +57,9 @@ def check_file(kernel, seed, values=3, lengths=(3, 1, 5, 0, 2, 4, 3, 5, 2), scal
     tables = {name: table.cpu() for name, table in rules.factors.items()}
     target = torch.full(mask.shape, -100)
     truths = {name: x.new_zeros(len(x)) for name in ("log_prob", "entropy", "loss")}
-    truths["marginals"] = torch.zeros_like(x)
+    truths["marginals"], allowed = torch.zeros_like(x), torch.zeros_like(x, dtype=torch.bool)
+    answers, log_probs = rules.top_k(x.to(device), 6, mask=mask.to(device))
+    listed = torch.zeros_like(log_probs, device="cpu")
     best = rules.predict(x.to(device), mask=mask.to(device)).cpu()
     for row, length in enumerate(lengths):
         if not length:
@@ -74,7 +76,22 @@ def check_file(kernel, seed, values=3, lengths=(3, 1, 5, 0, 2, 4, 3, 5, 2), scal
         one_hot = torch.nn.functional.one_hot(valid, values)
         truths["marginals"][row, :length] = (posterior.exp()[:, None, None] * one_hot).sum(0)
         assert_close(scores[words[length].index(tuple(best[row, :length].tolist()))], scores.max())
+        allowed[row, :length], found = one_hot.any(0), min(6, len(valid))
+        places = [
+            words[length].index(tuple(word)) for word in answers[:found, row, :length].tolist()
+        ]
+        listed[:found, row] = posterior[places]
+        assert len(set(places)) == found and (answers[found:, row] == -100).all()
+        assert_close(posterior[places], posterior.topk(found).values)
+        assert (log_probs[found:, row] == -inf).all()
     placed, mask, learned = x.to(device), mask.to(device), [x, *rules.parameters()]
+    assert_same_with_gradients(log_probs.nan_to_num(neginf=0.0), listed, learned, generator)
+    assert_close(rules.allowed(mask=mask)["y"].cpu(), allowed)
+    if scale == 1:
+        logits = rules.marginal_logits(placed, mask=mask).cpu()
+        assert (logits[~allowed] == -inf).all()
+        expected = truths["marginals"][allowed].log()
+        assert_same_with_gradients(logits[allowed], expected, learned, generator)
     loss = kcompile.ConstrainedNLLLoss(rules, reduction="none")
     for name, truth in truths.items():
         query = getattr(rules, name, lambda x, mask: loss(x, target.to(device), mask=mask))
@@ -207,6 +224,8 @@ def test_bools_in_each_form(inputs):
     assert_same_with_gradients(rules.log_prob(forms[inputs], inputs=inputs), truth, x, generator)
     marginals = rules.marginals(forms[inputs], inputs=inputs)
     assert_same_with_gradients(marginals, x.softmax(1), x, generator)
+    odds = rules.marginal_logits(forms[inputs], inputs=inputs)
+    assert_same_with_gradients(odds, x.softmax(1).logit(), x, generator)
     assert (rules.predict(forms[inputs], inputs=inputs).argmax(1) == x.argmax(1)).all()
 
 
