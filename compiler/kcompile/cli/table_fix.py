@@ -88,7 +88,7 @@ def fix_rows(
         for _ in range(output.width)
     ]
     budget.stage, budget.fraction = "repairing the rows", 0.0
-    new, possible, _ = try_repair(engine, old, given, cost, budget.seconds, budget.check)
+    new, possible, *_ = try_repair(engine, old, given, cost, budget.seconds, budget.check)
     assert not isinstance(new, Tensor)
     cells: dict[tuple[int, int], str] = {}
     for output in outputs:

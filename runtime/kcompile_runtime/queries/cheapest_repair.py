@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from math import inf, prod
 from typing import Any, NamedTuple
@@ -10,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kcompile_runtime.engines.engine import Engine
-from kcompile_runtime.errors import InputError, did_you_mean
+from kcompile_runtime.engines.engine import UNPROVEN, Engine
+from kcompile_runtime.errors import InputError, did_you_mean, listing
 from kcompile_runtime.inputs.headings import Headings, spellings
 from kcompile_runtime.inputs.scores import Scores
 from kcompile_runtime.inputs.tensors import (
@@ -29,6 +30,7 @@ from kcompile_runtime.queries.verdicts import satisfied
 from kcompile_runtime.torch_compat.precision import widest
 
 _CELLS_AT_ONCE = 2**20
+_SOLVED_AT_ONCE = 16
 
 
 class Repaired(NamedTuple):
@@ -36,17 +38,23 @@ class Repaired(NamedTuple):
 
     answer: Tensors
     possible: Tensor
+    unproven: list[int]
+    """The rows where a solver ran out of time, so that a cheaper repair may exist."""
     scores: Scores
 
 
 def repair(engine: Engine, y: Tensors, given: Given, cost: Any, timeout: float) -> Tensors:
-    answer, possible, scores = try_repair(engine, y, given, cost, timeout)
+    answer, possible, unproven, scores = try_repair(engine, y, given, cost, timeout)
     for row in (~possible).nonzero()[:1, 0].tolist():
         compiled = engine.compiled
         unknown = np.full(len(compiled.sizes) - len(compiled.indicator_rules), -1)
         rules = refusing_rules(compiled, with_givens(unknown, scores, row, engine.columns))
         cause = f"its givens break {rules}" if rules else "no valid assignment has a finite cost"
         raise InputError(f"{name_row(row, scores.shape)} cannot be repaired: {cause}")
+    if unproven:
+        names = listing((name_row(row, scores.shape) for row in unproven), len(unproven))
+        cause = f"repair ran out of its {timeout:g} s, so a valid answer is not proven cheapest for"
+        warnings.warn(f"{cause} {names}", RuntimeWarning, stacklevel=4)
     return answer
 
 
@@ -58,29 +66,31 @@ def try_repair(
     timeout: float,
     check: Callable[[], None] = lambda: None,
 ) -> Repaired:
-    """`check` is called between batches of rows, and may raise."""
+    """`check` is called after each batch of rows, and may raise."""
     layout, columns = engine.layout, engine.columns
     marks, shape = _marks(layout, y)
     blank = torch.zeros((), dtype=torch.float32, device=marks.device)
     scores = columns.read(blank.expand(*shape, layout.width), given, "logits", None)
     costs = _costs(cost, layout).to(marks.device, widest(marks.device))
     costs = costs[columns.places.to(marks.device)]
-    possible = marks.new_ones(len(marks))
+    possible, unproven = marks.new_ones(len(marks)), []
     rows = torch.arange(len(marks), device=marks.device)
     if not (engine.compiled.exact or engine.compiled.left_out):
         # A solver takes far longer over a row than judging it does.
         rows = rows[~satisfied(engine, y, given).reshape(-1)]
-    step = _CELLS_AT_ONCE // max(columns.count, 1) if engine.compiled.exact else 1
+    step = _CELLS_AT_ONCE // max(columns.count, 1) if engine.compiled.exact else _SOLVED_AT_ONCE
     for some in rows.split(max(step, 1)):
-        check()
         old, observed = marks[some], scores.matrix[some, columns.count :]
-        found, new = _cheapest(engine, old, costs, observed, timeout)
+        values, new = _cheapest(engine, old, costs, observed, timeout)
         if (costs == 0).any():
             # Among the cheapest, change as few of the free columns as will do.
             may_change = (costs == 0) | (new != old)
             new = _cheapest(engine, old, 1 / may_change.to(costs), observed, timeout)[1]
-        marks[some], possible[some] = new, found
-    return Repaired(_in_form(engine, marks, shape, y), possible, scores)
+        marks[some], possible[some] = new, values > -inf
+        if engine.compiled.is_split:
+            unproven += some[values == UNPROVEN].tolist()
+        check()
+    return Repaired(_in_form(engine, marks, shape, y), possible, unproven, scores)
 
 
 def _cheapest(
@@ -92,8 +102,8 @@ def _cheapest(
     logits = torch.cat([torch.where(old, kept, -costs), observed.to(costs)], 1)
     # Soft rules rule nothing out, so they weigh nothing here.
     values, one_hot = engine.predict(columns.with_zero_weights(logits), timeout)
-    found = (values > -inf).to(old.device)
-    return found, torch.where(found[:, None], one_hot[:, : columns.count] == 1, old)
+    values = values.to(old.device)
+    return values, torch.where(values[:, None] > -inf, one_hot[:, : columns.count] == 1, old)
 
 
 def _marks(layout: Layout, y: Tensors) -> tuple[Tensor, tuple[int, ...]]:

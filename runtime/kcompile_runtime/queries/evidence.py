@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kcompile_runtime.compiler_hook import clauses_on_demand
 from kcompile_runtime.direct.condition_truths import Truths
-from kcompile_runtime.errors import LimitError, Span, listing, printable
+from kcompile_runtime.errors import LimitError, listing, printable
 from kcompile_runtime.inputs.tensors import Batch, Layout, codes_of
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.description import one_line
@@ -25,6 +25,7 @@ from kcompile_runtime.ir.terms import Op
 from kcompile_runtime.queries.rule_instances import (
     Described,
     RuleInstances,
+    cited_line,
     element_name,
     spans_rows,
 )
@@ -63,7 +64,7 @@ class BrokenInstance:
 
 def whole_rule(rule: Rule) -> BrokenInstance:
     """What can be said of a broken rule without the row."""
-    where = str(Span(rule.span.file, rule.span.line))
+    where = cited_line(rule.span.file, rule.span.line)
     return BrokenInstance(rule.name, one_line(rule.text or rule.name, _SHOWN_LETTERS), (where,), {})
 
 

@@ -47,6 +47,10 @@ class Judge:
         conditions = compiled.conditions if searched else ()
         self._truths = Truths(program, conditions) if conditions else None
         needed = {program.rules[at] for at in searched}
+        # A row's real givens are kept beside their truths, for a report to show.
+        read = frozenset().union(*(rule.variables for rule in needed))
+        givens = program.with_role(Role.GIVEN)
+        self._givens = [each for each in givens if each.kind is not Kind.REAL or each.name in read]
         if numeric := [rule for rule in compiled.left_out if rule in needed]:
             cause = f"cannot judge {listing(numeric)}: it mixes reals with what needs a search"
             raise UnsupportedError(cause, numeric[0].span)
@@ -56,7 +60,7 @@ class Judge:
         if self._truths:
             self._truths.add_to(batch, engine.layout, given)
         if self.groups:
-            engine.layout.add_givens(batch, given, engine.compiled.program.discrete(Role.GIVEN))
+            engine.layout.add_givens(batch, given, self._givens)
 
     def obeyed(self, engine: Engine, batch: Batch, given: Given) -> Tensor:
         """Whether each row obeys all of the rules, which are the hard ones: `[rows]`."""

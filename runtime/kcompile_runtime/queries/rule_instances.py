@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
+from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -14,15 +15,17 @@ import torch
 from torch import Tensor
 
 from kcompile_runtime.direct.execution.block_inputs import Call
+from kcompile_runtime.direct.known_terms import elements_read
 from kcompile_runtime.direct.lowering.blocks import shape_of
 from kcompile_runtime.direct.lowering.connectives import Frame
 from kcompile_runtime.direct.lowering.crisp import CrispLowering
 from kcompile_runtime.direct.lowering.stages import Do, Slots, Value, grid
 from kcompile_runtime.direct.rule_evaluator import Evaluator
+from kcompile_runtime.errors import Span
 from kcompile_runtime.inputs.tensors import Batch
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.static import MAX_INSTANCES, Scope, bind, evaluate
-from kcompile_runtime.ir.symbols import Fact, Ints, Role, Variable
+from kcompile_runtime.ir.symbols import Fact, Role, Variable
 from kcompile_runtime.ir.terms import Op, Term, walk
 from kcompile_runtime.torch_compat.precision import widest
 
@@ -85,7 +88,9 @@ class RuleInstances:
                 tuple(_statement(fact, row) for fact, row in rows),
                 tuple(self._bound_names(scope)),
                 tuple(
-                    f"{fact.file}:{fact.lines[row]}" for fact, row in rows if fact.lines is not None
+                    cited_line(fact.file, int(fact.lines[row]))
+                    for fact, row in rows
+                    if fact.lines is not None
                 ),
                 tuple(dict.fromkeys(_mentioned(self._body, scope))),
             )
@@ -130,6 +135,11 @@ class RuleInstances:
                     yield f"{written} = {domain.label(code) if domain and domain.named else code}"
 
 
+def cited_line(file: str, line: int) -> str:
+    """Without the folder, so that it is the same after the rules are saved and loaded."""
+    return str(Span(PurePath(file).name, line))
+
+
 def element_name(variable: Variable, element: int, sizes: Mapping[str, int]) -> str:
     index = np.unravel_index(element, shape_of(variable, sizes))
     inside = ", ".join(axis.label(int(at)) for axis, at in zip(variable.axes, index, strict=True))
@@ -148,19 +158,10 @@ def _outside_binders(roots: list[Term]) -> list[Term]:
 
 def _mentioned(body: Term, scope: Scope) -> Iterator[tuple[Variable, int]]:
     for term in _outside_binders([body]):
-        if term.op is Op.VARIABLE:
-            variable, elements = scope.program.variables[term.value], np.zeros(1, np.int64)
-            for index, length in zip(term.args, shape_of(variable, scope.sizes), strict=True):
-                elements = elements * length + evaluate(index, scope)
-            if variable.role is not Role.HIDDEN:
-                yield from ((variable, at) for at in _distinct(scope.spread(elements)))
-        elif term.op in _BINDING and not term.static:
-            inner = bind(term.args[:-1], scope)[0]
-            yield from _mentioned(term.args[-1], inner) if inner.shape[0] else ()
-
-
-def _distinct(elements: Ints) -> list[int]:
-    return list(dict.fromkeys(elements.tolist()))
+        if term.op is Op.VARIABLE or term.op in _BINDING:
+            for name, elements in elements_read(term, scope):
+                if (variable := scope.program.variables[name]).role is not Role.HIDDEN:
+                    yield from ((variable, at) for at in dict.fromkeys(elements.tolist()))
 
 
 def _statement(fact: Fact, row: int) -> str:

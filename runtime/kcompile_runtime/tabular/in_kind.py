@@ -56,6 +56,8 @@ def _in_kind(method: Callable[..., Any], signature: inspect.Signature) -> Callab
         with torch.no_grad():
             return call.answer(method(**call.arguments))
 
+    # torch.compile counts recompilations by code object, so the queries must not share one.
+    query.__code__ = query.__code__.replace(co_name=method.__name__)
     return query
 
 

@@ -80,6 +80,18 @@ def test_ways_to_write_a_rule(rule, expected):
     assert list(map(str, report.instances())) == [f"r: {expected}"]
 
 
+def test_hidden_variables_beside_a_comparison_of_givens():
+    text = "output ok: bool\ngiven u: real\ngiven k: 3..5\nhidden h: bool\n"
+    rules = kcompile.compile_text(text + "rule a: ok -> h\nrule b: u < k -> not h")
+    (change,) = rules.explain(torch.tensor([3.0]), {"u": 3.5, "k": 4})
+    assert [reason.values for reason in change.reasons] == [{"ok": 1}, {"u": 3.5, "k": 4}]
+
+
+def test_a_real_that_was_moved():
+    rules = kcompile.compile_text("output u: real\nrule cap: u <= 2")
+    assert str(*rules.explain(torch.tensor([3.5]))) == "u is 2.0 because u <= 2 (<text>:2)"
+
+
 def test_users_text_stays_text():
     rules = kcompile.compile_text('output "<b>\x1b": bool\nrule: "<b>\x1b"')
     for shown in rules.explain(torch.tensor([-1.0])), rules.report(torch.tensor([0])):
@@ -151,7 +163,7 @@ def test_instances_are_sufficient_and_minimal(seed, tmp_path):
         for change in rules.explain(x):
             at, explained = int(change.output[2]), explained + 1
             trial = [1 - value if k == at else value for k, value in enumerate(answer)]
-            cited = [reason.where[0].rpartition("/")[2] for reason in change.reasons]
+            cited = [reason.where[0] for reason in change.reasons]
             if change.is_soft:
                 soft = [line for line in lines if line.startswith("likes")]
                 mended = sum(can_hold([line], trial) > can_hold([line], answer) for line in soft)

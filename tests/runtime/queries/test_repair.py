@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 
 import kcompile
+from kcompile.backends import portfolio, splitter
 from tests.oracle import rule_files
 from tests.runtime.truth import KERNELS, Truth, rules_on
 
@@ -82,6 +83,18 @@ def test_reals_pass_through_or_are_refused():
     with pytest.raises(kcompile.UnsupportedError, match="large"):
         rules.repair(y)
     assert rules.repair(y, partial=True).tolist() == [0.25, 0, 0, 0]
+
+
+def test_split_rules_are_repaired_as_cheaply_and_explained(monkeypatch):
+    text = "output m[3, 3]: bool\nrule rows: forall i in 0..2: exactly_one(m[i, :])\n"
+    text += "rule columns: forall i in 0..2: exactly_one(m[:, i])"
+    whole, x = kcompile.compile_text(text), torch.linspace(0, 90, 180).sin().view(20, 9)
+    monkeypatch.setattr(portfolio, "WORK_BEFORE_SPLITTING", -inf)
+    monkeypatch.setattr(splitter, "WORK_PER_PART", -inf)
+    split, y = kcompile.compile_text(text, split=True), (x > 0).long()
+    assert not split.exact and split.satisfied(split.repair(y)).all()
+    assert (split.repair(y) != y).sum(1).equal((whole.repair(y) != y).sum(1))
+    assert list(split.explain(x[0])) == list(whole.explain(x[0])) != []
 
 
 def test_sequences_and_factors():

@@ -85,6 +85,14 @@ def test_several_answers_reports_and_explanations(frame):
 
 
 @each_library
+def test_a_pair_of_bounds(frame):
+    lower, upper = RULES.log_prob_bounds(scores(frame), inputs="probs")
+    assert (
+        lower.to_list() == upper.to_list() == RULES.log_prob(PROBS, GIVEN, inputs="probs").tolist()
+    )
+
+
+@each_library
 def test_an_empty_cell_or_a_missing_column_is_unknown(frame):
     known = frame({"size": ["large", None], "gift": [None, 1.0]})
     allowed = RULES.allowed(known, {"weekday": 0})
