@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from math import inf, prod
 from typing import Any, NamedTuple
 
@@ -16,7 +17,6 @@ from kcompile_runtime.errors import InputError, did_you_mean, listing
 from kcompile_runtime.inputs.headings import Headings, spellings
 from kcompile_runtime.inputs.scores import Scores
 from kcompile_runtime.inputs.tensors import (
-    Batch,
     Given,
     Layout,
     Tensors,
@@ -108,7 +108,31 @@ def _cheapest(
 
 def _marks(layout: Layout, y: Tensors) -> tuple[Tensor, tuple[int, ...]]:
     """The discrete columns as bools, `[rows, columns]`, and the batch's shape."""
-    batch: Batch = layout.assignments(y)
+    # Checking takes several copies in int64. An error is left to the whole, to name its row.
+    with suppress(InputError):
+        if pieces := _pieces(layout, y):
+            marks, shapes = zip(*(_marks_at_once(layout, piece) for piece in pieces), strict=True)
+            return torch.cat(marks), (sum(shape[0] for shape in shapes), *shapes[0][1:])
+    return _marks_at_once(layout, y)
+
+
+def _pieces(layout: Layout, y: Tensors) -> Sequence[Tensors]:
+    """A large batch, cut along its first axis. Anything else has no pieces."""
+    tensors = [y] if isinstance(y, Tensor) else layout.by_output(y)
+    first, cells = tensors[0], sum(map(torch.numel, tensors))
+    has_rows = first.dim() > (1 if isinstance(y, Tensor) else len(layout.outputs[0].axes))
+    if cells <= _CELLS_AT_ONCE or not has_rows or len({each.shape[:1] for each in tensors}) > 1:
+        return []
+    step = max(_CELLS_AT_ONCE * len(first) // cells, 1)
+    if isinstance(y, Tensor):
+        return list(y.split(step))
+    names = [output.name for output in layout.outputs]
+    parts = zip(*(each.split(step) for each in tensors), strict=True)
+    return [dict(zip(names, part, strict=True)) for part in parts]
+
+
+def _marks_at_once(layout: Layout, y: Tensors) -> tuple[Tensor, tuple[int, ...]]:
+    batch = layout.assignments(y)
     parts = [torch.zeros(prod(batch.shape), 0, dtype=torch.bool, device=batch.device)]
     for output in layout.outputs:
         if output.kind is not Kind.REAL:

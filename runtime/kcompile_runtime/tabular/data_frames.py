@@ -237,7 +237,7 @@ def _rewritten(column: Series, domain: Domain | None, was: Array, now: Array) ->
     if np.isin(now[changed], present).all():
         sources = np.arange(len(was))
         sources[changed] = first_rows[np.searchsorted(present, now[changed])]
-        return column[sources]
+        return nw.maybe_reset_index(column[sources])  # Or each column would carry a copy of it.
     cells = column.to_list()
     written = {code: cells[row] for code, row in zip(present.tolist(), first_rows, strict=True)}
     for row, code in zip(changed.tolist(), now[changed].tolist(), strict=True):

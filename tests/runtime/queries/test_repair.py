@@ -52,6 +52,19 @@ def test_costs_by_name_and_the_forms_of_an_answer():
     assert rules.repair(flat[:0]).shape == (0, 3, 6)
 
 
+def test_a_large_batch_goes_in_pieces(monkeypatch):
+    rules = kcompile.compile_text(CHAIN + "\ngiven g: bool\nrule: g -> a")
+    y = (torch.linspace(0, 900, 126).sin() > 0).long().view(7, 6, 3)
+    given, named = {"g": y[..., 2]}, dict(zip("abc", y.unbind(-1), strict=True))
+    expected = rules.repair(y, given)
+    monkeypatch.setattr("kcompile_runtime.queries.cheapest_repair._CELLS_AT_ONCE", 40)
+    assert rules.repair(y, given).equal(expected)
+    assert torch.stack(list(rules.repair(named, given).values()), -1).equal(expected)
+    y[5, 1, 0] = 2
+    with pytest.raises(kcompile.InputError, match=r"at index \[5, 1\]"):
+        rules.repair(y, given)
+
+
 def test_a_free_column_changes_only_if_it_must():
     rules = kcompile.compile_text(CHAIN + "\noutput d[4]: bool")
     y = torch.tensor([1, 0, 0, 1, 0, 1, 0])
