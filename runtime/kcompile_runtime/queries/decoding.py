@@ -26,7 +26,7 @@ def predict(engine: Engine, scores: Scores, like: Tensors, timeout: float) -> Te
     if engine.compiled.is_split and (rows := (values == UNPROVEN).nonzero()[:, 0].tolist()):
         names = listing((name_row(row, scores.shape) for row in rows), len(rows))
         cause = f"predict ran out of its {timeout:g} s, so a valid answer is not proven best for"
-        warnings.warn(f"{cause} {names}", RuntimeWarning, stacklevel=4)
+        warnings.warn(f"{cause} {names}", RuntimeWarning, stacklevel=5)
     return answers
 
 
