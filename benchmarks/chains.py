@@ -74,6 +74,7 @@ def with_struct(
         return (crf.partition - (crf.log_potentials * parts).sum((1, 2, 3))).mean()
 
     warnings.filterwarnings("ignore", ".*arg_constraints")
+    torch.testing.assert_close(loss(x), -peer(x, labels, mask, "mean"), rtol=1e-3, atol=0)
     learn["torch-struct"] = with_gradient(loss, x)
     decode["torch-struct"] = lambda: chain(x).argmax
 
@@ -107,11 +108,13 @@ def time_cell(tags: int, positions: int, options: argparse.Namespace) -> None:
         best = ours.rules.predict(few[0], mask=few[2])
         assert [row[row >= 0].tolist() for row in best] == peer.decode(few[0], few[2])
     peer.float()
-    if find_spec("torch_struct") and x.numel() * tags**2 <= _MOST_STRUCT_NUMBERS:
-        with_struct(learn, decode, peer, x, labels, mask)
+    fitting = min(rows, _MOST_STRUCT_NUMBERS // (positions * tags**3))
+    if find_spec("torch_struct") and fitting:
+        with_struct(learn, decode, peer, x[:fitting], labels[:fitting], mask[:fitting])
     cells = []
     for calls in (learn, decode):
         times = race(calls, options.rounds)
+        times["torch-struct"] = times.get("torch-struct", 0) * rows / max(fitting, 1)
         ratios = (
             times.get(name, 0) / times["kcompile"] for name in ("pytorch-crf", "torch-struct")
         )

@@ -110,7 +110,7 @@ class Chain:
 
     @cached_property
     def _part_starts(self) -> Ints:
-        return np.array([0, self.width, self.width + 1]) * self.width
+        return np.array([row * self.width for row in (0, self.width, self.width + 1)])
 
 
 def make_chain(

@@ -1,4 +1,4 @@
-"""The CPU's vector code for a tile of rows: a sweep along the sequence, and a sweep back.
+"""The CPU's vector code for a tile of rows: the sweep along the sequence.
 
 `alpha[state]` is the log-weight of the prefixes that end in a state, less the largest. A step is a
 matrix product of exp(alpha), whose results are the `sums`. Underflow costs a sum at most 1e-300,
@@ -10,15 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import reduce
 from math import inf, nan
 from operator import add
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from kcompile_runtime.automata.chain import BLOCK
-from kcompile_runtime.circuit.cpu.llvm import DOUBLE, INT32, INT64, Cell, Value, VectorCode
+from kcompile_runtime.circuit.cpu.llvm import DOUBLE, INT64, Cell, Value, VectorCode
 from kcompile_runtime.circuit.cpu.rows import Rows
 
 LANES = 8
@@ -90,7 +89,7 @@ class Vectors:
         self.set(index, self(index) + vector)
 
 
-class _Position(Rows):
+class TilePosition(Rows):
     """The scores at one position, of the rows that `order` gives to a tile."""
 
     def __init__(self, sweep: TileSweep, at: Value) -> None:
@@ -114,18 +113,19 @@ class TileSweep:
 
     def write(self) -> None:
         code, arguments = self.code, self.arguments
-        with code.loop(arguments.first_tile, arguments.tiles, arguments.threads) as self.tile:
+        stride: Any = arguments.threads
+        with code.loop(arguments.first_tile, arguments.tiles, stride) as self.tile:
             self.lane, gathered = self.tile * LANES, self.buffer(Buffer.GATHERED)
             with code.loop(0, LANES) as lane:
-                length = _integer(arguments.lengths, self.row(lane))
+                length = integer_at(arguments.lengths, self.row(lane))
                 (gathered.address + lane * 8).store(length.cast("sitofp", DOUBLE))
             self.lengths = gathered(0)
-            self.sweep(_integer(arguments.lengths, self.row(0)))
+            self.sweep(integer_at(arguments.lengths, self.row(0)))
 
     def row(self, lane: Value | int) -> Value:
         """Lanes past the last row repeat it."""
         rank = self.code.minimum(self.lane + lane, self.arguments.rows - 1)
-        return _integer(self.arguments.order, rank)
+        return integer_at(self.arguments.order, rank)
 
     def copy_by_row(self, outwards: bool) -> Vectors:
         """Copy between `by_row` and the tile's two vectors of it."""
@@ -161,7 +161,9 @@ class TileSweep:
 
     def span(self, state: Value, successors: bool = False) -> Ends:
         start = state / BLOCK * 4 + 2 * successors
-        return _integer(self.arguments.ranges, start), _integer(self.arguments.ranges, start + 1)
+        return integer_at(self.arguments.ranges, start), integer_at(
+            self.arguments.ranges, start + 1
+        )
 
     def as_real(self, integer: Value) -> Value:
         return self.code.splat(integer.cast("sitofp", DOUBLE))
@@ -183,7 +185,7 @@ class TileSweep:
 
     def read_gaps(self, at: Value) -> Value:
         """Fill GAPS with each score less the largest. Gives NaN in a lane that has one, else 0."""
-        code, rows, classes = self.code, _Position(self, at), self.arguments.classes
+        code, rows, classes = self.code, TilePosition(self, at), self.arguments.classes
         staged, gaps = self.buffer(Buffer.STAGED).address, self.buffer(Buffer.GAPS)
         rows.gather(self.arguments.scores, staged)
         top = self.folded(classes, lambda index: rows.read(staged, index), code.maximum, -inf)
@@ -245,7 +247,7 @@ class ForwardSweep(TileSweep):
         alpha, gaps = self.stored(run, at, self.parts)[0], self.buffer(Buffer.GAPS)
         is_last, wanted = self.as_real(at + 1) == self.lengths, self._wanted(run, at)
         with code.loop(0, arguments.states) as state:
-            label = _integer(arguments.labels, state)
+            label = integer_at(arguments.labels, state)
             fits = is_active & ((wanted < 0.0) | (wanted == self.as_real(label)))
             ending = code.where(is_last, self.arc(arguments.logs, arguments.width + 1, state), 0.0)
             alpha.set(state, code.where(fits, gaps(label) + ending, -inf))
@@ -270,7 +272,7 @@ class ForwardSweep(TileSweep):
         code, gathered = self.code, self.buffer(Buffer.GATHERED)
         gathered.set(0, -1.0)
         with code.when(run > 0), code.loop(0, LANES) as lane:
-            label = _integer(self.arguments.target, _Position(self, at).row(lane))
+            label = integer_at(self.arguments.target, TilePosition(self, at).row(lane))
             (gathered.address + lane * 8).store(label.cast("sitofp", DOUBLE))
         return gathered(0)
 
@@ -308,132 +310,5 @@ class ForwardSweep(TileSweep):
                     alpha.set(state, code.where(is_small, own + top + code.log(mass), alpha(state)))
 
 
-class BackwardSweep(TileSweep):
-    """Carries each state's posterior probability back, times the row's upstream gradient."""
-
-    def sweep(self, longest: Value) -> None:
-        code, arguments = self.code, self.arguments
-        numbers = Value(code.builder, ir.Constant(code.reals, list(map(float, range(LANES)))))
-        # Lanes past the last row repeat it, and must not count again.
-        self.is_row = numbers + self.as_real(self.lane) < self.as_real(arguments.rows)
-        upstream = self.copy_by_row(outwards=False)
-        self.filled = Cell(code.integer(0))
-        for run in range(2):
-            with code.loop(0, arguments.width) as state:
-                self.buffer(Buffer.POSTERIOR, run).set(state, 0.0)
-        with code.loop(0, longest) as done:
-            at: Value = longest - (done + 1)
-            by_class = self._start_position(at, upstream(1))
-            with code.loop(0, arguments.runs) as run:
-                self._enter_rows(run, at, upstream(run))
-                posterior = self.buffer(Buffer.POSTERIOR, run)
-                with code.loop(0, arguments.states) as state:
-                    by_class.add(_integer(arguments.labels, state), posterior(state))
-                with code.when(at > 0):
-                    self._step_back(run, at)
-                with code.when(at == 0), code.loop(0, arguments.states) as state:
-                    self._count(arguments.flows, arguments.width, state, posterior(state))
-                with code.when((self.filled.get() == CHUNK) | (at == 0)):
-                    self._add_products()
-            rows, staged = _Position(self, at), self.buffer(Buffer.STAGED).address
-            is_active = self.as_real(at) < self.lengths
-            with code.loop(0, arguments.classes) as index:
-                rows.write(staged, index, code.where(is_active, by_class(index), 0.0))
-            rows.scatter(staged, arguments.gradient)
-
-    def _start_position(self, at: Value, upstream: Value) -> Vectors:
-        """The classes' gradients, which start from that of the normaliser if there is one."""
-        code, classes = self.code, self.arguments.classes
-        by_class, gaps = self.buffer(Buffer.BY_CLASS), self.buffer(Buffer.GAPS)
-        with code.loop(0, classes) as index:
-            by_class.set(index, 0.0)
-        with code.when((self.arguments.runs == 1) & self.any(~(upstream == 0.0))):
-            self.read_gaps(at)
-            with code.loop(0, classes) as index:
-                by_class.set(index, code.exp(gaps(index)))
-            scale = upstream / self.folded(classes, by_class)
-            with code.loop(0, classes) as index:
-                by_class.set(index, by_class(index) * scale)
-        return by_class
-
-    def _enter_rows(self, run: Value, at: Value, upstream: Value) -> None:
-        """Start the rows whose last position this is."""
-        code, arguments = self.code, self.arguments
-        is_last, alpha = self.as_real(at + 1) == self.lengths, self.stored(run, at)[0]
-        with code.when(self.any(is_last), likely=False):
-            mass = self.folded(arguments.states, lambda state: code.exp(alpha(state)))
-            scale = code.where(is_last & (mass > 0.0), upstream / mass, 0.0)
-            with code.loop(0, arguments.states) as state:
-                share = code.exp(alpha(state)) * scale
-                self.buffer(Buffer.POSTERIOR, run).add(state, share)
-                self._count(arguments.flows, arguments.width + 1, state, share)
-
-    def _step_back(self, run: Value, at: Value) -> None:
-        code, arguments, slot = self.code, self.arguments, self.filled.get()
-        before, sums = self.stored(run, at - 1)[0], self.stored(run, at)[1]
-        posterior, from_logs = self.buffer(Buffer.POSTERIOR, run), self.buffer(Buffer.GATHERED)
-        sources, ratios = self.buffer(Buffer.SOURCES, slot), self.buffer(Buffer.RATIOS, slot)
-        with code.loop(0, arguments.states) as state:
-            sources.set(state, code.exp(before(state)))
-            from_logs.set(state, 0.0)
-        with code.loop(0, arguments.states) as state:
-            is_small = sums(state) == 0.0
-            ratios.set(state, code.where(is_small, 0.0, posterior(state) / sums(state)))
-            is_needed = is_small & (abs(posterior(state)) > 0.0)
-            with code.when(self.any(is_needed), likely=False):
-                term, top = self.incoming(before, state)
-                mass = self.folded(self.span(state), lambda at: code.exp(term(at) - top))
-                scale = code.where(is_needed, posterior(state) / mass, 0.0)
-                with code.loop(*self.span(state)) as source:
-                    share = code.exp(term(source) - top) * scale
-                    from_logs.add(source, share)
-                    self._count(arguments.flows, source, state, share)
-        with code.loop(0, arguments.width, BLOCK) as block:
-
-            def terms(state: Value) -> Iterator[Value]:
-                arcs = (self.arc(arguments.weights, block + k, state) for k in range(BLOCK))
-                return (ratios(state) * arc for arc in arcs)
-
-            for k, total in enumerate(self.block_products(self.span(block, True), terms)):
-                posterior.set(block + k, sources(block + k) * total + from_logs(block + k))
-        self.filled.set(slot + 1)
-
-    def _add_products(self) -> None:
-        """Add sources times ratios, over the lanes and the steps since the last call."""
-        code, arguments = self.code, self.arguments
-        steps = code.integer(0), self.filled.get()
-        self.filled.set(steps[0])
-        products = self.cell(arguments.flows, arguments.width + 2, steps[0])
-        with (
-            code.when(arguments.flows > 0),
-            code.loop(0, arguments.width, BLOCK) as block,
-            code.loop(*self.span(block)) as source,
-        ):
-
-            def terms(slot: Value) -> Iterator[Value]:
-                ratios, sources = (
-                    self.buffer(Buffer.RATIOS, slot),
-                    self.buffer(Buffer.SOURCES, slot),
-                )
-                return (sources(source) * ratios(block + k) for k in range(BLOCK))
-
-            for k, total in enumerate(self.block_products(steps, terms)):
-                self._count(products, source, block + k, total)
-
-    def _count(self, matrix: Value, source: Value, state: Value, shares: Value) -> None:
-        """Add the rows' shares to one arc, if the arcs' gradient is wanted."""
-
-        def halved(vector: Value, size: int) -> Value:
-            low, high = (list(range(start, start + size)) for start in (0, size))
-            return vector.shuffle(vector, low) + vector.shuffle(vector, high)
-
-        code, address = self.code, self.cell(matrix, source, state)
-        with code.when(self.arguments.flows > 0):
-            sizes = [LANES >> shift for shift in range(1, LANES.bit_length())]
-            single = reduce(halved, sizes, code.where(self.is_row, shares, 0.0))
-            total = single.wrap(code.builder.extract_element(single.raw, INT32(0)))
-            address.store(address.load(DOUBLE) + total)
-
-
-def _integer(array: Value, index: Value | int) -> Value:
+def integer_at(array: Value, index: Value | int) -> Value:
     return (array + index * 8).load(INT64)

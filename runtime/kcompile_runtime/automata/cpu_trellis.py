@@ -16,9 +16,9 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from kcompile_runtime.automata.chain import Floats
+from kcompile_runtime.automata.cpu_backward import BackwardSweep
 from kcompile_runtime.automata.cpu_sweeps import (
     LANES,
-    BackwardSweep,
     Buffer,
     ForwardSweep,
     SweepArguments,
@@ -148,7 +148,8 @@ def _entry_point(kind: str, itemsize: int) -> Callable[..., None]:
 
     # numba names a cache file after the function, and watches only the function's own source.
     sources = (
-        Path(__file__).with_name(file).read_bytes() for file in ("cpu_sweeps.py", "chain.py")
+        Path(__file__).with_name(file).read_bytes()
+        for file in ("cpu_sweeps.py", "cpu_backward.py", "chain.py")
     )
     digest = hashlib.sha256(b"".join(sources)).hexdigest()[:12]
     sweep.__qualname__ = f"{name}_{source_digest()}_{digest}"

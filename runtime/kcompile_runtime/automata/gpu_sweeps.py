@@ -1,4 +1,4 @@
-"""The Triton programs of the sweeps in `cpu_sweeps.py`. A block takes one run of one row.
+"""The Triton programs of the same sweeps as the CPU's. A block takes one run of one row.
 
 Its threads share out the states, hand a vector over through memory, and meet at a barrier. The
 trellis has three planes of `[rows, runs, positions, width]`: `alpha`, its exponential, and the

@@ -24,10 +24,10 @@ def reachable(chain: Chain, scores: Tensor, lengths: Tensor, parameters: Floats 
     is_live &= (torch.arange(scores.shape[1], device=device) < lengths[:, None])[..., None]
     arcs = torch.tensor(chain.weighed(parameters).logs[:, :states] > -inf, device=device)
     inner = arcs[:states].float()
-    is_live[:, 0] &= arcs[-2]
+    is_live[:, :1] &= arcs[-2]
     for at in range(1, scores.shape[1]):
         is_live[:, at] &= is_live[:, at - 1].float() @ inner > 0
-    leads_on = torch.zeros_like(is_live[:, 0])
+    leads_on = is_live.new_zeros(len(scores), states)
     for at in reversed(range(scores.shape[1])):
         is_live[:, at] &= torch.where(lengths[:, None] == at + 1, arcs[-1], leads_on)
         leads_on = is_live[:, at].float() @ inner.T > 0

@@ -189,7 +189,7 @@ class ChainEngine(PaddedEngine):
         scores = rows.scores[output.name]
         is_shared = all(table.shape[0] == 1 for table in tables)
         lacks_tables = is_weighed and len(tables) != len(self.program.factors)
-        if lacks_tables or not is_shared or 0 in scores.shape:
+        if lacks_tables or not is_shared:
             return None
         if scores.is_meta or (not torch.compiler.is_compiling() and is_transformed()):
             return None
@@ -208,6 +208,9 @@ class ChainEngine(PaddedEngine):
     def _run(
         self, call: ChainCall, rows: Compacted, general: Callable[[Compacted], Tensor]
     ) -> Tensor:
+        if 0 in call.scores.shape:
+            return call.scores.clone() if call.task is Task.MARGINALS else call.scores.sum((1, 2))
+
         def with_graph(logits: Tensor, tables: Sequence[Tensor]) -> Tensor:
             (output,) = self.layout.outputs
             scores = logits if output.domain else logits[..., 1] - logits[..., 0]
@@ -223,6 +226,9 @@ class ChainEngine(PaddedEngine):
         return run_chain(call, with_graph)
 
     def _descend(self, call: ChainCall, rows: Compacted, uniforms: Tensor | None) -> Tensor:
+        if 0 in call.scores.shape:
+            draws = 1 if uniforms is None else uniforms.shape[1]
+            return call.lengths.new_zeros(draws, *call.scores.shape[:2])
         is_possible, values = descend_chain(call, uniforms)
         if not can_inspect(is_possible):
             require(is_possible == 1, is_possible, "a row has no valid assignment")

@@ -59,7 +59,7 @@ class PlainTagging:
         known = np.full(kept.flags.shape, UNKNOWN)
         known[kept.is_leading] = labels
         counted = kept.lengths if is_known.all() else known.max(1) >= 0
-        scale = -1 / max(np.count_nonzero(counted), 1) if reduction == "mean" else -1.0
+        scale = -1 / max(int(np.count_nonzero(counted)), 1) if reduction == "mean" else -1.0
         on_device = torch.from_numpy(known).to(x.device)
         call = call._replace(target=on_device, scale=None if reduction == "none" else scale)
         inference = call.infer()

@@ -168,6 +168,15 @@ def test_certainties_nan_and_impossible_rows(kernel, values):
         rules.sample(x[1:], 1)
 
 
+@pytest.mark.parametrize("shape", [(0, 5), (2, 0)])
+def test_empty_batches(shape):
+    rules = kcompile.compile_text(HEAD.format(99) + "rule: any(y == 1)")
+    x = torch.zeros(*shape, 100, requires_grad=True)
+    loss = kcompile.ConstrainedNLLLoss(rules)(x, rules.predict(x)) + rules.log_prob(x).sum()
+    assert loss == 0 and torch.autograd.grad(loss, x)[0].shape == x.shape
+    assert rules.marginal_logits(x).shape == x.shape and rules.sample(x, 3).shape == (3, *shape)
+
+
 def test_errors_name_the_row_and_the_rules():
     text = "rule one: any(y == 1)\nrule two: any(y == 2)\nrule ban: all(y != 3)"
     rules, x = kcompile.compile_text(HEAD.format(999) + text), torch.zeros(2, 3, 1000)
@@ -290,5 +299,5 @@ def test_graph_capture_gives_the_same():
         best = rules.predict(x, mask=mask)
         return loss(x, best, mask=mask) + rules.marginals(x, mask=mask)[..., 0].sum()
 
-    captured = torch.compile(step, backend="aot_eager")(x, mask)
+    captured = torch.compile(step, backend="aot_eager", fullgraph=True)(x, mask)
     assert_same_with_gradients(captured, step(x, mask), [x, *rules.parameters()], generator)
