@@ -7,7 +7,12 @@ from functools import cached_property, partial
 from itertools import chain
 from random import Random
 
-from kcompile.backends.bottom_up.composition import compose, suits_composition
+from kcompile.backends.bottom_up.composition import (
+    compose,
+    needs_composition,
+    suits_composition,
+    with_selectors_first,
+)
 from kcompile.backends.elimination import variable_orders as orders
 from kcompile.backends.elimination.eliminate import eliminate
 from kcompile.backends.frontier.sweep import suits_frontier, sweep
@@ -63,7 +68,7 @@ class Strategies:
         return (yield from self._attempt(eliminate, order))
 
     def _suitable(self) -> list[Entrant]:
-        component, declared = self._component, range(self._count)
+        component, budget, declared = self._component, self._budget, range(self._count)
         constraints = component.constraints
         if any(constraint.is_on_graph for constraint in constraints):
             return self._on_graph()
@@ -99,9 +104,12 @@ class Strategies:
         if suits_frontier(component) and 2 * len(of_kind(Clause, constraints)) <= len(constraints):
             entrants.insert(1, self._along(lambda: declared, 1.0, self._sweep))
         if suits_composition(component):
+            pace = 4.0 if needs_composition(component) else 0.3
             entrants[1:1] = [
-                self._along(lambda: declared, 0.7, compose),
-                self._along(self._as_written, 0.3, compose),
+                self._along(
+                    partial(with_selectors_first, declared, component, budget), pace, compose
+                ),
+                self._along(self._as_written, pace / 3, compose),
             ]
         return entrants
 

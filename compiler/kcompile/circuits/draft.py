@@ -11,7 +11,7 @@ import numpy as np
 from kcompile.circuits.builder import CircuitBuilder
 from kcompile.circuits.gate_table import GateTable, as_circuit, gates_in, join, leaf_spans
 from kcompile.support.budget import Budget
-from kcompile.support.native import STEPS_PER_CALL, Array, kernel, subroutine
+from kcompile.support.native import STEPS_PER_CALL, Array, kernel, require_32_bits, subroutine
 from kcompile.support.row_table import row_table
 from kcompile_runtime.ir.gate_graph import Circuit
 
@@ -34,6 +34,7 @@ def draft_of(
 ) -> Draft:
     """These gates, with `room` for so many more gates and as many edges."""
     nodes, edges = leaves + len(is_or), len(children)
+    require_32_bits(max(nodes, edges) + room)
     budget.foresee(9 * nodes + 4 * edges)
     draft = Draft(
         np.zeros(nodes + room, np.int8),

@@ -8,7 +8,7 @@ import numpy as np
 
 from kcompile.circuits.builder import FALSE, TRUE
 from kcompile.support.budget import Budget
-from kcompile.support.native import Array, subroutine
+from kcompile.support.native import Array, require_32_bits, subroutine
 from kcompile.support.row_table import RowTable, next_start, number_of, sort_row
 from kcompile_runtime.ir.gate_graph import Circuit
 from kcompile_runtime.ir.variable_table import first_of_each
@@ -71,6 +71,7 @@ def gates_in(rows: RowTable, budget: Budget) -> tuple[Array, Array, Array]:
 
 def as_circuit(sizes: Array, is_or: Array, widths: Array, children: Array) -> Circuit:
     """The last gate is the root."""
+    require_32_bits(int(sizes.sum()) + len(widths) + len(children))
     starts = np.zeros(len(widths) + 1, np.int64)
     np.cumsum(widths, out=starts[1:])
     return Circuit(sizes, is_or, starts, children.astype(np.int64, copy=False))

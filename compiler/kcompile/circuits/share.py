@@ -9,7 +9,7 @@ import numpy as np
 from kcompile.circuits.draft import Draft, add_child, finished, new_gate, redraft
 from kcompile.circuits.measures import edge_owners, root_of
 from kcompile.support.budget import Budget
-from kcompile.support.native import STEPS_PER_CALL, Array, kernel, subroutine
+from kcompile.support.native import STEPS_PER_CALL, Array, kernel, require_32_bits, subroutine
 from kcompile_runtime.ir.gate_graph import Circuit
 
 _STEPS_PER_EDGE = 60
@@ -68,6 +68,7 @@ def _readers(circuit: Circuit, draft: Draft, kind: int, budget: Budget) -> _Read
     budget.check()
     gates = edge_owners(circuit)[edges][np.argsort(circuit.children[edges], kind="stable")]
     starts, stops, bounds, tally, is_chosen, chosen = np.zeros((6, nodes), np.int32)
+    require_32_bits(8 * len(gates))
     pool = np.zeros(8 * len(gates), np.int32)
     pool[: len(gates)], bounds[: len(counts)] = gates, counts
     stops[: len(counts)] = np.cumsum(counts)

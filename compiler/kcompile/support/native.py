@@ -24,6 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kcompile.support.budget import Budget
+from kcompile_runtime.errors import LimitError
 
 Array = NDArray[Any]
 
@@ -164,11 +165,18 @@ class Meter:
         return 1 + slow // _INTERPRETED_STEPS_PER_WORK + (steps - slow) // _COMPILED_STEPS_PER_WORK
 
 
+def require_32_bits(length: int) -> None:
+    """Kernels keep places in 32 bits, and check no bounds."""
+    if length >= 2**31:
+        raise LimitError("the circuit is past the limit of about 250 million edges")
+
+
 def grown(array: Array, length: int, budget: Budget) -> Array:
     """The array if it is this long, or else a copy that is at least twice as long as it was."""
     if len(array) >= length:
         return array
     length = max(length, 2 * len(array))
+    require_32_bits(length)
     budget.foresee(length * array.itemsize)
     longer = np.zeros(length, array.dtype)
     longer[: len(array)] = array

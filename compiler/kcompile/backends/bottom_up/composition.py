@@ -8,7 +8,9 @@ result is the same however the rules were phrased.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import chain, groupby
 
 from kcompile.backends.bottom_up.ordered_diagrams import OrderedDiagrams, Steps, level_of
 from kcompile.backends.elimination.variable_orders import places
@@ -16,12 +18,13 @@ from kcompile.backends.frontier.diagram import Diagram, expand, scaled
 from kcompile.backends.prepare.component import Component
 from kcompile.backends.race import Attempt
 from kcompile.circuits.builder import FALSE, TRUE
-from kcompile.cnf.constraints import Clause, Constraint
+from kcompile.cnf.constraints import Clause, Constraint, of_kind
 from kcompile.cnf.constraints.protocols import IS_EITHER
 from kcompile.support.bit_masks import bits
 from kcompile.support.budget import Budget, checked
 
 _MOST_VALUES = 256
+_MANY = 8
 _SHARE_OF_DEFINITIONS = 0.3
 
 
@@ -33,6 +36,53 @@ def suits_composition(component: Component) -> bool:
 def compose(component: Component, order: Sequence[int], budget: Budget) -> Attempt:
     """`order` lists the variables from the root down."""
     return _Composition(component, order, budget).run()
+
+
+def needs_composition(component: Component) -> bool:
+    """Whether some clause reads so many projected bools that their sets are too many to list."""
+    return any(
+        sum([variable >= component.kept for variable in clause.scope()]) >= _MANY
+        for clause in of_kind(Clause, component.constraints)
+    )
+
+
+def with_selectors_first(order: Sequence[int], component: Component, budget: Budget) -> list[int]:
+    """A variable such as `ok`, which is often read together with auxiliaries, goes on top.
+
+    Only once it is known can one failed part stand for all the others.
+    """
+    definitions, uses = _definitions(component, budget)
+    read = [constraint.scope() for constraint in checked(uses, budget)]
+    read += [sorted(each.scope())[:-1] for each in checked(chain(*definitions.values()), budget)]
+    with_auxiliaries = (scope for scope in read if not definitions.keys().isdisjoint(scope))
+    counts = Counter(chain.from_iterable(with_auxiliaries))
+    return sorted(order, key=lambda variable: counts[variable] < _MANY)
+
+
+def _definitions(
+    component: Component, budget: Budget
+) -> tuple[dict[int, list[Constraint]], list[Constraint]]:
+    """For each projected bool in turn, the constraints that look like its definition; and the rest.
+
+    An auxiliary follows all that it reads, and its definition comes before its uses. The first
+    clauses all have one of its literals, and between them mention all that it reads.
+    """
+    ending_in: dict[int, list[Constraint]] = {}
+    for constraint in checked(component.constraints, budget):
+        ending_in.setdefault(max(constraint.scope()), []).append(constraint)
+    definitions: dict[int, list[Constraint]] = {}
+    uses: list[Constraint] = []
+    for variable, constraints in checked(sorted(ending_in.items()), budget):
+        inputs: set[int] = set()
+        if variable >= component.kept and component.domains[variable] == IS_EITHER:
+            sides = groupby(
+                constraints, lambda each: max(each.literals) if isinstance(each, Clause) else each
+            )
+            inputs.update(*[constraint.scope() for constraint in next(sides)[1]])
+        for constraint in constraints:
+            is_own = inputs.issuperset(constraint.scope())
+            (definitions.setdefault(variable, []) if is_own else uses).append(constraint)
+    return definitions, uses
 
 
 class _Composition:
@@ -49,35 +99,31 @@ class _Composition:
 
     def run(self) -> Attempt:
         component, diagrams = self._component, self._diagrams
-        # An auxiliary follows all that it reads, so it is last in the constraints that define it.
-        ending_in: dict[int, list[Constraint]] = {}
-        for constraint in checked(component.constraints, self._budget):
-            ending_in.setdefault(max(constraint.scope()), []).append(constraint)
+        definitions, uses = _definitions(component, self._budget)
         required = []
-        for done, variable in enumerate(sorted(ending_in)):
-            diagrams.done = _SHARE_OF_DEFINITIONS * done / len(ending_in)
-            required += yield from self._absorb(variable, ending_in[variable])
+        for done, (variable, constraints) in enumerate(definitions.items()):
+            diagrams.done = _SHARE_OF_DEFINITIONS * done / len(definitions)
+            required += yield from self._define(variable, constraints)
             self._expanded.clear()
+        required += yield from self._each(uses)
         root = yield from diagrams.combine(False, required)
         if component.existential:
             root = yield from self._projected(root)
         diagrams.done = 1.0
         return (yield from self._as_gates(root))
 
-    def _absorb(self, variable: int, constraints: list[Constraint]) -> Steps[list[int]]:
-        """What the constraints require. If they fix their last variable, it is replaced."""
-        component, diagrams = self._component, self._diagrams
-        if variable >= component.kept and component.domains[variable] == IS_EITHER:
-            cases = []
-            for assumed in ((diagrams.true, diagrams.false), (diagrams.false, diagrams.true)):
-                self._defined[variable] = assumed
-                cases.append(
-                    (yield from diagrams.combine(False, (yield from self._each(constraints))))
-                )
-            if (yield from diagrams.combine(False, cases)) == diagrams.false:
-                self._defined[variable] = cases
-                return [(yield from diagrams.combine(True, cases))]
-            del self._defined[variable]
+    def _define(self, variable: int, constraints: list[Constraint]) -> Steps[list[int]]:
+        """What the constraints require. If they do fix the bool, it is replaced from now on."""
+        diagrams = self._diagrams
+        cases = []
+        for assumed in ((diagrams.true, diagrams.false), (diagrams.false, diagrams.true)):
+            self._defined[variable] = assumed
+            parts = yield from self._each(constraints)
+            cases.append((yield from diagrams.combine(False, parts)))
+        if (yield from diagrams.combine(False, cases)) == diagrams.false:
+            self._defined[variable] = cases
+            return [(yield from diagrams.combine(True, cases))]
+        del self._defined[variable]
         return (yield from self._each(constraints))
 
     def _each(self, constraints: list[Constraint]) -> Steps[list[int]]:

@@ -62,7 +62,7 @@ def tie_ranks(count: int, scopes: Scopes) -> list[int]:
     """
     ranks = list(range(count))
     in_narrow = set(chain(*[members for members in scopes if len(members) <= _WIDEST_CLIQUE]))
-    inside_out = dict.fromkeys(chain(*sorted(scopes, key=len)))
+    inside_out = dict.fromkeys(chain(*map(reversed, sorted(scopes, key=len))))
     others = [variable for variable in inside_out if variable not in in_narrow]
     for variable, rank in zip(others, sorted(others), strict=True):
         ranks[variable] = rank

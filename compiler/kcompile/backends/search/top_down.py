@@ -40,13 +40,17 @@ from kcompile.circuits.gate_table import AND, OR, GateTable, gates_in, join, lea
 from kcompile.cnf.constraints import Clause, Linear, of_kind
 from kcompile.support.budget import Budget
 from kcompile.support.native import Array, Meter, grown, kernel, subroutine
-from kcompile.support.row_table import has_room, row_table, with_room
+from kcompile.support.row_table import RowTable, has_room, row_table, with_room
 
 _MOST_LEAVES_AND_CONSTRAINTS = 200_000
 _MOST_PAIRS = 2_000_000
 _LARGEST_SUM = 2**59
 _PROPAGATED_KINDS = {Clause, Linear}
 _FRAMES_FOR_PROGRESS = 24
+# A large cache counts as work, or it would fill the memory before slower rivals had their turn.
+_FREE_BYTES = 2**27
+_BYTES_PER_WORK = 24
+_BYTES_PER_ROW = 40
 
 # A frame's fields. It searches a record, and its branch has left the records from _FIRST to _END.
 _RECORD, _FIRST, _NEXT, _END, _TRAIL, _TERMS, _FACTORS, _LOG, _VALUES, _UNTRIED, _FIELDS = range(11)
@@ -106,12 +110,21 @@ def search(index: SearchIndex, bias: Sequence[float], meter: Meter) -> Attempt:
     registers = state.trail.registers
     # No turn of the search adds more than this to any of its arrays.
     room = 8 * count + 4 * (leaves + constraints) + 8
+    held = 0
     while registers[at.DEPTH] >= 0:
         residuals, stack, gates = _with_room(state, residuals, stack, gates, 2 * room, budget)
         registers[at.STEPS] = 0
         _search(budget, state, residuals, stack, gates, room, meter.allowance(WORK_PER_YIELD))
-        yield meter.work(int(registers[at.STEPS])), _progress(frames, int(registers[at.DEPTH]))
+        earlier, held = held, _bytes_in(residuals.keys) + _bytes_in(gates.rows)
+        for_memory = (held - earlier) // _BYTES_PER_WORK if held > _FREE_BYTES else 0
+        work = max(meter.work(int(registers[at.STEPS])), for_memory)
+        yield work, _progress(frames, int(registers[at.DEPTH]))
     return pruned(sizes, *gates_in(gates.rows, budget), int(residuals.operands[0]), budget)
+
+
+def _bytes_in(table: RowTable) -> int:
+    rows = int(table.filled[0])
+    return _BYTES_PER_ROW * rows + table.entries.itemsize * int(table.starts[rows])
 
 
 def _with_room(
