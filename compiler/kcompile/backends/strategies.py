@@ -33,6 +33,9 @@ _RESTARTS = 6
 # Search does more work for each edge than elimination.
 _SEARCH_PATIENCE = 8
 _BIAS_PER_LEVEL = 1e6
+# Search takes numba longest to compile, so on a small component its rivals get a longer chance.
+_FEW_LITERALS = 1_000
+_SLOW_STEPS_IF_FEW = 2_400_000
 
 
 _Method = Callable[[Component, Sequence[int], Budget], Attempt]
@@ -49,8 +52,8 @@ class Strategies:
             [constraint.length() for constraint in checked(component.constraints, budget)]
         )
         self._tried: set[tuple[_Method, tuple[int, ...]]] = set()
-        self._meter = Meter()
-        self._sweep = partial(sweep, meter=self._meter)
+        self._meter = Meter(_SLOW_STEPS_IF_FEW) if self._literals < _FEW_LITERALS else Meter()
+        self._sweep = partial(sweep, meter=Meter())
 
     def entrants(self) -> list[Entrant]:
         """The likeliest first. An unlikely one has a slow pace, so that it holds up little."""
@@ -102,7 +105,10 @@ class Strategies:
                     Entrant(partial(self._restart, seed), 0.0) for seed in range(_RESTARTS)
                 ]
         if suits_frontier(component) and 2 * len(of_kind(Clause, constraints)) <= len(constraints):
-            entrants.insert(1, self._along(lambda: declared, 1.0, self._sweep))
+            entrants[1:1] = [
+                self._along(lambda: self._min_fill, 1.0, self._sweep),
+                self._along(lambda: declared, 0.5, self._sweep),
+            ]
         if suits_composition(component):
             pace = 4.0 if needs_composition(component) else 0.3
             entrants[1:1] = [
@@ -122,6 +128,7 @@ class Strategies:
             self._along(lambda: self._frontier(greedy=False), 0.1, method),
             self._along(lambda: self._min_fill, 0.1, method),
         ]
+        entrants = [entrant._replace(patience=0.8) for entrant in entrants]
         if sweeps and len(self._component.constraints) > 1:
             # Elimination makes only the states that the other constraints allow, and can branch.
             entrants += [

@@ -35,7 +35,7 @@ _SECONDS_BEFORE_COMPILING_A_BYTE = 1e-4
 _POLL_SECONDS = 0.05
 _INTERPRETED_STEPS_PER_WORK = 4
 _COMPILED_STEPS_PER_WORK = 400
-_INTERPRETED_STEPS = 400_000
+INTERPRETED_STEPS = 400_000
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -151,17 +151,16 @@ class Meter:
     The first steps cost what they do when interpreted, so that a small file stays quick even then.
     """
 
-    def __init__(self) -> None:
-        self._steps = 0
+    def __init__(self, slow_steps: int = INTERPRETED_STEPS) -> None:
+        self._slow_steps = slow_steps
 
     def allowance(self, work: int) -> int:
         """How many steps are about this much work."""
-        is_slow = self._steps < _INTERPRETED_STEPS
-        return work * _INTERPRETED_STEPS_PER_WORK if is_slow else 8 * STEPS_PER_CALL
+        return work * _INTERPRETED_STEPS_PER_WORK if self._slow_steps else 8 * STEPS_PER_CALL
 
     def work(self, steps: int) -> int:
-        slow = min(steps, max(0, _INTERPRETED_STEPS - self._steps))
-        self._steps += steps
+        slow = min(steps, self._slow_steps)
+        self._slow_steps -= slow
         return 1 + slow // _INTERPRETED_STEPS_PER_WORK + (steps - slow) // _COMPILED_STEPS_PER_WORK
 
 

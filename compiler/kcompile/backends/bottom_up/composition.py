@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 
 from kcompile.backends.bottom_up.ordered_diagrams import OrderedDiagrams, Steps, level_of
 from kcompile.backends.elimination.variable_orders import places
@@ -64,8 +64,8 @@ def _definitions(
 ) -> tuple[dict[int, list[Constraint]], list[Constraint]]:
     """For each projected bool in turn, the constraints that look like its definition; and the rest.
 
-    An auxiliary follows all that it reads, and its definition comes before its uses. The first
-    clauses all have one of its literals, and between them mention all that it reads.
+    An auxiliary follows all that it reads, and its definition comes before its uses. That is one
+    global constraint, or a run of clauses for each of its literals.
     """
     ending_in: dict[int, list[Constraint]] = {}
     for constraint in checked(component.constraints, budget):
@@ -78,7 +78,8 @@ def _definitions(
             sides = groupby(
                 constraints, lambda each: max(each.literals) if isinstance(each, Clause) else each
             )
-            inputs.update(*[constraint.scope() for constraint in next(sides)[1]])
+            for _, side in islice(sides, 2 if isinstance(constraints[0], Clause) else 1):
+                inputs.update(*[constraint.scope() for constraint in side])
         for constraint in constraints:
             is_own = inputs.issuperset(constraint.scope())
             (definitions.setdefault(variable, []) if is_own else uses).append(constraint)
