@@ -38,6 +38,11 @@ from kcompile.support.native import TieredKernel
 
 PEER_SECONDS = 10
 _PEER_STACK_BYTES = 2**29
+_BESIDE_PEERS = {
+    "tuned": workloads.tuned,
+    "held-out": lambda _: workloads.held_out(),
+    "counting": workloads.counting,
+}
 
 
 class Run(NamedTuple):
@@ -160,8 +165,8 @@ def _count(models: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with road_r/ and hmc/")
-    groups = ("tuned", "held-out", "large")
+    parser.add_argument("data", type=Path, help="a folder with road_r/, hmc/ and cnf/")
+    groups = ("tuned", "held-out", "counting", "large")
     parser.add_argument("--groups", nargs="+", choices=groups, default=groups)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--saved", type=Path, help="a JSON file that keeps the peers' results")
@@ -181,7 +186,7 @@ def main() -> None:
         columns = [f"{group} workload", "models", "kcompile", *options.peers]
         print(f"\n| {' | '.join(columns)} |\n" + "| --- " * len(columns) + "|")
         ratios = []
-        for workload in workloads.tuned(options.data) if group == "tuned" else workloads.held_out():
+        for workload in _BESIDE_PEERS[group](options.data):
             own, runs = measure(workload, options.peers, saved)
             cells = [workload.name, _count(own.run.models), *map(_cell, [own.run, *runs])]
             print(f"| {' | '.join(cells)} |", flush=True)

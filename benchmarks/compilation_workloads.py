@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import random
 from collections.abc import Iterable, Mapping
@@ -13,6 +14,8 @@ import networkx as nx
 from examples.common.hmc import load_hmc
 
 RULES = Path(__file__).parent / "workloads"
+# OEIS A007764.
+_PATHS_OF_12 = 182_413_291_514_248_049_241_470_885_236
 
 
 @dataclass(frozen=True)
@@ -89,11 +92,25 @@ def large(data: Path) -> list[Workload]:
         Workload("chain of 20,000", "chain", models=20_001),
         _on_graph("4 x 4 grid, any ends", "any_route", _grid(4), 14_248),
         _on_graph("8 x 8 grid, corner to corner", "route", _grid(8), 789_360_053_252),
+        _on_graph("12 x 12 grid, corner to corner", "route", _grid(12), _PATHS_OF_12),
+        Workload("16 x 16 assignment, bools", "assignment", {"N": 16}, models=math.factorial(16)),
         Workload("20 tokens of 3,000, no repeat", "no_repeat", models=3_000 * 2_999**19),
         Workload("256 pixels, 5 tags", "image_tags", models=5**256),
         _hierarchy("whole GO, split", _labels(data, "cellcycle_GO"), split=True),
         Workload("sudoku 9 x 9, split", "sudoku", {"BOX": 3}, split=True),
     ]
+
+
+def counting(data: Path) -> list[Workload]:
+    """DIMACS files from public counting benchmarks, over all their variables and unweighted."""
+    workloads = []
+    for name, models in json.loads((data / "cnf" / "counts.json").read_bytes()).items():
+        lines = (data / "cnf" / f"{name}.cnf").read_text(encoding="utf-8").splitlines(keepends=True)
+        header = next(line for line in lines if line.startswith("p "))
+        text = "".join([header, *(line for line in lines if line[0] not in "cpw")])
+        constants = {"N": int(header.split()[2])}
+        workloads.append(Workload(name, "clauses", constants, {"clauses.cnf": text}, int(models)))
+    return workloads
 
 
 def _labels(data: Path, name: str) -> nx.DiGraph:

@@ -15,6 +15,7 @@ from kcompile.backends.bottom_up.composition import (
 )
 from kcompile.backends.elimination import variable_orders as orders
 from kcompile.backends.elimination.eliminate import eliminate
+from kcompile.backends.elimination.elimination_tree import JUNCTION, elimination_tree
 from kcompile.backends.frontier.sweep import suits_frontier, sweep
 from kcompile.backends.prepare.component import Component
 from kcompile.backends.race import Attempt, Entrant
@@ -99,15 +100,16 @@ class Strategies:
         ]
         if suits_search(component):
             entrants.insert(2, Entrant(self._search, 1.0, _SEARCH_PATIENCE))
-            entrants.insert(3, Entrant(self._guided_search, 1.0, _SEARCH_PATIENCE / 4))
+            pace = 0.3 if self._literals < _FEW_LITERALS else 1.0
+            entrants.insert(3, Entrant(self._guided_search, pace, _SEARCH_PATIENCE / 4))
             if self._count <= _MOST_RESTART_VARIABLES and len(constraints) > 2 * self._count:
                 entrants += [
                     Entrant(partial(self._restart, seed), 0.0) for seed in range(_RESTARTS)
                 ]
         if suits_frontier(component) and 2 * len(of_kind(Clause, constraints)) <= len(constraints):
             entrants[1:1] = [
-                self._along(lambda: self._min_fill, 1.0, self._sweep),
-                self._along(lambda: declared, 0.5, self._sweep),
+                self._along(lambda: self._min_fill, 1.0, self._sweep_if_chain),
+                self._along(lambda: declared, 0.5, self._sweep_if_chain),
             ]
         if suits_composition(component):
             pace = 4.0 if needs_composition(component) else 0.3
@@ -149,6 +151,14 @@ class Strategies:
         self._tried.add((method, order))
         yield _SETUP_PER_LITERAL * self._literals, 0.0
         return (yield from method(self._component, order, self._budget))
+
+    def _sweep_if_chain(
+        self, component: Component, order: Sequence[int], budget: Budget
+    ) -> Attempt:
+        """Where the tree branches, elimination finds the smaller circuit."""
+        if JUNCTION in elimination_tree(order, self._scopes, budget).variables:
+            return None
+        return (yield from self._sweep(component, order, budget))
 
     def _search(self) -> Attempt:
         return search(self._index, [0.0] * self._count, self._meter)

@@ -29,7 +29,7 @@ from kcompile_runtime.errors import LimitError
 Array = NDArray[Any]
 
 STEPS_PER_CALL = 100_000
-_SECONDS_BEFORE_LOADING = 0.05
+_SECONDS_BEFORE_LOADING = 0.15
 # About a third of what numba takes.
 _SECONDS_BEFORE_COMPILING_A_BYTE = 1e-4
 _POLL_SECONDS = 0.05
@@ -75,7 +75,7 @@ class TieredKernel(Generic[_Arguments, _Result]):
 
     def _is_worth_compiling(self) -> bool:
         # Most of the cost of loading is numba's own start.
-        patience = _SECONDS_BEFORE_LOADING / (10 if TieredKernel.is_numba_running else 1)
+        patience = _SECONDS_BEFORE_LOADING / (30 if TieredKernel.is_numba_running else 1)
         if self._compiled:
             return True
         if self._seconds < patience:

@@ -15,6 +15,7 @@ Scopes = Sequence[Sequence[int]]
 
 _WIDEST_CLIQUE = 12
 _HOPELESS_DEGREE = 48
+_NEST = 4
 
 
 def local_scopes(component: Component, budget: Budget) -> list[list[int]]:
@@ -56,11 +57,13 @@ def neighbours_of(count: int, scopes: Scopes, budget: Budget) -> list[set[int]]:
 
 
 def tie_ranks(count: int, scopes: Scopes) -> list[int]:
-    """The variables' own numbers, but those in wide scopes alone go by the narrowest that has them.
+    """The variables' own numbers, unless wide scopes nest, as under `exists u in t..T`.
 
-    Where scopes nest, as under `exists u in t..T`, the order then follows them from the outside in.
+    Those in no other scope then go by the narrowest that has them, and the order follows the nest.
     """
     ranks = list(range(count))
+    if len({len(members) for members in scopes if len(members) > _WIDEST_CLIQUE}) < _NEST:
+        return ranks
     in_narrow = set(chain(*[members for members in scopes if len(members) <= _WIDEST_CLIQUE]))
     inside_out = dict.fromkeys(chain(*map(reversed, sorted(scopes, key=len))))
     others = [variable for variable in inside_out if variable not in in_narrow]

@@ -1,0 +1,84 @@
+"""Rules that mean the same get circuits of about the same size."""
+
+import math
+from itertools import product
+
+import pytest
+from hypothesis import given, settings
+
+from kcompile.cnf.cubes import cube_clauses
+from kcompile.cnf.encode import encode
+from kcompile.grounding.ground_formulas import FormulaBuilder
+from kcompile.grounding.grounder import ground
+from kcompile.pipeline import compile_program
+from kcompile.semantics.read_program import parse_program
+from kcompile.support.budget import Budget
+from tests.compiler.backends import truth
+
+LATIN = "forall i in 0..3: all_different(x[i, :]) and all_different(x[:, i])"
+
+
+@pytest.mark.parametrize(
+    ("head", "one", "other"),
+    [
+        (
+            f"output x[4, 4]: 1..4  output ok: bool  define valid = {LATIN}",
+            "valid <-> ok",
+            "valid xor ok",
+        ),
+        (
+            "output a, b: 0..19  output c: 0..38",
+            "a + b == c",
+            "exists i in 0..19, j in 0..19: a == i and b == j and c == i + j",
+        ),
+        (
+            "output d[6]: 0..9  output s: 0..54",
+            "sum(d) == s",
+            "forall k in 0..54: s == k -> sum(d) == k",
+        ),
+        (
+            "output req[100], ack[100]: bool",
+            "forall t in 0..99: req[t] -> exists u in t..99: ack[u]",
+            "forall t in 0..99: req[t] -> count(ack[u] for u in 0..t) > 0",
+        ),
+    ],
+)
+def test_two_phrasings_are_close(head, one, other):
+    first, second = (
+        compile_program(parse_program(f"{head}  rule: {rule}")).circuits[0] for rule in (one, other)
+    )
+    assert first.model_count() == second.model_count()
+    assert max(first.edges, second.edges) < 2 * min(first.edges, second.edges)
+
+
+def test_nested_scopes_give_a_linear_circuit():
+    text = "output a[100], b[100]: bool  rule: forall t in 0..99: a[t] -> exists u in t..99: b[u]"
+    [circuit] = compile_program(parse_program(text)).circuits
+    # By the last true b: each a after it is false, and all before it is free.
+    assert circuit.model_count() == 1 + sum(2 ** (2 * last + 1) for last in range(100))
+    assert circuit.edges < 1_500
+
+
+def test_a_sum_that_is_often_compared_is_one_variable():
+    text = "output x[12]: bool  rule: not (count(x) == 2 or count(x) == 5 or count(x) == 9)"
+    assert encode(ground(parse_program(text), Budget()), Budget()).cnf.sizes[12:] == (13,)
+    [circuit] = compile_program(parse_program(text)).circuits
+    assert circuit.model_count() == 2**12 - sum(math.comb(12, k) for k in (2, 5, 9))
+
+
+@settings(max_examples=200)
+@given(truth.generators())
+def test_cubes_and_their_clauses_agree(rng):
+    sizes = [rng.randint(2, 5) for _ in range(4)]
+
+    def mask(size):
+        return rng.choice([1 << rng.randrange(size), rng.randrange(1, 2**size - 1)])
+
+    cubes = [
+        [(variable, mask(sizes[variable])) for variable in rng.sample(range(4), rng.randint(2, 4))]
+        for _ in range(rng.randint(1, 12))
+    ]
+    clauses = cube_clauses(cubes, FormulaBuilder(sizes, lambda _: None))
+    for row in product(*map(range, sizes)) if clauses is not None else ():
+        expected = any(all(mask >> row[v] & 1 for v, mask in cube) for cube in cubes)
+        assert all(any(mask >> row[v] & 1 for v, mask in each) for each in clauses) == expected
