@@ -29,7 +29,8 @@ from kcompile_runtime.errors import LimitError
 Array = NDArray[Any]
 
 STEPS_PER_CALL = 100_000
-_SECONDS_BEFORE_LOADING = 0.15
+_SECONDS_BEFORE_STARTING = 0.2
+_SECONDS_BEFORE_LOADING = 0.005
 # About a third of what numba takes.
 _SECONDS_BEFORE_COMPILING_A_BYTE = 1e-4
 _POLL_SECONDS = 0.05
@@ -55,6 +56,8 @@ class TieredKernel(Generic[_Arguments, _Result]):
     """A function that is called with the budget before its own arguments."""
 
     is_numba_running = False
+    all_seconds = 0.0
+    """The time for which kernels have been interpreted."""
 
     def __init__(self, function: Callable[_Arguments, _Result]) -> None:
         self._function: Any = function
@@ -70,15 +73,19 @@ class TieredKernel(Generic[_Arguments, _Result]):
             return self._compiled(*arguments)
         start = time.thread_time()
         result: _Result = self._function(*map(_viewed, arguments))
-        self._seconds += time.thread_time() - start
+        seconds = time.thread_time() - start
+        self._seconds += seconds
+        TieredKernel.all_seconds += seconds
         return result
 
     def _is_worth_compiling(self) -> bool:
-        # Most of the cost of loading is numba's own start.
-        patience = _SECONDS_BEFORE_LOADING / (30 if TieredKernel.is_numba_running else 1)
         if self._compiled:
             return True
-        if self._seconds < patience:
+        # Most of the cost of loading is numba's own start, which all the kernels share.
+        if TieredKernel.is_numba_running:
+            if self._seconds < _SECONDS_BEFORE_LOADING:
+                return False
+        elif TieredKernel.all_seconds < _SECONDS_BEFORE_STARTING:
             return False
         return self._seconds >= _SECONDS_BEFORE_COMPILING_A_BYTE * self._length or self._is_stored
 

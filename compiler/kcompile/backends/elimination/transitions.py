@@ -133,6 +133,7 @@ class Transitions(dict[int, Moves]):
                 else:
                     for value in bits(mask) if count > 1 else (mask.bit_length() - 1,):
                         added[value] = added.get(value, 0) | pattern
+                    self.work += count // 3
                 self.work += 1
         for block, pattern in by_block.items():
             for value in checked(block, self._layout.budget):
