@@ -157,7 +157,7 @@ class Strategies:
     ) -> Attempt:
         """Where the tree branches, elimination finds the smaller circuit."""
         if JUNCTION in elimination_tree(order, self._scopes, budget).variables:
-            return None
+            return (yield from self._attempt(eliminate, lambda: order))
         return (yield from self._sweep(component, order, budget))
 
     def _search(self) -> Attempt:
