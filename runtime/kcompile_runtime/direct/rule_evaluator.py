@@ -44,7 +44,8 @@ if TYPE_CHECKING:
 Reading = Callable[[Program, Mapping[str, int]], Lowering]
 Sizes = tuple[int, ...]
 
-_KEPT_PLANS = 64
+_KEPT_PLANS = 1024
+"""A masked call needs one for each length among its rows."""
 _KEPT_SLOTS = 2**25
 _TRIAL_SIZE = 3
 _TRITON_DEVICE = "cuda"

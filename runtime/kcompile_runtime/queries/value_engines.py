@@ -33,10 +33,11 @@ def compiled_query(engine: Engine, query: Query, user: str) -> CompiledQuery:
     if compiled.program.is_numeric(query):
         reason = "it mixes reals with what needs a search" if user == "evaluate" else "it has reals"
         raise UnsupportedError(f"{cannot}: {reason}", query.span)
+    if compiled.mode is Mode.ON_DEMAND:
+        hint = "give every domain a size, or ask for a formula without hidden variables"
+        raise UnsupportedError(f"{cannot}: its values depend on the length", query.span, hint)
     if compiled.mode is Mode.NO_CIRCUIT:
         hint = "compile without --no-circuit"
-        if compiled.on_demand:
-            hint = "give every domain a size, or ask for a formula without hidden variables"
         raise UnsupportedError(f"{cannot}: it has no circuit", query.span, hint)
     raise LimitError(
         f"{cannot}: it may have more than {MAX_QUERY_VALUES:,} values, or some past 2^62",

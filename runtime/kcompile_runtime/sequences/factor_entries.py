@@ -17,10 +17,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kcompile_runtime.errors import LimitError
 from kcompile_runtime.ir.conditions import fact_of_codes
 from kcompile_runtime.ir.length_terms import all_of, at_length, make
 from kcompile_runtime.ir.program import Factor, Program, Rule
-from kcompile_runtime.ir.static import Scope, bind, evaluate
+from kcompile_runtime.ir.static import MAX_INSTANCES, Scope, bind, evaluate
 from kcompile_runtime.ir.symbols import Domain, Fact, Ints, Kind, Role, Variable
 from kcompile_runtime.ir.terms import Op, Term
 from kcompile_runtime.sequences.padded_terms import Padder
@@ -70,6 +71,7 @@ class Entries:
                 self._observed.append((variable.name, elements, torch.from_numpy(steps)))
             else:
                 self._open.append(index)
+                self._require_room(len(offsets) * len(steps))
                 offsets = np.add.outer(offsets, steps).ravel()
         self._offsets = torch.from_numpy(offsets)
 
@@ -113,6 +115,14 @@ class Entries:
         found = flat.gather(1, wanted.flatten(1).expand(flat.shape[0], -1))
         return pad(found.unflatten(1, wanted.shape[1:]), (0, 1))
 
+    def _require_room(self, for_each_instance: int) -> None:
+        if (count := for_each_instance * max(self.instances, 1)) > MAX_INSTANCES:
+            raise LimitError(
+                f"the instances of the factor '{self.factor.name}' can select entries in "
+                f"{count:,} ways, and the limit is {MAX_INSTANCES:,}",
+                self.factor.span,
+            )
+
     def _selection(self, entry: Term) -> Term:
         """The rule that each digit of the output is an index's value, unless it selects nothing."""
         padder, nothing = self._padder.under(self.factor.binders), len(self._offsets)
@@ -139,6 +149,7 @@ class Entries:
             *(range((program.domains[name].size or 0) + 1) for name in domains), [0]
         )
         shape = (*(length.size for length in lengths), self.instances)
+        self._require_room(math.prod(shape[:-1]))
         codes = {
             **self._scope.codes,
             **{f"len {name}": each for name, each in zip(domains, lengths, strict=True)},
