@@ -874,6 +874,31 @@ class Rules(Checkpointed):
         nearest = nearest_point(self._engine, scores_last(x, dim), given, scale, inputs, partial)
         return cast(Form, columns_at(nearest, dim))
 
+    def standalone(self, query: str, *, inputs: str = "logits", partial: bool = False) -> nn.Module:
+        r"""One query as a module of standard torch operations, for `torch.export` and ONNX.
+
+        It keeps the soft rules' present weights, and passes no gradient. Where the query would
+        raise for a row's values, that row is NaN, or False from "satisfied".
+        `inputs` and `partial` are as in `Rules`.
+
+        Args:
+            query: "predict", "marginals", "log_prob" or "satisfied".
+
+        Shape:
+            - The module's arguments: `[..., columns]`, and then a tensor for each given, in the
+              order of their declarations.
+            - Its output: that of the query.
+
+        Example:
+            >>> import kcompile, torch
+            >>> rules = kcompile.compile_text("output a, b: bool\nrule implied: a -> b")
+            >>> rules.standalone("predict")(torch.tensor([[2.0, -1.0]]))
+            tensor([[1., 1.]])
+        """
+        from kcompile_runtime.queries.standalone import standalone
+
+        return standalone(self._engine, self.weights, query, inputs, partial)
+
     def graph(self, fact: str) -> Any:
         r"""A fact as a torch-geometric `Data`, numbered as in `FactGraph`.
 

@@ -18,6 +18,7 @@ COMMANDS = {
     "info": "show a compiled file's columns, rules, size and model count",
     "audit": "show which rows of a table of labels break which rules",
     "draw": "draw a compiled circuit as an SVG picture",
+    "export": "write a query as an ONNX or .pt2 model that runs without kcompile",
     "embed": "train a logic embedder for EmbeddingLoss",
 }
 """Each has a module `NAME_command`, with `add_arguments(parser)` and `run(arguments)`."""
