@@ -34,8 +34,9 @@ def best_circuit(
     share: float,
     budget: Budget,
     passes: Passes,
+    is_impatient: bool = False,
 ) -> Circuit | None:
-    """None if no attempt finishes within `most_work`.
+    """None if no attempt finishes within `most_work` or, if it `is_impatient`, looks likely to.
 
     Once one has, `spare_work` goes into looking for a smaller circuit. The component stands for
     this `share` of the stage's progress.
@@ -51,7 +52,7 @@ def best_circuit(
         ]
         entrants.append(unmerged)
     race = Race(entrants, budget)
-    first = race.first_finished(most_work, share)
+    first = race.first_finished(most_work, share, is_impatient)
     if first is None:
         return None
     if is_false(first.circuit):

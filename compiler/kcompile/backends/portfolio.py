@@ -63,7 +63,8 @@ def compile_cnf(
             if not split:
                 constraints = shape.constraints[0]
                 budget.can_split = partial(splitting.can_divide, whole, indicators, constraints)
-            copies = shapes.compile(shape, whole.constraints, most_work, shape.literals / literals)
+            share = shape.literals / literals
+            copies = shapes.compile(shape, whole.constraints, most_work, share, is_impatient=split)
             if copies is not None:
                 easy.append(copies)
             elif split:

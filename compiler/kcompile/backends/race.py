@@ -16,6 +16,7 @@ a microsecond, and how far it is, from 0 to 1. It returns None if it has nothing
 
 WORK_PER_YIELD = 2_000
 _PROMISING = 0.7
+_FIRST_LOOK = 1 / 16
 
 
 class Entrant(NamedTuple):
@@ -50,8 +51,14 @@ class Race:
         self._spent = [0] * len(self._entrants)
         self._done = [0.0] * len(self._entrants)
 
-    def first_finished(self, most_work: float, share: float = 0.0) -> Finish | None:
-        """None past `most_work` in all. The race stands for this `share` of the stage."""
+    def first_finished(
+        self, most_work: float, share: float = 0.0, is_impatient: bool = False
+    ) -> Finish | None:
+        """None past `most_work` in all. The race stands for this `share` of the stage.
+
+        If it `is_impatient`, None as soon as no entrant is on course to finish by then.
+        """
+        next_look, last_look = most_work * _FIRST_LOOK, None
         budget, begun = self._budget, self._budget.fraction
         queue = sorted(
             (float(entrant.delay), place)
@@ -59,6 +66,10 @@ class Race:
             if entrant.pace
         )
         while queue and self.work <= most_work:
+            if is_impatient and self.work >= next_look:
+                if last_look and not self._is_on_course(*last_look, most_work):
+                    return None
+                next_look, last_look = 2 * self.work + 1, (self.work, list(self._done))
             _, place = heappop(queue)
             entrant = self._entrants[place]
             if circuit := self._advance(place):
@@ -105,6 +116,12 @@ class Race:
                 if circuit := self._advance(place):
                     finished.append(circuit)
         return finished
+
+    def _is_on_course(self, past_work: int, past_done: list[float], most_work: float) -> bool:
+        """Whether any entrant would finish in time, at its pace since then."""
+        spans_left = (most_work - self.work) / (self.work - past_work)
+        pairs = zip(self._done, past_done, strict=True)
+        return any(done + (done - before) * spans_left >= 1 for done, before in pairs)
 
     def _projected(self, place: int) -> float:
         """The work that an entrant is on course for. One that is only set up gets a chance."""

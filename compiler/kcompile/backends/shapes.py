@@ -58,6 +58,7 @@ class ComponentCache:
         constraints: Sequence[Constraint],
         most_work: float,
         share: float,
+        is_impatient: bool = False,
     ) -> Copies | None:
         """None if it takes `most_work` beyond the linear. It is this `share` of all the rules."""
         budget, component = self._budget, shape.component
@@ -68,8 +69,9 @@ class ComponentCache:
                 literals[constraints[at].rule] += constraints[at].length()
             budget.costly = [rule for rule, _ in literals.most_common()]
             allowed = most_work + _LINEAR_WORK_PER_LITERAL * literals.total()
+            spare_work = int(share * _SPARE_WORK)
             circuit = best_circuit(
-                component, allowed, int(share * _SPARE_WORK), share, budget, self._passes
+                component, allowed, spare_work, share, budget, self._passes, is_impatient
             )
             if circuit is None:
                 self._failures[component] = most_work

@@ -7,6 +7,7 @@ from hypothesis import assume, given, settings
 from kcompile.backends import portfolio
 from kcompile.backends import splitter as split
 from kcompile.backends.portfolio import compile_cnf
+from kcompile.backends.race import Entrant, Race
 from kcompile.cnf.constraints import Clause, Cnf
 from kcompile.pipeline import compile_program
 from kcompile.semantics.read_program import parse_program
@@ -78,3 +79,17 @@ def test_a_hidden_variable_stays_in_one_circuit(nothing_is_affordable):
     either = (Clause(((0, 2), (3, 1)), 0), Clause(((1, 2), (3, 2)), 1), Clause(((1, 1), (2, 2)), 2))
     circuits = compile_cnf(Cnf((2,) * 4, 3, 1, either), "auto", Budget(), split=True)
     assert [mentioned(circuit) for circuit in circuits] == [{0, 1}, {1, 2}]
+
+
+@pytest.mark.parametrize(
+    ("progress", "finishes"), [(lambda step: step / 900, True), (lambda step: step / 5000, False)]
+)
+def test_an_impatient_race_ends_once_nothing_is_on_course(progress, finishes):
+    def attempt():
+        for step in range(900):
+            yield 1, progress(step)
+        return "circuit"
+
+    race = Race([Entrant(attempt)], Budget())
+    assert bool(race.first_finished(1000, is_impatient=True)) == finishes
+    assert race.work == 900 if finishes else race.work < 130
