@@ -117,13 +117,14 @@ class ValidAnswers:
 
     def _starts(self, logits: Tensor, log_probs: Tensor, gaps: Tensor) -> list[Tensor]:
         """Each row's best score and answer among draws from ever sharper estimates."""
-        estimator, count = self._estimator, self._settings.scaled(_DRAWS_FOR_A_START)
+        estimator = self._estimator
+        count = self._settings.scaled(_DRAWS_FOR_A_START) if estimator.uses_draws else 1
         is_given = torch.as_tensor(
             self._scope.is_observed.repeat(self._scope.widths), device=logits.device
         )
         scores = log_probs.new_full((len(logits),), -inf)
         answers = self._scope.heaviest(gaps)
-        for sharpness in _SHARPNESSES if estimator.uses_draws else _SHARPNESSES[-1:]:
+        for sharpness in _SHARPNESSES if estimator.uses_draws else _SHARPNESSES[:1]:
             sharp = torch.where(is_given, logits, logits * sharpness)
             proposals = self._scope.leaves(estimator.settle(sharp, self._settings).beliefs).cpu()
 
