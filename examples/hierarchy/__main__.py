@@ -74,15 +74,13 @@ def main(argv: list[str] | None = None) -> Results:
     folder = options.out / options.data.resolve().name
     rules = compile_hierarchy(data, folder, options.split)
 
-    methods = {"network alone": (Method(binary_loss, threshold), torch.sigmoid)}
-    if rules.exact:
-        constrained = Method(kcompile.ConstrainedNLLLoss(rules), rules.predict)
-        methods["constrained likelihood"] = constrained, rules.marginals
-    else:
-        # Split rules have no exact marginals, but they still give a penalty and valid answers.
-        penalty = kcompile.SemanticLoss(rules)
-        penalized = Method(lambda x, y: binary_loss(x, y) + 0.1 * penalty(x), rules.predict)
-        methods["semantic loss"] = penalized, torch.sigmoid
+    methods = {
+        "network alone": (Method(binary_loss, threshold), torch.sigmoid),
+        "constrained likelihood": (
+            Method(kcompile.ConstrainedNLLLoss(rules), rules.predict),
+            rules.marginals,
+        ),
+    }
 
     results = Results(decimals=3)
     results.add(
@@ -115,6 +113,9 @@ def main(argv: list[str] | None = None) -> Results:
             "AU(PRC)": data.score(probabilities(logits), targets),
             "valid %": percent(rules.satisfied(method.decode(logits))),
         }
+        if not rules.exact:
+            lower, upper = rules.log_prob_bounds(logits[:256])
+            metrics["median gap of the bounds"] = float((upper - lower).median())
         results.add(name, metrics, curves[0])
 
     for name, (method, probabilities) in methods.items():
