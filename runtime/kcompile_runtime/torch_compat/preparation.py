@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from kcompile_runtime.torch_compat.eager import unrecorded
+from kcompile_runtime.torch_compat.eager import PUBLIC_ONLY, unrecorded
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -34,7 +34,10 @@ def preparation(function: Function) -> Function:
     def untraced(identity: int, *constants: Any) -> Any:
         return unrecorded(lambda: function(_by_id[identity], *constants))
 
-    untraced = torch.compiler.assume_constant_result(untraced)
+    if PUBLIC_ONLY:
+        untraced = torch.compiler.assume_constant_result(untraced)
+    else:  # All that the public call does, but it imports dynamo, which takes a second.
+        vars(untraced)["_dynamo_marked_constant"] = True
 
     @wraps(function)
     def run(owner: Preparable, *constants: Any) -> Any:
