@@ -34,7 +34,7 @@ def cells(statement: str, length: int) -> list[str]:
     rules = kcompile.compile_text(HEADER + statement)
     logits = torch.randn(ROWS, length, 5, requires_grad=True)
     mask = torch.rand(ROWS, length) < 0.4 + 0.6 * torch.rand(ROWS, 1)
-    mask[0] = True
+    mask[0] = mask[:, :2] = True  # A ring of one position is impossible.
     table = torch.randn(ROWS, length, 5, 5, requires_grad=True)
     options = {"mask": mask, "factors": dict.fromkeys(rules.program.factors, table)}
     first = seconds(lambda: rules.predict(logits, **options), 1)

@@ -64,6 +64,16 @@ def unsized_in(terms: Iterable[Term], program: Program) -> list[str]:
     return [name for name, each in program.domains.items() if each.size is None and name in names]
 
 
+def reaches_name(domain: str) -> str:
+    """The name of a length's given, and of its axis. No name in a file has a line break."""
+    return f"{domain}\nreaches"
+
+
+def is_padded(program: Program) -> bool:
+    """Whether its givens hold the length of a domain that had no size."""
+    return any(reaches_name(domain) in program.variables for domain in program.domains)
+
+
 def at_length(term: Term, domain: str, length: Term | int) -> Term:
     """The term with a given length in place of `len(domain)`."""
     stand_in = length if isinstance(length, Term) else make(Op.NUMBER, value=length)

@@ -14,6 +14,7 @@ from kcompile_runtime.errors import InputError, check_count, listing
 from kcompile_runtime.inputs.scores import Columns, Scores
 from kcompile_runtime.inputs.tensors import Tensors, require
 from kcompile_runtime.ir.compiled import Compiled
+from kcompile_runtime.ir.length_terms import is_padded
 from kcompile_runtime.ir.symbols import Ints
 from kcompile_runtime.queries.blame import name_row, refusing_rules, with_givens
 from kcompile_runtime.torch_compat.eager import is_mapped
@@ -68,7 +69,8 @@ def _check_possible(values: Tensor, scores: Scores, compiled: Compiled, columns:
         raise InputError(f"{name_row(row, scores.shape)} holds NaN")
     unknown = np.full(len(compiled.sizes) - len(compiled.indicator_rules), -1)
     rules = refusing_rules(compiled, with_givens(unknown, scores, row, columns))
-    cause = f"its givens break {rules}" if rules else "every valid one has probability 0"
+    known = "length and givens" if is_padded(compiled.program) else "givens"
+    cause = f"its {known} break {rules}" if rules else "every valid one has probability 0"
     if not rules and (certain := _certainties(scores, row, columns, unknown)).max(initial=-1) >= 0:
         rules = refusing_rules(compiled, with_givens(certain, scores, row, columns))
         cause += f", since what is known or certain breaks {rules}" if rules else ""

@@ -17,11 +17,11 @@ from kcompile_runtime.inputs.masks import Axes, along
 from kcompile_runtime.inputs.scores import one_hot_of
 from kcompile_runtime.inputs.tensors import UNKNOWN, codes_of
 from kcompile_runtime.ir.compiled import CompileOptions
+from kcompile_runtime.ir.length_terms import reaches_name
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind, Role, Variable
 from kcompile_runtime.sequences.compacted import Compacted, Named
 from kcompile_runtime.sequences.padded_program import IS_JUDGED, padded_program
-from kcompile_runtime.sequences.padded_terms import reaches_name
 
 _SMALLEST_SIZE = 4
 _FIRST_AND_OTHER = {"logits": (0.0, -1e4), "log_probs": (0.0, -1e4), "probs": (1.0, 0.0)}

@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 from kcompile_runtime.errors import Span
 from kcompile_runtime.ir.conditions import guarded_rules
-from kcompile_runtime.ir.length_terms import TRUE, all_of, make, minus, unsized_in, with_args
+from kcompile_runtime.ir.length_terms import (
+    TRUE,
+    all_of,
+    make,
+    minus,
+    reaches_name,
+    unsized_in,
+    with_args,
+)
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.short_rows import skipping_absent
 from kcompile_runtime.ir.static import Scope, bind
@@ -19,7 +27,6 @@ from kcompile_runtime.sequences.padded_terms import (
     Padder,
     everywhere_defined,
     reached,
-    reaches_name,
 )
 
 IS_JUDGED = "\njudged"

@@ -19,6 +19,7 @@ from kcompile_runtime.ir.length_terms import (
     at_length,
     make,
     minus,
+    reaches_name,
     slope_in_length,
     with_args,
 )
@@ -33,11 +34,6 @@ _ADDITIVE = frozenset({Op.ADD, Op.NEGATE, Op.SUM})
 _SCALINGS = DIVISIONS | {Op.MULTIPLY}
 _NUMBERS = {Op.NUMBER, Op.BOUND, Op.LENGTH, Op.RECODE, Op.POWER, Op.EXPANDED, Op.MAXIMUM}
 _NUMBERS |= {Op.POSITION, *_ADDITIVE, *_SCALINGS}
-
-
-def reaches_name(domain: str) -> str:
-    """The name of a length's given, and of its axis. No name in a file has a line break."""
-    return f"{domain}\nreaches"
 
 
 def everywhere_defined(term: Term, program: Program) -> Term:
