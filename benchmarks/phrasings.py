@@ -21,6 +21,12 @@ from kcompile_runtime.errors import LimitError
 CLOSE = 3
 
 
+def best_run(pair: Pair, phrasing: str, seconds: float) -> Run | None:
+    """The quicker of two, since a pause of the collector can outlast a small compilation."""
+    first = run(pair, phrasing, seconds)
+    return first and min(first, run(pair, phrasing, seconds) or first)
+
+
 def run(pair: Pair, phrasing: str, seconds: float) -> Run | None:
     with tempfile.TemporaryDirectory() as folder:
         for name, text in pair.files.items():
@@ -44,7 +50,9 @@ def main() -> None:
     pairs = [pair for pair in PAIRS if any(word in pair.name for word in options.words or [""])]
     close = 0
     for pair in pairs:
-        one, other = runs = [run(pair, text, options.timeout) for text in (pair.one, pair.other)]
+        one, other = runs = [
+            best_run(pair, text, options.timeout) for text in (pair.one, pair.other)
+        ]
         ratios = [math.inf, math.inf]
         if one and other:
             if pair.is_same and one.models != other.models:

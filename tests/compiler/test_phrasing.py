@@ -24,7 +24,7 @@ LATIN = "forall i in 0..3: all_different(x[i, :]) and all_different(x[:, i])"
         (
             f"output x[4, 4]: 1..4  output ok: bool  define valid = {LATIN}",
             "valid <-> ok",
-            "valid xor ok",
+            "ok <-> valid",
         ),
         (
             "output a, b: 0..19  output c: 0..38",

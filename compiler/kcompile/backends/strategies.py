@@ -106,7 +106,8 @@ class Strategies:
                 entrants += [
                     Entrant(partial(self._restart, seed), 0.0) for seed in range(_RESTARTS)
                 ]
-        if suits_frontier(component) and 2 * len(of_kind(Clause, constraints)) <= len(constraints):
+        clauses = len(of_kind(Clause, constraints))
+        if suits_frontier(component) and 2 * clauses <= len(constraints) <= 3 * self._count:
             entrants[1:1] = [
                 self._along(lambda: self._min_fill, 1.0, self._sweep_if_chain),
                 self._along(lambda: declared, 0.5, self._sweep_if_chain),

@@ -47,15 +47,19 @@ def needs_composition(component: Component) -> bool:
 
 
 def with_selectors_first(order: Sequence[int], component: Component, budget: Budget) -> list[int]:
-    """A variable such as `ok`, which is often read together with auxiliaries, goes on top.
+    """A variable such as `ok`, which many parts of a formula read as a whole, goes on top.
 
-    Only once it is known can one failed part stand for all the others.
+    It is often read together with auxiliaries, or else by no definition. Only once it is known can
+    one failed part stand for all the others.
     """
     definitions, uses = _definitions(component, budget)
-    read = [constraint.scope() for constraint in checked(uses, budget)]
-    read += [sorted(each.scope())[:-1] for each in checked(chain(*definitions.values()), budget)]
-    with_auxiliaries = (scope for scope in read if not definitions.keys().isdisjoint(scope))
-    counts = Counter(chain.from_iterable(with_auxiliaries))
+    in_uses = [constraint.scope() for constraint in checked(uses, budget)]
+    inputs = [sorted(each.scope())[:-1] for each in checked(chain(*definitions.values()), budget)]
+    is_input = set(chain(*inputs))
+    counts = Counter(variable for variable in chain(*in_uses) if variable not in is_input)
+    for scope in checked(in_uses + inputs, budget):
+        if not definitions.keys().isdisjoint(scope):
+            counts.update(is_input.intersection(scope))
     return sorted(order, key=lambda variable: counts[variable] < _MANY)
 
 
