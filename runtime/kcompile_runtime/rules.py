@@ -475,7 +475,8 @@ class Rules(Checkpointed):
         """
         is_plain = given is None and known is None and factors is None and dim == -1
         tagging = plain_tagging(self._sequences, inputs) if is_plain else None
-        if tagging and (tags := tagging.predict(x, mask, self.factors, self.weights)) is not None:
+        tags: Any = tagging and tagging.predict(x, mask, self.factors, self.weights)
+        if tags is not None:
             return cast(Form, tags)
         if self._binds_reals and not is_for_sequences(self, mask, factors):
             answer = self._predict_with_reals(x, given, inputs, timeout, partial, known, dim)

@@ -31,9 +31,9 @@ class BackwardSweep(TileSweep):
         self.is_row = numbers + self.as_real(self.lane) < self.as_real(arguments.rows)
         upstream = self.copy_by_row(outwards=False)
         self.filled = Cell(code.integer(0))
-        for run in range(2):
+        for part in range(2):
             with code.loop(0, arguments.width) as state:
-                self.buffer(Buffer.POSTERIOR, run).set(state, 0.0)
+                self.buffer(Buffer.POSTERIOR, part).set(state, 0.0)
         with code.loop(0, longest) as done:
             at: Any = longest - (done + 1)
             by_class = self._start_position(at, upstream(1))
