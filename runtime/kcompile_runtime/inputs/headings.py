@@ -62,19 +62,29 @@ class Headings:
                 return places[0]
         return None
 
+    def of_values(self, variable: Variable, element: str) -> list[int | None]:
+        """The column of each of a choice's values, as in `size=small`."""
+        names, values = spellings(variable, element)[:2], _values(variable)
+        return [
+            self.find([f"{name}{sign}{value}" for name in names for sign in "=_"])
+            for value in values
+        ]
+
     def _place(self, variable: Variable, element: str, scores: bool) -> Placed:
-        names, domain = spellings(variable, element), variable.domain
-        if not (scores and domain) and (place := self.find(names)) is not None:
+        names = spellings(variable, element)
+        if not (scores and variable.domain) and (place := self.find(names)) is not None:
             return Placed(element, (place,), False)
-        values = domain.values or () if domain else ()
-        forms = [[f"{name}{sign}" for name in names[:2] for sign in "=_"]]
-        # A classifier's `classes_` name its columns by their values alone.
-        for prefixes in forms if variable.axes else [*forms, [""]]:
-            marks = [self.find([f"{prefix}{value}" for prefix in prefixes]) for value in values]
-            found = tuple(place for place in marks if place is not None)
-            if found and len(set(found)) == len(values):
-                return Placed(element, found, True)
-        return Placed(element, (), False)
+        marks = self.of_values(variable, element)
+        if None in marks and not variable.axes:
+            # A classifier's `classes_` name its columns by their values alone.
+            marks = [self.find([str(value)]) for value in _values(variable)]
+        found = tuple(place for place in marks if place is not None)
+        is_complete = bool(found) and len(set(found)) == len(marks)
+        return Placed(element, found if is_complete else (), is_complete)
+
+
+def _values(variable: Variable) -> Sequence[int | str]:
+    return variable.domain.values or () if variable.domain else ()
 
 
 def spellings(variable: Variable, element: str) -> list[str]:

@@ -82,11 +82,17 @@ class DataTable:
 
     def known(self, outputs: Sequence[Variable]) -> Array:
         """A flat partial assignment, in which an empty cell or a missing column is unknown."""
-        parts = []
+        parts, has_column = [], False
         for output in outputs:
-            for _, places, is_one_hot in self._locate(output):
+            for element, places, is_one_hot in self._locate(output):
                 part = np.full((self.rows, output.width), UNKNOWN, np.int8)
-                for at, place in enumerate(() if output.kind is Kind.REAL else places):
+                found: Sequence[int | None] = () if output.kind is Kind.REAL else places
+                if output.domain and not places:  # Some of its values may have a column.
+                    found, is_one_hot = self._headings.of_values(output, element), True
+                for at, place in enumerate(found):
+                    if place is None:
+                        continue
+                    has_column = True
                     column, domain = self._column(place), None if is_one_hot else output.domain
                     filled = np.flatnonzero(~_is_empty(column))
                     codes = _read(column, domain, filled)
@@ -95,7 +101,7 @@ class DataTable:
                     else:
                         part[filled, at] = codes
                 parts.append(part)
-        if not self._headings.claims:
+        if not has_column:
             self._headings.require(each for output in outputs for each in self._locate(output))
         return np.concatenate(parts, 1)
 
@@ -191,7 +197,8 @@ def _holds_numbers(column: Series) -> bool:
 
 def _numbers(column: Series) -> Array:
     """With NaN in an empty cell."""
-    is_plain = not column.null_count() and column.dtype != nw.Decimal
+    dtype = column.dtype
+    is_plain = dtype.is_float() or (dtype != nw.Decimal and not column.null_count())
     return (column if is_plain else column.cast(nw.Float64)).to_numpy()
 
 

@@ -100,6 +100,8 @@ def test_an_empty_cell_or_a_missing_column_is_unknown(frame):
     assert allowed["tag[gift]=0"].to_list() == [True, False]
     best = RULES.predict(PROBS[:2], {"weekday": 0}, inputs="probs", known=known)
     assert best[0, 4] == best[1, 0] == 1
+    allowed = RULES.allowed(frame({"gift": [1], "size=small": [0]}), {"weekday": 0})
+    assert allowed[["size=small", "size=medium"]].to_numpy().tolist() == [[False, True]]
 
 
 @each_library
@@ -134,6 +136,13 @@ def test_repair_adds_a_category_and_widens_an_integer():
     ]
     for table in tables:
         assert rules.repair(table).to_numpy().tolist() == [["b", 300]]
+
+
+def test_a_classifiers_classes_name_the_columns():
+    rules = kcompile.compile_text("output size: {small, large, huge}\nrule: size != huge")
+    probs = pd.DataFrame([[0.6, 0.3, 0.1]], columns=["huge", "large", "small"], dtype="Float64")
+    best = rules.predict(probs, inputs="probs")
+    assert best.idxmax(axis=1).tolist() == ["large"] and rules.satisfied(best).all()
 
 
 def test_arrays_of_any_layout():
