@@ -53,6 +53,9 @@ def _check_expressible(compiled: Compiled, target: Path) -> None:
     program, span, kind = compiled.program, Span(str(target)), target.suffix.lower()
     if numeric := [rule for rule in program.rules if program.is_numeric(rule)]:
         raise UnsupportedError(f"{kind} files hold no rules over reals: {listing(numeric)}", span)
+    if program.factors:
+        cause = f"{kind} files hold no factors: {listing(program.factors.values())}"
+        raise UnsupportedError(cause, span, "remove them to write the rules alone")
     if not program.sized:
         raise UnsupportedError(f"{kind} files need the size of every domain", span)
     if not _column_names(program):

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import kcompile
 from kcompile import InputError, LimitError, SourceError, UnsupportedError
+from kcompile.cli import main
 from tests.runtime.truth import KERNELS, rules_on
 
 BIO = """
@@ -354,3 +355,9 @@ def test_factor_is_still_a_name_and_may_follow_repeated_statements():
     rules = kcompile.compile_text("\n".join(["output factor, a[5]: bool", *lines]))
     assert list(rules.factors) == [f"f{at}" for at in range(5)]
     assert rules.model_count() == 33
+
+
+def test_a_foreign_format_does_not_drop_factors(tmp_path, capsys):
+    (tmp_path / "a.kr").write_text("output a: bool\nfactor f[bool]: a")
+    assert main([str(tmp_path / "a.kr"), "-o", str(tmp_path / "a.cnf")]) == 1
+    assert ".cnf files hold no factors: 'f'" in capsys.readouterr().err
