@@ -1,6 +1,6 @@
 """FuzzyLoss against LTNtorch, and the other losses on rules as written.
 
-    python -m benchmarks.fuzzy DATA_FOLDER [clauses] [quantifiers] [memory] [numeric]
+    python -m benchmarks.fuzzy DATA_FOLDER [clauses] [quantifiers] [neighbours] [memory] [numeric]
 
 DATA_FOLDER holds road_r/requirements_dimacs.txt. Both sides start from
 logits, use the product t-norm without LTNtorch's epsilons, and must agree before they are timed.
@@ -42,7 +42,7 @@ def compare(title: str, size: object, ours: Loss, theirs: Loss, x: Tensor) -> No
     torch.testing.assert_close(ours(x), theirs(x), rtol=1e-3, atol=1e-6)
     times = race({"ours": with_gradient(ours, x), "theirs": with_gradient(theirs, x)}, rounds=3)
     ratio = times["theirs"] / times["ours"]
-    print_row(title, size, duration(times["ours"]), duration(times["theirs"]), f"{ratio:.0f}")
+    print_row(title, size, duration(times["ours"]), duration(times["theirs"]), f"{ratio:.{int(ratio < 10)}f}")
 
 
 def clause_losses(clauses: list[list[int]], variables: int) -> tuple[Loss, Loss]:
@@ -113,6 +113,36 @@ def quantifiers(_: Path) -> None:
             compare(rule, title, *social_losses(rule, *case).values(), torch.randn(case[0]))
 
 
+def neighbour_losses(classes: int, side: int) -> tuple[Loss, Loss]:
+    """That pixels equal those to their right and below, or for bools, imply them."""
+    values, sign = (f"0..{classes - 1}", "==") if classes else ("bool", "->")
+    last = side - 1
+    text = f"""
+        output a[{side}, {side}]: {values}
+        rule: forall i in 0..{last}, j in 1..{last}: a[i, j - 1] {sign} a[i, j]
+        rule: forall i in 1..{last}, j in 0..{last}: a[i - 1, j] {sign} a[i, j]
+    """
+    ours = kcompile.FuzzyLoss(kcompile.compile_text(text, circuit=False), implication="material")
+
+    def theirs(logits: Tensor) -> Tensor:
+        def broken(a: Tensor, b: Tensor) -> Tensor:
+            return 1 - (a * b).sum(-1).mean() if classes else (a * (1 - b)).mean()
+
+        p = logits.softmax(-1) if classes else logits.sigmoid()
+        return broken(p[:, :, :-1], p[:, :, 1:]) + broken(p[:, :-1], p[:, 1:])
+
+    return lambda logits: ours({"a": logits}), theirs
+
+
+def neighbours(_: Path) -> None:
+    print_header("pixels", "batch", "kcompile", "torch", "ratio")
+    for classes in (0, 4, 10):
+        losses = neighbour_losses(classes, 512)
+        for batch in (1, 8):
+            x = torch.randn(batch, 512, 512, *([classes] if classes else []))
+            compare(f"{classes} classes" if classes else "bools", batch, *losses, x)
+
+
 def megabytes(field: str) -> float:
     """Linux only. getrusage would report the parent's peak, which a child inherits."""
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
@@ -151,7 +181,7 @@ def numeric(_: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (clauses, quantifiers, memory, numeric)}
+    parts = {part.__name__: part for part in (clauses, quantifiers, neighbours, memory, numeric)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kcompile_runtime.direct.derivatives import add_derivatives
-from kcompile_runtime.direct.execution.block_inputs import Call, read_block
+from kcompile_runtime.direct.execution.block_inputs import Call, read_blocks
 from kcompile_runtime.direct.execution.spaces import PLAIN, Space
 from kcompile_runtime.direct.execution.torch_runner import LayeredPlan
 from kcompile_runtime.direct.lowering.connectives import Lowering
@@ -213,15 +213,13 @@ class Evaluator(Preparable):
 
         if not (space is PLAIN and self.can_fuse(call)):
             prepared, _ = self._laid_out(sizes, device, dtype)
-            blocks = [read_block(block, call, dtype, space) for block in prepared.blocks]
+            blocks = read_blocks(prepared.blocks, call, dtype, space)
             may_launch = space is PLAIN and device.type == _TRITON_DEVICE and _is_in_memory(call)
             if may_launch and (launched := prepared.launched(blocks, device, dtype)):
                 return _weighted(launched.run(blocks, by_layers), weights, reduction)
             return by_torch(blocks)
         prepared = self.prepared(sizes)
-        blocks = [
-            read_block(block, call, dtype, space, any_shape=True) for block in prepared.blocks
-        ]
+        blocks = read_blocks(prepared.blocks, call, dtype, space, any_shape=True)
         scale = {"none": None, "sum": 1.0, "mean": 1 / rows}[reduction]
         return prepared.fused(dtype).run(blocks, rows, weights, scale, by_torch)
 

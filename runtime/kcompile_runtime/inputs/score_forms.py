@@ -41,19 +41,19 @@ def bool_log_probs(scores: Tensor, inputs: str, complement: bool = False) -> Ten
     return safe_log(bool_probs(scores, inputs, complement))
 
 
-def choice_probs(scores: Tensor, inputs: str) -> Tensor:
-    """The distribution over the last axis. It is even if every value is ruled out."""
+def choice_probs(scores: Tensor, inputs: str, axis: int = -1) -> Tensor:
+    """The distribution over an axis. It is even if every value is ruled out."""
     if inputs == "probs":
-        scores = scores + (scores.sum(-1, keepdim=True) == 0)
-        return scores / scores.sum(-1, keepdim=True)
-    return _finite(scores).softmax(-1)
+        scores = scores + (scores.sum(axis, keepdim=True) == 0)
+        return scores / scores.sum(axis, keepdim=True)
+    return _finite(scores).softmax(axis)
 
 
-def choice_log_probs(scores: Tensor, inputs: str) -> Tensor:
+def choice_log_probs(scores: Tensor, inputs: str, axis: int = -1) -> Tensor:
     """The logarithm of `choice_probs`, at least `LOG_ZERO`."""
     if inputs == "probs":
-        return safe_log(choice_probs(scores, inputs))
-    return _finite(scores).log_softmax(-1).clamp_min(LOG_ZERO)
+        return safe_log(choice_probs(scores, inputs, axis))
+    return _finite(scores).log_softmax(axis).clamp_min(LOG_ZERO)
 
 
 def exact_logits(scores: Tensor, inputs: str, is_bool: Tensor) -> Tensor:

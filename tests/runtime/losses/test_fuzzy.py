@@ -308,3 +308,18 @@ def test_a_formula_used_as_a_number_is_0_or_1_on_certain_predictions(counted, me
     rows = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * 4)
     loss = kcompile.FuzzyLoss(rules, forall=mean, exists=mean, reduction="none", inputs="probs")
     torch.testing.assert_close(loss(rows), 1 - rules.satisfied(rows).float())
+
+
+@pytest.mark.parametrize("penalty", ["linear", "log"])
+def test_large_grids_of_choices_on_any_number_of_threads(penalty, each_path):
+    text = "output c[3, 30000]: 0..2\nrule: forall i in 0..2, j in 1..29999: c[i, j] == c[i, j - 1]"
+    loss, x = fuzzy(text, penalty=penalty, reduction="none"), 3 * torch.randn(3, 3, 30000, 3)
+    x = x.double().requires_grad_()
+    chances = x.softmax(-1)
+    truth = (chances[:, :, 1:] * chances[:, :, :-1]).sum(-1).mean((1, 2))
+    expected, upstream = 1 - truth if penalty == "linear" else -truth.log(), torch.randn(3).double()
+    with patch.object(torch, "get_num_threads", lambda: 3):
+        found = loss({"c": x})
+        gradients = [torch.autograd.grad(each, x, upstream * 1e5) for each in (found, expected)]
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*gradients)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kcompile_runtime.direct.execution.spaces import LOGARITHMIC, PLAIN, Space
+from kcompile_runtime.circuit.variable_math import DOMINANT
+from kcompile_runtime.direct.execution.spaces import PLAIN, Space
 from kcompile_runtime.direct.lowering.blocks import Form, InputBlock
 from kcompile_runtime.direct.lowering.reals import DOUBLE_ROUNDING, SINGLE_ROUNDING
-from kcompile_runtime.direct.lowering.stages import Do
 from kcompile_runtime.inputs.score_forms import (
     LOG_ZERO,
     bool_log_probs,
@@ -41,13 +42,29 @@ class Call(NamedTuple):
         return math.prod(self.batch.shape)
 
 
-def read_block(
-    block: InputBlock, call: Call, dtype: torch.dtype, space: Space, any_shape: bool = False
-) -> Tensor:
-    """The block's slots, `[rows, slots]`. Plain zeros and ones stay bools, to save memory.
+def read_blocks(
+    blocks: Sequence[InputBlock],
+    call: Call,
+    dtype: torch.dtype,
+    space: Space,
+    any_shape: bool = False,
+) -> list[Tensor]:
+    """Each block's slots, `[rows, slots]`. Plain zeros and ones stay bools, to save memory.
 
     With `any_shape`, only their order is sure: a reshape costs more than small rules do.
     """
+    shared: dict[str, Tensor] = {}  # A choice's chances serve their complements too.
+    return [_read_block(block, call, dtype, space, any_shape, shared) for block in blocks]
+
+
+def _read_block(
+    block: InputBlock,
+    call: Call,
+    dtype: torch.dtype,
+    space: Space,
+    any_shape: bool,
+    shared: dict[str, Tensor],
+) -> Tensor:
     variable = block.variables[0]
     inputs = call.inputs if variable.role is Role.OUTPUT else None
     raw = _raw(block, call, inputs is not None, any_shape and not variable.domain)
@@ -58,15 +75,21 @@ def read_block(
     complement = block.form is Form.COMPLEMENT
     if inputs is None:
         if variable.domain:
-            raw = (raw[..., None] == torch.arange(variable.width, device=raw.device)).flatten(1)
+            raw = raw[..., None] == torch.arange(variable.width, device=raw.device)
+            raw = (raw.mT if block.by_value else raw).flatten(1)
         negate = _negate_once if any_shape else torch.logical_not
         truths = negate(raw) if complement else raw.bool()
         return truths if space is PLAIN else space.from_plain(truths.to(dtype))
     check_range(raw, inputs, variable.domain is None)
     if variable.domain is None:
         return bool_chances(raw if raw.dtype is dtype else raw.to(dtype), inputs, complement, space)
-    chances = choice_chances(raw.to(dtype).unflatten(1, (-1, variable.width)), inputs, space)
-    return (_others(chances, space) if complement else chances).flatten(1)
+    axis = -2 if block.by_value else -1
+    if variable.name not in shared:
+        scores = raw.to(dtype).unflatten(1, (-1, variable.width))
+        scores = scores.mT.contiguous() if block.by_value else scores
+        shared[variable.name] = choice_chances(scores, inputs, space, axis)
+    chances = shared[variable.name]
+    return (_others(chances, space, axis) if complement else chances).flatten(1)
 
 
 def _raw(block: InputBlock, call: Call, scores: bool, any_shape: bool) -> Tensor:
@@ -100,15 +123,18 @@ def bool_chances(
     return (bool_probs if space is PLAIN else bool_log_probs)(scores, inputs, complement)
 
 
-def choice_chances(scores: Tensor, inputs: str, space: Space = PLAIN) -> Tensor:
-    """The distribution over the last axis. It is even if every value is ruled out."""
-    return (choice_probs if space is PLAIN else choice_log_probs)(scores, inputs)
+def choice_chances(scores: Tensor, inputs: str, space: Space = PLAIN, axis: int = -1) -> Tensor:
+    """The distribution over an axis. It is even if every value is ruled out."""
+    return (choice_probs if space is PLAIN else choice_log_probs)(scores, inputs, axis)
 
 
-def _others(chances: Tensor, space: Space) -> Tensor:
-    """The sum of each value's rivals. Only the likeliest value's would cancel in a subtraction."""
-    top = chances.argmax(-1, keepdim=True) == torch.arange(chances.shape[-1], device=chances.device)
-    rivals = chances.masked_fill(top, LOG_ZERO if space is LOGARITHMIC else 0)
-    whole = space.total(chances, [-1])[..., None]
-    rest = space.operations[Do.SUBTRACT](whole, rivals)
-    return torch.where(top, space.total(rivals, [-1])[..., None], rest)
+def _others(chances: Tensor, space: Space, axis: int) -> Tensor:
+    """The sum of each value's rivals. Only a dominant value's would cancel in a subtraction."""
+    if space is PLAIN:
+        # Products with zeros and ones are exact, and several times faster than `where`.
+        is_minor = (DOMINANT - chances.detach()).ceil()
+        rivals = chances * is_minor
+        return torch.lerp(rivals.sum(axis, keepdim=True), 1 - rivals, is_minor)
+    is_dominant = chances > math.log(DOMINANT)
+    rivals = chances.masked_fill(is_dominant, LOG_ZERO)
+    return torch.where(is_dominant, rivals.logsumexp(axis, keepdim=True), (-rivals.exp()).log1p())

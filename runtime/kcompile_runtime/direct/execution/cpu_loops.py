@@ -3,18 +3,20 @@
 A tile of `width` rows has a flat memory, in which slot s starts at `s * width` and the registers
 follow the last slot. A lane is one row of one instance, so that the loops are long whether there
 are many rows or many instances. Operands that already lie in order are used in place.
+
+The loops take pointers: numba needs several times as long to compile slices of arrays.
 """
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba.extending import register_jitable
+from numba import types
+from numba.extending import intrinsic, register_jitable
 
-from kcompile_runtime.circuit.jit import jit
+from kcompile_runtime.circuit.jit import jit, subroutine
 from kcompile_runtime.direct.execution.cpu_functions import (
     FIRST_FUNCTION,
     function_slope,
@@ -30,6 +32,7 @@ STILL, UNIT, LISTED = range(3)
 # The columns of the tables of operands and stages.
 AT, MOVE, LEARNED = range(3)
 REDUCTION, OUTER, INNER, FIRST_OPERAND, LEAVES, FIRST_INSTRUCTION, INSTRUCTIONS = range(7)
+STAGE_FIELDS, OPERAND_FIELDS, INSTRUCTION_FIELDS = 7, 3, 5
 
 _ADD, _SUBTRACT, _MULTIPLY = int(Do.ADD), int(Do.SUBTRACT), int(Do.MULTIPLY)
 _MIN, _MAX, _EXCESS, _NOISY_OR = int(Do.MIN), int(Do.MAX), int(Do.EXCESS), int(Do.NOISY_OR)
@@ -40,10 +43,20 @@ _BLOCK = 16
 _ALONE = 32
 
 Array = Any
-Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-# Nothing here allocates, and counting references to slices would cost more than the loops.
-_helper: Decorator = register_jitable(error_model="numpy", forceinline=True, _nrt=False)
-_reassociating: Decorator = register_jitable(fastmath={"reassoc", "nsz"}, _nrt=False)
+Pointer = Any
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _at(_context: Any, memory: Any, offset: Any) -> Any:
+    """A pointer so many numbers into an array, or past another pointer."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start = values[0]
+        if isinstance(memory, types.Array):
+            start = context.make_array(memory)(context, builder, start).data
+        return builder.gep(start, [values[1]])
+
+    return types.CPointer(memory.dtype)(memory, types.int64), generate
 
 
 def _entry(function: Any) -> Any:
@@ -54,185 +67,195 @@ def _entry(function: Any) -> Any:
     return compiled
 
 
-@_helper
-def _compute(op: int, a: Array, b: Array, out: Array, numbers: Array) -> None:
+@subroutine
+def _compute(op: int, a: Pointer, b: Pointer, out: Pointer, lanes: int, numbers: Pointer) -> None:
     zero, one, floor = numbers[0], numbers[1], numbers[2]
     if op == _MULTIPLY:
-        for j in range(len(out)):
+        for j in range(lanes):
             out[j] = a[j] * b[j]
     elif op == _ADD:
-        for j in range(len(out)):
+        for j in range(lanes):
             out[j] = a[j] + b[j]
     elif op == _SUBTRACT:
-        for j in range(len(out)):
+        for j in range(lanes):
             out[j] = a[j] - b[j]
     elif op == _NOISY_OR:
-        for j in range(len(out)):
+        for j in range(lanes):
             out[j] = a[j] + b[j] * (one - a[j])
     elif op == _MIN:
-        for j in range(len(out)):
+        for j in range(lanes):
             x, y = a[j], b[j]
             out[j] = x if (x < y) | (x != x) else y
     elif op == _MAX:
-        for j in range(len(out)):
+        for j in range(lanes):
             x, y = a[j], b[j]
             out[j] = x if (x > y) | (x != x) else y
     elif op == _EXCESS:
-        for j in range(len(out)):
+        for j in range(lanes):
             gap = a[j] - b[j]
             out[j] = zero if gap <= zero else gap
     elif op == _RATIO:
-        for j in range(len(out)):
+        for j in range(lanes):
             x, y = a[j], b[j]
             true = (x <= y) | (x < floor)
             out[j] = (one if true else y) / (one if true else x)
     elif op == _GODEL:
-        for j in range(len(out)):
+        for j in range(lanes):
             x, y = a[j], b[j]
             out[j] = one if x <= y else y + zero * x
     elif op == _POWER:
-        for j in range(len(out)):
+        for j in range(lanes):
             out[j] = zero if a[j] < floor else a[j] ** b[j]
     elif op == _LESS:
-        for j in range(len(out)):
+        for j in range(lanes):
             out[j] = one if a[j] < b[j] else zero
     elif op == _LESS_EQUAL:
-        for j in range(len(out)):
+        for j in range(lanes):
             out[j] = one if a[j] <= b[j] else zero
     elif op == _EQUAL:
-        for j in range(len(out)):
+        for j in range(lanes):
             out[j] = one if a[j] == b[j] else zero
     elif op >= FIRST_FUNCTION:
-        for j in range(len(out)):
+        for j in range(lanes):
             out[j] = function_value(op, a[j], b[j])
     else:
-        for j in range(len(out)):
+        for j in range(lanes):
             out[j] = a[j] // b[j]
 
 
-@_helper
-def _pull(op: int, left: bool, x: Array, y: Array, up: Array, down: Array, numbers: Array) -> None:
+@subroutine
+def _pull(
+    op: int, left: bool, x: Pointer, y: Pointer, up: Pointer, down: Pointer, lanes: int,
+    numbers: Pointer,
+) -> None:  # fmt: skip
     """Add `up` times the derivative by x to `down`. x is the `left` operand or not; y the other."""
     zero, one, floor, half = numbers[0], numbers[1], numbers[2], numbers[3]
     sign = one if left else -one
     if op == _MULTIPLY:
-        for j in range(len(up)):
+        for j in range(lanes):
             down[j] += up[j] * y[j]
-    elif op in (_ADD, _SUBTRACT):
+    elif (op == _ADD) | (op == _SUBTRACT):
         sign = one if op == _ADD else sign
-        for j in range(len(up)):
+        for j in range(lanes):
             down[j] += up[j] * sign
     elif op == _NOISY_OR:
-        for j in range(len(up)):
+        for j in range(lanes):
             down[j] += up[j] * (one - y[j])
-    elif op in (_MIN, _MAX):
+    elif (op == _MIN) | (op == _MAX):
         sign = one if op == _MAX else -one
-        for j in range(len(up)):
+        for j in range(lanes):
             gap = (x[j] - y[j]) * sign
             down[j] += up[j] * (one if gap > zero else half if gap == zero else zero)
     elif op == _EXCESS:
-        for j in range(len(up)):
+        for j in range(lanes):
             down[j] += up[j] * (sign if (x[j] - y[j]) * sign > zero else zero)
     elif op == _RATIO and left:
-        for j in range(len(up)):
+        for j in range(lanes):
             a, b = x[j], y[j]
             true = (a <= b) | (a < floor)
             inverse = (zero if true else one) / (one if true else a)
             down[j] -= up[j] * (b * inverse) * inverse
     elif op == _RATIO:
-        for j in range(len(up)):
+        for j in range(lanes):
             a, b, flow = y[j], x[j], up[j]
             true = (a <= b) | (a < floor)
             down[j] += (zero if true else flow) / (one if true else a)
     elif op == _GODEL and not left:
-        for j in range(len(up)):
+        for j in range(lanes):
             down[j] += up[j] * (zero if y[j] <= x[j] else one)
     elif op == _POWER and left:
-        for j in range(len(up)):
+        for j in range(lanes):
             down[j] += zero if x[j] < floor else up[j] * y[j] * x[j] ** (y[j] - one)
     elif op >= FIRST_FUNCTION:
         first, second = (x, y) if left else (y, x)
-        for j in range(len(up)):
+        for j in range(lanes):
             down[j] += up[j] * function_slope(op, left, first[j], second[j]) if up[j] else zero
 
 
-@_reassociating
-def _sum(values: Array, total: Any) -> Any:
-    for j in range(len(values)):
+@register_jitable(fastmath={"reassoc", "nsz"}, _nrt=False)  # type: ignore[untyped-decorator]
+def _sum(values: Pointer, count: int, total: Any) -> Any:
+    for j in range(count):
         total += values[j]
     return total
 
 
-@_helper
-def _slot(index: Array, at: int, move: int, instance: int) -> Any:
+@subroutine
+def _fill(out: Pointer, count: int, value: Any) -> None:
+    for j in range(count):
+        out[j] = value
+
+
+@subroutine
+def _add(out: Pointer, values: Pointer, count: int) -> None:
+    for j in range(count):
+        out[j] += values[j]
+
+
+@subroutine
+def _slot(index: Pointer, at: int, move: int, instance: int) -> Any:
     if move == LISTED:
         return index[at] + index[index[at + 1] + instance]
     return index[at] + move * instance
 
 
-@_helper
+@subroutine
 def _gather(
-    memory: Array, index: Array, at: int, move: int, first: int, count: int, width: int, to: int
+    memory: Pointer, index: Pointer, at: int, move: int, first: int, count: int, width: int, to: int
 ) -> Any:
     """Where the operand's lanes are: in place, or else copied to the register at `to`."""
     if move == UNIT or count == 1:
         return _slot(index, at, move, first) * width
-    out = memory[to : to + count * width]
+    out = _at(memory, to)
     if width > 1:
         for k in range(count):
-            source, lanes = memory[_slot(index, at, move, first + k) * width :], out[k * width :]
+            source = _at(memory, _slot(index, at, move, first + k) * width)
             for j in range(width):
-                lanes[j] = source[j]
+                out[k * width + j] = source[j]
     elif move == STILL:
-        value = memory[index[at]]
-        for k in range(count):
-            out[k] = value
+        _fill(out, count, memory[index[at]])
     else:
-        base, steps = index[at], index[index[at + 1] + first :]
+        source, steps = _at(memory, index[at]), _at(index, index[at + 1] + first)
         for k in range(count):
-            out[k] = memory[numba.uint64(base + steps[k])]
+            out[k] = source[steps[k]]
     return to
 
 
-@_helper
+@subroutine
 def _scatter(
-    memory: Array, index: Array, at: int, move: int, first: int, width: int, values: Array
-) -> None:
+    memory: Pointer, index: Pointer, at: int, move: int, first: int, count: int, width: int,
+    values: Pointer,
+) -> None:  # fmt: skip
     """Add the lanes to the operand's slots."""
-    count = len(values) // width
     if move == UNIT or count == 1:
-        out = memory[_slot(index, at, move, first) * width :]
-        for j in range(len(values)):
-            out[j] += values[j]
+        _add(_at(memory, _slot(index, at, move, first) * width), values, count * width)
     elif width > 1:
         for k in range(count):
-            out, lanes = memory[_slot(index, at, move, first + k) * width :], values[k * width :]
-            for j in range(width):
-                out[j] += lanes[j]
+            out = _at(memory, _slot(index, at, move, first + k) * width)
+            _add(out, _at(values, k * width), width)
     elif move == STILL:
-        memory[index[at]] += _sum(values[1:], values[0])
+        memory[index[at]] += _sum(_at(values, 1), count - 1, values[0])
     else:
-        base, steps = index[at], index[index[at + 1] + first :]
+        out, steps = _at(memory, index[at]), _at(index, index[at + 1] + first)
         # Neighbours often share a slot, and adding to memory would make each wait for the last.
         step, total = steps[0], values[0]
         for k in range(1, count):
             if steps[k] == step:
                 total += values[k]
             else:
-                memory[numba.uint64(base + step)] += total
+                out[step] += total
                 step, total = steps[k], values[k]
-        memory[numba.uint64(base + step)] += total
+        out[step] += total
 
 
-@_helper
+@subroutine
 def _keep_extremes(
-    memory: Array, ties: Array, index: Array, at: int, move: int, first: int, width: int,
-    values: Array, sign: Any,
+    memory: Pointer, ties: Pointer, index: Pointer, at: int, move: int, first: int, count: int,
+    width: int, values: Pointer, sign: Any,
 ) -> None:  # fmt: skip
     """Keep the best lanes in the operand's slots, and count the instances that attain them."""
-    for k in range(len(values) // width):
+    for k in range(count):
         to = _slot(index, at, move, first + k) * width
-        best, tied, lanes = memory[to:], ties[to:], values[k * width :]
+        best, tied, lanes = _at(memory, to), _at(ties, to), _at(values, k * width)
         for j in range(width):
             old, new = best[j], lanes[j]
             if not new * sign < old * sign and old == old:
@@ -241,79 +264,78 @@ def _keep_extremes(
 
 @_entry
 def sweep(
-    memory: Array, ties: Array, flows: Array, stages: Array, operands: Array, code: Array,
-    index: Array, numbers: Array, places: Array, width: int, backward: bool,
+    tile: Array, tile_ties: Array, tile_flows: Array, stages: Array, operands: Array, code: Array,
+    indices: Array, constants: Array, scratch: Array, width: int, backward: bool,
 ) -> None:  # fmt: skip
-    """Run every stage on one tile, or send its `flows` back through them.
+    """Run every stage on one tile, or send its flows back through them.
 
     Going back, a stage's registers are computed again, as that costs less than keeping them.
-    `places` is scratch for where each register's lanes are. Both directions are one function
-    because that halves the time to compile them.
+    `scratch` holds where each register's lanes are. Both directions are one function because that
+    halves the time to compile them.
     """
-    chunk, length = LANES // width if width < _ALONE else 1, max(LANES, width)
-    registers, spare = len(memory) - len(places) * length, len(memory) - length
-    for s in range(len(stages)):
-        stage = stages[len(stages) - 1 - s if backward else s]
+    memory, ties, flows = _at(tile, 0), _at(tile_ties, 0), _at(tile_flows, 0)
+    index, numbers, places = _at(indices, 0), _at(constants, 0), _at(scratch, 0)
+    chunk, length = LANES // width if width < _ALONE else 1, LANES if width < LANES else width
+    registers, spare = tile.size - scratch.size * length, tile.size - length
+    for s in range(stages.shape[0]):
+        stage = _at(stages, (stages.shape[0] - 1 - s if backward else s) * STAGE_FIELDS)
         leaves, steps, summed = stage[LEAVES], stage[INSTRUCTIONS], stage[REDUCTION] == _ADD
-        own, program = operands[stage[FIRST_OPERAND] :], code[stage[FIRST_INSTRUCTION] :]
+        own = _at(operands, stage[FIRST_OPERAND] * OPERAND_FIELDS)
+        program = _at(code, stage[FIRST_INSTRUCTION] * INSTRUCTION_FIELDS)
+        result = _at(own, leaves * OPERAND_FIELDS)
         sign = numbers[1] if stage[REDUCTION] == _MAX else -numbers[1]
-        if backward and not own[leaves, LEARNED]:
+        if backward and not result[LEARNED]:
             continue
         for k in range(leaves, leaves + steps):
             places[k] = registers + k * length
         for outer in range(stage[OUTER]):
-            target, move = own[leaves, AT] + 2 * outer, own[leaves, MOVE]
+            target, move = result[AT] + 2 * outer, result[MOVE]
             for first in range(0, stage[INNER], chunk):
-                count = min(chunk, stage[INNER] - first)
+                count = chunk if first + chunk < stage[INNER] else stage[INNER] - first
                 lanes = count * width
                 for k in range(leaves):
-                    at, to = own[k, AT] + 2 * outer, registers + k * length
-                    places[k] = _gather(memory, index, at, own[k, MOVE], first, count, width, to)
+                    leaf = _at(own, k * OPERAND_FIELDS)
+                    at, to = leaf[AT] + 2 * outer, registers + k * length
+                    places[k] = _gather(memory, index, at, leaf[MOVE], first, count, width, to)
                 for k in range(steps - (backward and summed)):
-                    a, b = memory[places[program[k, 1]] :], memory[places[program[k, 2]] :]
-                    _compute(program[k, 0], a, b, memory[places[leaves + k] :][:lanes], numbers)
-                values = memory[places[leaves + steps - 1] :][:lanes]
+                    step = _at(program, k * INSTRUCTION_FIELDS)
+                    a, b = _at(memory, places[step[1]]), _at(memory, places[step[2]])
+                    _compute(step[0], a, b, _at(memory, places[leaves + k]), lanes, numbers)
+                values = _at(memory, places[leaves + steps - 1])
                 if not backward:
                     if summed:
-                        _scatter(memory, index, target, move, first, width, values)
+                        _scatter(memory, index, target, move, first, count, width, values)
                     else:
                         _keep_extremes(
-                            memory, ties, index, target, move, first, width, values, sign
+                            memory, ties, index, target, move, first, count, width, values, sign
                         )
                     continue
 
-                seed = flows[_gather(flows, index, target, move, first, count, width, spare) :]
+                seed = _at(flows, _gather(flows, index, target, move, first, count, width, spare))
                 if not summed:
                     found = _gather(memory, index, target, move, first, count, width, spare)
-                    best, shares = memory[found:], flows[spare:]
-                    tied = ties[_gather(ties, index, target, move, first, count, width, spare) :]
+                    best, shares = _at(memory, found), _at(flows, spare)
+                    tied = _at(ties, _gather(ties, index, target, move, first, count, width, spare))
                     for j in range(lanes):
                         shares[j] = seed[j] / tied[j] if values[j] == best[j] else numbers[0]
                     seed = shares
                 for k in range(leaves + steps - 1):
                     if places[k] >= registers:
-                        register = flows[places[k] :]
-                        for j in range(lanes):
-                            register[j] = 0
+                        _fill(_at(flows, places[k]), lanes, numbers[0])
                 for k in range(steps - 1, -1, -1):
-                    up = (seed if k == steps - 1 else flows[places[leaves + k] :])[:lanes]
+                    step = _at(program, k * INSTRUCTION_FIELDS)
+                    up = seed if k == steps - 1 else _at(flows, places[leaves + k])
                     for side in range(2):
-                        if program[k, 3 + side]:
-                            x, y = places[program[k, 1 + side]], places[program[k, 2 - side]]
-                            _pull(
-                                program[k, 0],
-                                side == 0,
-                                memory[x:],
-                                memory[y:],
-                                up,
-                                flows[x:],
-                                numbers,
-                            )
+                        if step[3 + side]:
+                            x, y = places[step[1 + side]], places[step[2 - side]]
+                            a, b, down = _at(memory, x), _at(memory, y), _at(flows, x)
+                            _pull(step[0], side == 0, a, b, up, down, lanes, numbers)
                 for k in range(leaves):
-                    if own[k, LEARNED] and (places[k] >= registers or not steps):
-                        gathered = (flows[places[k] :] if steps else seed)[:lanes]
-                        at = own[k, AT] + 2 * outer
-                        _scatter(flows, index, at, own[k, MOVE], first, width, gathered)
+                    leaf = _at(own, k * OPERAND_FIELDS)
+                    if leaf[LEARNED] and (places[k] >= registers or not steps):
+                        gathered = _at(flows, places[k]) if steps else seed
+                        at = leaf[AT] + 2 * outer
+                        _scatter(flows, index, at, leaf[MOVE], first, count, width, gathered)
 
 
 @_entry
@@ -324,55 +346,43 @@ def to_cache_line(memory: Array) -> Any:
 
 @_entry
 def load(memory: Array, block: Array, start: int, width: int) -> None:
-    """Copy a block of `[rows, slots]` into one tile. Lanes past its rows are zeroed."""
+    """Copy a contiguous block of `[rows, slots]` into one tile. Lanes past its rows are zeroed."""
     rows, slots = block.shape
-    if width == 1:
-        out, row = memory[start:], block[0]
-        for k in range(slots):
-            out[k] = row[k]
-        return
     for k in range(slots):
-        out = memory[(start + k) * width :]
+        out, source = _at(memory, (start + k) * width), _at(block, k)
         for j in range(rows):
-            out[j] = block[j, k]
+            out[j] = source[j * slots]
         for j in range(rows, width):
             out[j] = 0
 
 
 @_entry
 def unload(memory: Array, block: Array, start: int, width: int) -> None:
-    """Copy slots of one tile into a block of `[rows, slots]`."""
+    """Copy slots of one tile into a contiguous block of `[rows, slots]`."""
     rows, slots = block.shape
-    for low in range(0, slots, _BLOCK if width > 1 else slots):
-        count = min(_BLOCK, slots - low) if width > 1 else slots
+    for low in range(0, slots, _BLOCK):
         for j in range(rows):
-            out, source = block[j, low:], memory[(start + low) * width + j :]
-            for k in range(count):
-                out[k] = source[numba.uint64(k * width)]
+            out, source = _at(block, j * slots + low), _at(memory, (start + low) * width + j)
+            for k in range(_BLOCK if low + _BLOCK < slots else slots - low):
+                out[k] = source[k * width]
 
 
 @_entry
 def preset(memory: Array, runs: Array, values: Array, width: int) -> None:
     """Fill each run of slots with its value."""
-    for k in range(len(runs)):
-        out, value = memory[runs[k, 0] * width : runs[k, 1] * width], values[k]
-        for j in range(len(out)):
-            out[j] = value
+    for k in range(values.size):
+        run = _at(runs, 2 * k)
+        _fill(_at(memory, run[0] * width), (run[1] - run[0]) * width, values[k])
 
 
 @_entry
-def collect(memory: Array, roots: Array, weights: Array, out: Array, width: int) -> None:
-    """Add each root, weighted, to its own row of `out`, or to the only one."""
-    for k in range(len(roots)):
-        row, source, weight = out[k if len(out) > 1 else 0], memory[roots[k] * width :], weights[k]
+def exchange(
+    memory: Array, roots: Array, weights: Array, results: Array, width: int, backward: bool
+) -> None:
+    """Add each root, weighted, to its own row of `results`, or to the only one; or the reverse."""
+    for k in range(roots.size):
+        row = _at(results, k * width if results.shape[0] > 1 else 0)
+        root, weight = _at(memory, roots[k] * width), weights[k]
+        out, source = (root, row) if backward else (row, root)
         for j in range(width):
-            row[j] += weight * source[j]
-
-
-@_entry
-def seed_roots(flows: Array, roots: Array, weights: Array, up: Array, width: int) -> None:
-    """The reverse of `collect`."""
-    for k in range(len(roots)):
-        row, out, weight = up[k if len(up) > 1 else 0], flows[roots[k] * width :], weights[k]
-        for j in range(width):
-            out[j] += weight * row[j]
+            out[j] += weight * source[j]

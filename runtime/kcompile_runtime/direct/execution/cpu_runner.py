@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kcompile_runtime.circuit.cpu.cpu_kernel import thread_pool
 from kcompile_runtime.direct.execution import cpu_loops
 from kcompile_runtime.direct.execution.spaces import negligible
 from kcompile_runtime.direct.execution.stage_arrays import Tables
@@ -19,6 +21,8 @@ from kcompile_runtime.torch_compat.eager import is_eager, known_scalar, without_
 
 _LINE = 16
 """The float32 numbers in a cache line. Each array starts on one."""
+_INSTANCES_FOR_A_THREAD = 250_000
+"""Fewer take about as long as waking a thread."""
 Array = Any
 
 
@@ -103,6 +107,17 @@ class _Tiles:
         self.tables = tables = job.plan.tables(self.blocks)
         self.width = width = tables.width(rows)
         self.count, dtype = math.ceil(rows / width), tables.dtype
+        if job.weights is None:
+            self.weights, self.results = np.ones(len(tables.roots), dtype), len(tables.roots)
+        else:
+            # numpy has no bfloat16, to which `Module.to` may have cast learned weights.
+            weights = job.weights.float() if job.weights.dtype is torch.bfloat16 else job.weights
+            self.weights, self.results = weights.numpy(force=True).astype(dtype), 1
+        self._starts = job.plan.starts
+        self._allocate()
+
+    def _allocate(self) -> None:
+        tables, width, dtype = self.tables, self.width, self.tables.dtype
         slot_lines = math.ceil(tables.slots * width / _LINE)
         register_lines = math.ceil(tables.registers * max(cpu_loops.LANES, width) / _LINE)
         size = (slot_lines + register_lines) * _LINE
@@ -112,14 +127,25 @@ class _Tiles:
         self.values, self.flows = self.memory[:size], self.memory[size : 2 * size]
         self.ties = self.memory[2 * size : 3 * size] if tables.has_extremes else self.values
         self.arguments = (*tables.arrays, np.empty(tables.registers, np.int64), width)
-        if job.weights is None:
-            self.weights, self.results = np.ones(len(tables.roots), dtype), len(tables.roots)
-        else:
-            # numpy has no bfloat16, to which `Module.to` may have cast learned weights.
-            weights = job.weights.float() if job.weights.dtype is torch.bfloat16 else job.weights
-            self.weights, self.results = weights.numpy(force=True).astype(dtype), 1
-        self._starts = job.plan.starts
         self._held: int | None = None
+
+    def for_each(self, work: Callable[[_Tiles, int], None]) -> None:
+        """Work on every tile, on as many of torch's threads as pay. Each has its own memory."""
+        useful = min(self.count, self.rows * self.tables.instances // _INSTANCES_FOR_A_THREAD)
+        unclaimed = iter(range(self.count))
+
+        def work_off(tiles: _Tiles) -> None:
+            if tiles is not self:
+                tiles._allocate()
+            for tile in unclaimed:
+                work(tiles, tile)
+
+        others = range(1, min(useful, torch.get_num_threads())) if useful > 1 else ()
+        helpers = [thread_pool().submit(work_off, copy(self)) for _ in others]
+        work_off(self)
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
 
     def forward(self, tile: int) -> None:
         tables, values, width = self.tables, self.values, self.width
@@ -127,7 +153,9 @@ class _Tiles:
         if tables.has_extremes:
             cpu_loops.preset(self.ties, tables.runs, tables.zeros, width)
         for start, block in zip(tables.starts, self.blocks, strict=True):
-            if start is not None:
+            if start is not None and width == 1:
+                values[start : start + block.shape[1]] = block[tile]
+            elif start is not None:
                 rows = np.ascontiguousarray(block[tile * width : (tile + 1) * width])
                 cpu_loops.load(values, rows, start, width)
         cpu_loops.sweep(values, self.ties, values, *self.arguments, False)
@@ -144,10 +172,13 @@ class _Tiles:
         cpu_loops.preset(flows, tables.runs, tables.zeros, width)
         for start, gradient in wanted:
             flows[start * width : (start + gradient.shape[1]) * width] = 0
-        cpu_loops.seed_roots(flows, tables.roots, self.weights, up, width)
+        cpu_loops.exchange(flows, tables.roots, self.weights, up, width, True)
         cpu_loops.sweep(self.values, self.ties, flows, *self.arguments, True)
         for start, gradient in wanted:
-            cpu_loops.unload(flows, gradient[tile * width : (tile + 1) * width], start, width)
+            if width == 1:
+                gradient[tile] = flows[start : start + gradient.shape[1]]
+            else:
+                cpu_loops.unload(flows, gradient[tile * width : (tile + 1) * width], start, width)
 
     def gradients(self, wanted: Sequence[bool]) -> list[Array | None]:
         blocks = zip(self.blocks, wanted, strict=True)
@@ -167,11 +198,14 @@ class _Fused(torch.autograd.Function):
         if job.learns and job.weights is not None and any(wanted):
             gradients, up = tiles.gradients(wanted), np.empty((1, width), dtype)
             up.fill(1.0 if scale is None else scale)
-        for tile in range(tiles.count):
-            tiles.forward(tile)
-            cpu_loops.collect(tiles.values, tiles.tables.roots, tiles.weights, out[tile], width)
+
+        def work(own: _Tiles, tile: int) -> None:
+            own.forward(tile)
+            cpu_loops.exchange(own.values, own.tables.roots, own.weights, out[tile], width, False)
             if gradients:
-                tiles.backward(tile, up, gradients)
+                own.backward(tile, up, gradients)
+
+        tiles.for_each(work)
         ctx.job, ctx.gradients, ctx.tiles = job, gradients, None if gradients else tiles
         ctx.save_for_backward(*blocks)
         if job.weights is None:
@@ -210,8 +244,7 @@ def _by_tiles(job: FusedJob, tiles: _Tiles, wanted: Sequence[bool], upstream: Te
         up *= job.scale
     up = np.ascontiguousarray(up.reshape(tiles.count, tiles.width, -1).transpose(0, 2, 1))
     gradients = tiles.gradients(wanted)
-    for tile in reversed(range(tiles.count)):
-        tiles.backward(tile, up[tile], gradients)
+    tiles.for_each(lambda own, tile: own.backward(tile, up[tile], gradients))
     return gradients
 
 

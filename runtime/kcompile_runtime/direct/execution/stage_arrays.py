@@ -14,6 +14,7 @@ from kcompile_runtime.direct.lowering.stages import Do, Shape, Slots, Stage, Sta
 _LONG_AXIS = 64
 _CACHED_NUMBERS = 2**16
 _NARROWEST_TILE = 64
+_LANES_OF_A_LONE_ROW = 128
 
 
 class Tables:
@@ -41,11 +42,15 @@ class Tables:
         self.presets = np.array([preset[2] for preset in presets], dtype)
         self.zeros = np.zeros_like(self.presets)
         self._widest = max(_CACHED_NUMBERS // (self.slots + self.registers), _NARROWEST_TILE)
+        self.instances = sum(math.prod(stage.shape) for stage in plan.stages)
+        # A large grid that is read in order fills the lanes with one row, which stays in cache.
+        if self.instances >= _CACHED_NUMBERS and _is_in_order(*self.arrays[:2]):
+            self._widest = 1
 
     def width(self, rows: int) -> int:
         """The rows in a tile. Tiles are equal, and fit the cache where they can."""
-        if rows <= self._widest:
-            return rows
+        if rows <= self._widest or self._widest == 1:
+            return min(rows, self._widest)
         return math.ceil(rows / math.ceil(rows / self._widest) / 32) * 32
 
 
@@ -78,8 +83,18 @@ def _tables(stages: Sequence[Stage]) -> tuple[Any, ...]:
             operand_rows.append((used, move, operand.learned))
             index += [heads.ravel(), steps.astype(np.int32).ravel()]
             used += heads.size + steps.size
-    tables = zip((stage_rows, operand_rows, code_rows), (7, 3, 5), strict=True)
+    fields = cpu_loops.STAGE_FIELDS, cpu_loops.OPERAND_FIELDS, cpu_loops.INSTRUCTION_FIELDS
+    tables = zip((stage_rows, operand_rows, code_rows), fields, strict=True)
     return *(np.array(rows, np.int64).reshape(-1, n) for rows, n in tables), np.concatenate(index)
+
+
+def _is_in_order(stages: Any, operands: Any) -> bool:
+    """Whether nearly all instances lie on long axes, along which no learned operand is listed."""
+    counts = stages[:, cpu_loops.OUTER] * stages[:, cpu_loops.INNER]
+    is_listed = (operands[:, cpu_loops.MOVE] == cpu_loops.LISTED) * operands[:, cpu_loops.LEARNED]
+    has_listed = np.add.reduceat(is_listed, stages[:, cpu_loops.FIRST_OPERAND]) > 0
+    is_slow = has_listed | (stages[:, cpu_loops.INNER] < _LANES_OF_A_LONE_ROW)
+    return bool(counts[is_slow].sum() <= counts.sum() / 16)
 
 
 def _absolute(stage: Stage, learned: bool) -> Slots:

@@ -27,13 +27,15 @@ class Form(Enum):
 class InputBlock(NamedTuple):
     """Variables of one kind and width that are read together, into the slots from `start`.
 
-    `columns` has the runs that they occupy in a flat prediction.
+    `columns` has the runs that they occupy in a flat prediction. A large choice lies `by_value`:
+    all its elements' slots for one value, and then those for the next.
     """
 
     variables: tuple[Variable, ...]
     form: Form
     start: int
     columns: tuple[tuple[int, int], ...]
+    by_value: bool
 
 
 class Blocks:
@@ -74,7 +76,9 @@ class Blocks:
         if (key, form) not in self._blocks:
             start = self._builder.allocate(self._elements[key] * stride)
             group, columns = tuple(self._groups[key]), tuple(self._columns[key])
-            self._blocks[key, form] = InputBlock(group, form, start, columns)
+            by_value = stride > 1 and self.value_stride(variable) > 1
+            self._blocks[key, form] = InputBlock(group, form, start, columns, by_value)
+        stride = 1 if self._blocks[key, form].by_value else stride
         offset, parts = self._blocks[key, form].start + before * stride, []
         for index, length in zip(term.args[::-1], self._shapes[variable.name][::-1], strict=True):
             parts.append(evaluate(index, scope) * stride)
@@ -83,6 +87,11 @@ class Blocks:
         is_continuous = variable.role is Role.OUTPUT or variable.kind is Kind.REAL
         learned = is_continuous and form is not Form.ROUNDING
         return Slots(offset, parts, learned=learned)
+
+    def value_stride(self, variable: Variable) -> int:
+        """The distance between the slots of a choice's neighbouring values."""
+        elements = self._elements[self._places[variable.name][0]]
+        return elements if elements > max(_LARGEST_GROUPED, variable.width) else 1
 
     def used(self) -> list[InputBlock]:
         return list(self._blocks.values())

@@ -106,7 +106,8 @@ class ChanceLowering(Lowering):
 
         def block(form: Form) -> Slots:
             first = self.blocks.locate(term, frame.scope, form)
-            return Slots(first.offset, [*first.parts, positions], learned=first.learned)
+            steps = positions * self.blocks.value_stride(self.program.variables[term.value])
+            return Slots(first.offset, [*first.parts, steps], learned=first.learned)
 
         return Chances(domain.codes(positions), block(Form.CHANCE), partial(block, Form.COMPLEMENT))
 
