@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
@@ -96,7 +97,11 @@ def _quietly() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        # It reads Python's numbers as float32, so bounds that no float32 input reaches overflow.
+        with (
+            warnings.catch_warnings(action="ignore", category=FutureWarning),
+            np.errstate(over="ignore"),
+        ):
             yield
     finally:
         logger.setLevel(level)

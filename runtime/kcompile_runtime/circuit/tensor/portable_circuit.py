@@ -83,7 +83,7 @@ class _Lookup(nn.Module):
         return embedding(self.index, parts[0] if len(parts) == 1 else torch.cat(parts))
 
 
-class _Block(nn.Module):
+class _NodeBlock(nn.Module):
     """Nodes of one layer, whose `operands` are `[2, arity, nodes]`."""
 
     choices: Tensor
@@ -118,7 +118,7 @@ class _Block(nn.Module):
         marks.scatter_add_(0, taken, own)
 
 
-class _Group(nn.Module):
+class _GroupIndices(nn.Module):
     columns: Tensor
     leaves: Tensor
 
@@ -141,13 +141,13 @@ class PortableCircuit(nn.Module):
         groups, chunks = groups_on(plan, _CPU), _Chunks(plan.backward.end)
         chunks.add(np.concatenate([[ZERO, ONE], *(group.leaves.ravel() for group in groups)]))
         ahead = Layers(plan.forward, _CPU).blocks
-        self.ahead = nn.ModuleList(_Block(chunks, *block, task.descends) for block in ahead)
+        self.ahead = nn.ModuleList(_NodeBlock(chunks, *block, task.descends) for block in ahead)
         self.root = _Lookup(chunks, np.array([plan.root]))
         chunks.add(np.array([SEED]))
         back = Layers(plan.backward, _CPU).blocks if task.smooth else []
-        self.back = nn.ModuleList(_Block(chunks, *block, False) for block in back)
+        self.back = nn.ModuleList(_NodeBlock(chunks, *block, False) for block in back)
         self.groups = nn.ModuleList(
-            _Group(group, _Lookup(chunks, group.adjoints.numpy()) if task.smooth else None)
+            _GroupIndices(group, _Lookup(chunks, group.adjoints.numpy()) if task.smooth else None)
             for group in groups
         )
         outputs = [group.columns.ravel() for group in groups if group.source in _OUTPUTS]
@@ -174,7 +174,9 @@ class _PortableMachine:
         self._least = scores.new_tensor(torch.finfo(scores.dtype).min)
         self.chunks: list[Tensor] = []
         self._best: list[Tensor | None] = []
-        self.variables = [_PortableVariables(cast(_Group, group), self) for group in circuit.groups]
+        self.variables = [
+            _PortableVariables(cast(_GroupIndices, group), self) for group in circuit.groups
+        ]
 
     def fold_variables(self, visit: Visit, start: Parts, combine: Combine) -> Parts:
         """These tasks only add up what the visits return."""
@@ -205,7 +207,7 @@ class _PortableMachine:
         is_root = torch.arange(circuit.slots, device=self.scores.device) == circuit.root_slot
         self.marks = is_root.float()[:, None].repeat(1, self.rows)
         for block, best in reversed(list(zip(circuit.ahead, self._best, strict=True))):
-            cast(_Block, block).descend(self.marks, best)
+            cast(_NodeBlock, block).descend(self.marks, best)
 
     def set_value(self, value: Tensor, is_labelled: Real | None = None) -> None:
         self.value = value
@@ -224,7 +226,7 @@ class _PortableVariables(GroupVariables):
 
     weights: Tensor
 
-    def __init__(self, group: _Group, machine: _PortableMachine) -> None:
+    def __init__(self, group: _GroupIndices, machine: _PortableMachine) -> None:
         indices = TensorGroup(group.source, group.columns, group.leaves, group.leaves)
         super().__init__(indices, cast(TensorMachine, machine))
         self._adjoints: Any = group.adjoints
