@@ -127,7 +127,7 @@ def compare(path: Path) -> None:
     def loss(layer: Layer, points: Tensor) -> Tensor:
         return (layer(points) * pull).sum()
 
-    times = race({name: with_gradient(partial(loss, each), x) for name, each in layers.items()}, 3)
+    times = race({name: with_gradient(partial(loss, each), x) for name, each in layers.items()}, 9)
     own = (rules.project(x) - x).norm(dim=1)
     print_header("layer", "with gradient", "ratio", "valid", "distance", "valid and nearer")
     for name, layer in layers.items():
@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="(default: all)")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", module="cvxpy|diffcp")
+    warnings.filterwarnings("ignore", module="cvxpy|moreau")
     for path in sorted(arguments.data.glob("*.txt")):
         if path.stem in arguments.names or not arguments.names:
             compare(path)

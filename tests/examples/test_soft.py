@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import kcompile
 from kcompile.cli import main
 
 pytest.importorskip("matplotlib")
@@ -76,3 +77,44 @@ def test_sentiment_but(run, tmp_path):
         )
     results = run("sentiment_but", tmp_path, "--epochs", 1)
     assert results.mean("teacher", 'with "but"') == 100 > results.mean("student", 'with "but"')
+
+
+def test_houses(run, tmp_path):
+    columns = kcompile.compile(
+        Path(import_module("examples.houses").__file__).with_name("rules.kr")
+    ).columns
+    lines = [",".join(column[len("house[") : -1] for column in columns)]
+    for _ in range(100):
+        above, below = random.randrange(900, 2000), random.choice([0, 500])
+        cells = [
+            600 * above,
+            3,
+            2,
+            above + below,
+            5000,
+            1,
+            0,
+            0,
+            3,
+            7,
+            above,
+            below,
+            1960,
+            0,
+            98001,
+        ]
+        lines.append(",".join(map(str, cells)))
+    (tmp_path / "houses.csv").write_text("\n".join(lines))
+    results = run("houses", tmp_path, "--epochs", 1)
+    assert results.mean("project", "valid (%)") == 100 > results.mean("no rules", "valid (%)")
+
+
+def test_burgers(run):
+    results = run("burgers", "--epochs", 1, "--steps", 40)
+    assert results.mean("NumericLoss", "relative error (%)") < 70
+
+
+def test_sorption(run):
+    results = run("sorption", "--epochs", 20)
+    with_terms = results.mean("terms for pressure and temperature", "at higher pressure")
+    assert with_terms < results.mean("inputs alone", "at higher pressure")

@@ -6,7 +6,7 @@ Each inequality is a bool to the SAT solver. `LinearTheory` refutes the models t
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
@@ -26,6 +26,7 @@ from kcompile_runtime.ir.conditions import (
     terms_over_reals,
     with_conditions,
 )
+from kcompile_runtime.ir.distinct_pairs import as_pairs
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.static import Scope, evaluate
 from kcompile_runtime.ir.symbols import Kind, Role
@@ -43,16 +44,21 @@ def with_inequalities(program: Program, budget: Budget) -> tuple[Program, tuple[
     """
     if not any(map(program.is_numeric, program.rules)):
         return program, ()
+    distinct = {term for term in terms_over_reals(program) if term.op is Op.ALL_DIFFERENT}
+    program = _rewritten(program, distinct, lambda term: as_pairs(*term.args))
     linear = _linear_comparisons(program)
-    bodies = substituted(
-        [rule.body for rule in program.rules],
-        lambda term: _by_inequalities(term.op, *term.args) if term in linear else None,
-    )
-    pairs = zip(program.rules, bodies, strict=True)
-    program = replace(program, rules=tuple(replace(rule, body=body) for rule, body in pairs))
+    program = _rewritten(program, linear, lambda term: _by_inequalities(term.op, *term.args))
     trends = {term for term in terms_over_reals(program) if term.op in MONOTONE}
     atoms = _linear_comparisons(program) | trends
     return with_conditions(program, atoms, budget.ground_size, budget.check)
+
+
+def _rewritten(program: Program, terms: set[Term], rewrite: Callable[[Term], Term]) -> Program:
+    bodies = substituted(
+        [rule.body for rule in program.rules], lambda term: rewrite(term) if term in terms else None
+    )
+    pairs = zip(program.rules, bodies, strict=True)
+    return replace(program, rules=tuple(replace(rule, body=body) for rule, body in pairs))
 
 
 def _linear_comparisons(program: Program) -> set[Term]:

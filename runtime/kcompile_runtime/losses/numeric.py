@@ -1,4 +1,4 @@
-"""Penalties for ranges, linear equations and inequalities, and monotonicity."""
+"""Penalties for equations, inequalities and monotonicity over reals."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kcompile_runtime.torch_compat.precision import widest
 
 
 class NumericLoss(WrittenLoss):
-    """Penalises broken ranges, linear equations and inequalities, and monotonicity.
+    """Penalises broken equations and inequalities over reals, derivatives and monotonicity.
 
         loss = Σ weight x violation
 

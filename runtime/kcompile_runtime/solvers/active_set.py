@@ -22,6 +22,7 @@ NOISE = 2.0**-45
 """What solving may leave, as a share of the numbers that it worked with."""
 _WAITING, _ACTIVE, _IMPLIED = range(3)
 _PASSES = 50
+_WINDOW = 16
 
 
 class Part(NamedTuple):
@@ -161,7 +162,7 @@ def orthogonalize(graph: Graph, work: Workspace, node: int, rank: int, width: in
         along[row] = dot(graph, work.normals, node, basis[row])
         _subtract(direction, along[row], basis, row, width)
     squares = square(direction, width)
-    if squares < 0.01 * work.norms[node] ** 2:
+    if rank and squares < 0.01 * work.norms[node] ** 2:
         # So much cancelled that what is left leans on the basis. Once more is enough.
         for row in range(rank):
             rest = 0.0
@@ -194,8 +195,9 @@ def _back_substitute(work: Workspace, rank: int) -> None:
     for row in range(rank):
         work.shares[row] = work.along[row]
     for row in range(rank - 1, -1, -1):
-        share = work.shares[row] = work.shares[row] / work.triangle[row, row]
-        _subtract(work.shares, share, work.triangle, row, row)
+        if work.shares[row]:
+            work.shares[row] /= work.triangle[row, row]
+            _subtract(work.shares, work.shares[row], work.triangle, row, row)
 
 
 @subroutine
@@ -232,10 +234,18 @@ def _rotate(matrix: Array, row: int, start: int, stop: int, cos: float, sin: flo
 
 
 @subroutine
-def _most_broken(graph: Graph, work: Workspace, count: int, reach: float) -> tuple[int, float]:
-    """A waiting equation, or else the farthest broken constraint, or -1; and its sum."""
+def _most_broken(
+    graph: Graph, work: Workspace, count: int, reach: float, start: int
+) -> tuple[int, float, int]:
+    """A waiting equation, or else a broken constraint, or -1; its sum; and where to `start` next.
+
+    It is the farthest of the first few that are broken, since a long list is slow to go through.
+    """
     worst, worst_sum, farthest = -1, 0.0, NOISE * reach
-    for at in range(count):
+    for seen in range(count):
+        at = start + seen - (count if start + seen >= count else 0)
+        if seen >= _WINDOW and worst >= 0:
+            return worst, worst_sum, at
         node = work.enforced[at]
         if work.states[node] != _WAITING:
             continue
@@ -246,17 +256,17 @@ def _most_broken(graph: Graph, work: Workspace, count: int, reach: float) -> tup
         if graph.kinds[node] == EQUAL:
             if not work.bands[node]:
                 work.sides[node] = 0.0
-                return node, total
+                return node, total, at
             side, total = copysign(1.0, total), abs(total) - work.bands[node]
         work.sides[node] = side
         if not work.norms[node] and total > 0:
-            return node, total
+            return node, total, at
         # Selections cost less than a branch that the processor cannot foresee.
         distance = total / work.norms[node]
         is_worse = distance > farthest
         worst, worst_sum = node if is_worse else worst, side * total if is_worse else worst_sum
         farthest = distance if is_worse else farthest
-    return worst, worst_sum
+    return worst, worst_sum, start
 
 
 @subroutine
@@ -297,9 +307,9 @@ def shortest_step(graph: Graph, work: Workspace, count: int, width: int) -> tupl
         work.step[at] = 0.0
     for at in range(count):
         work.states[work.enforced[at]] = _WAITING
-    rank, reach = 0, 0.0
+    rank, reach, start = 0, 0.0, 0
     for _ in range(_PASSES * (count + 1)):
-        node, broken_by = _most_broken(graph, work, count, reach)
+        node, broken_by, start = _most_broken(graph, work, count, reach, start)
         if node < 0:
             return True, rank
         multiplier, side = 0.0, work.sides[node] or copysign(1.0, broken_by)
@@ -364,20 +374,20 @@ def solve_active(
             load_row(graph, work, index, points[row], own_scales)
             if is_new:
                 load_coefficients(graph, work, part, own_parameters, 0.0)
-            for at in range(part.width):
-                work.trial[at] = work.point[at] / work.scale[at]
-            work.trial[part.width] = 0.0
+            work.point[part.width] = 0.0
             for node in range(part.first, part.last):
                 if not is_active[row, node]:
                     continue
                 squares = orthogonalize(graph, work, node, rank, part.width)
                 _append(work, node, squares, rank, part.width)
                 excess = -sums[row, node] if len(sums) else 0.0
-                excess += dot(graph, work.normals, node, work.trial)
+                excess += dot(graph, work.coefficients, node, work.point)
                 for earlier in range(rank):
                     excess -= work.along[earlier] * work.multipliers[earlier]
                 work.multipliers[rank] = excess / sqrt(squares)
                 rank += 1
+            if not rank:
+                continue
             for at in range(part.width):
                 work.step[at] = 0.0
             for place in range(rank):

@@ -262,16 +262,15 @@ def nearest_points(
         own_parameters, own_scales = parameters[row % len(parameters)], scales[row % len(scales)]
         is_new = row == 0 or len(parameters) > 1 or len(scales) > 1
         for index in range(parts[0], parts[1]):
-            part, ending = part_of(graph, index), NEAREST
+            part, ending, is_finite = part_of(graph, index), NOT_FINITE, True
             load_row(graph, work, index, points[row], own_scales)
             if is_new:
                 load_coefficients(graph, work, part, own_parameters, rounding[1])
                 _read_guards(graph, work, tree, part)
             for at in range(part.width):
                 tree.start[at] = work.point[at]
-                if not abs(work.point[at]) < _HUGE * work.scale[at]:
-                    ending = NOT_FINITE
-            if ending == NEAREST:
+                is_finite &= abs(work.point[at]) < _HUGE * work.scale[at]
+            if is_finite:
                 ending = _search(graph, work, tree, part, demanded, rounding[0], enough)
             endings[row, index] = ending
             if ending > VALID:

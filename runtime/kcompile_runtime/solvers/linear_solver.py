@@ -109,9 +109,9 @@ class LinearSolver:
 
     def check(self, rows: PointRows, endings: Array, shape: Sequence[int]) -> None:
         """Refuse the first row that has no answer, and warn of one that may not be the nearest."""
-        worst = endings.max(initial=0)
-        if worst < VALID:
+        if not np.count_nonzero(endings):
             return
+        worst = endings.max()
         row, part = (int(at) for at in np.argwhere(endings >= min(worst, CONFLICT))[0])
         name, ending = name_row(row % np.prod(shape, dtype=int), tuple(shape)), endings[row, part]
         nodes = np.arange(*self.graph.part_nodes[part : part + 2])

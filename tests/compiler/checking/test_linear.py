@@ -21,6 +21,7 @@ WAYS = {
     "==": [[(1, False), (-1, False)]],
     "!=": [[(1, True)], [(-1, True)]],
 }
+OPPOSITES = {"<=": ">", "<": ">=", ">=": "<", ">": "<=", "==": "!=", "!=": "=="}
 factors = st.integers(-2, 2)
 comparisons = st.tuples(st.tuples(factors, factors, factors, factors), st.sampled_from(list(WAYS)))
 disjunctions = st.lists(comparisons, min_size=1, max_size=2)
@@ -53,9 +54,13 @@ def satisfiable(rules):
     return any(feasible({row for way in ways for row in way}) for ways in product(*cases))
 
 
-@settings(max_examples=150)
+def implied(rule, others):
+    return not satisfiable([*others, *([(row, OPPOSITES[symbol])] for row, symbol in rule)])
+
+
+@settings(max_examples=100)
 @given(st.lists(disjunctions, min_size=3, max_size=7))
-def test_conflicts_are_exact_and_minimal(rules):
+def test_conflicts_and_redundancy_are_exact_and_minimal(rules):
     texts = [
         " or ".join("{} * x + {} * y + {} * z + {} {} 0".format(*row, op) for row, op in rule)
         for rule in rules
@@ -65,6 +70,15 @@ def test_conflicts_are_exact_and_minimal(rules):
     if conflict := [rules[int(rule.name[1:])] for rule in findings.conflict]:
         assert not satisfiable(conflict)
         assert all(satisfiable(conflict[:at] + conflict[at + 1 :]) for at in range(len(conflict)))
+        return
+    kept = [
+        rule
+        for at, rule in enumerate(rules)
+        if f"r{at}" not in {each.name for each in findings.redundant}
+    ]
+    for rule, reasons in findings.redundant.items():
+        assert implied(rules[int(rule.name[1:])], [rules[int(each.name[1:])] for each in reasons])
+    assert not any(implied(rule, kept[:at] + kept[at + 1 :]) for at, rule in enumerate(kept))
 
 
 @pytest.mark.parametrize(
@@ -80,6 +94,11 @@ def test_conflicts_are_exact_and_minimal(rules):
         (["x == n / 2 + on", "x in {0, 0.75, 3}"], "r0 r1"),
         (["x == n / 2 + on", "x in {0, 0.75, 2.5}"], ""),
         (["count(v[i] > 0 for i in 0..2) >= 2", "max(v[0], v[1]) <= 0"], "r0 r1"),
+        (["all_different(x, y, 1)", "x <= y <= x"], "r0 r1"),
+        (["all_different(v)", "v[0] == v[2]"], "r0 r1"),
+        (["all_different(v, x)", "sum(v) == 0", "x == 0", "v[0] == -v[1]"], "r0 r1 r2 r3"),
+        (["all_different(v, x)", "all(0 <= e <= 0.1 for e in v)"], ""),
+        (["x * sqrt(4) == 1", "x > 0.5"], "r0 r1"),
         (["increasing(y, u)", "y <= 1"], ""),
     ],
 )
@@ -96,8 +115,9 @@ def test_reals_take_part_in_the_other_findings():
     assert redundant == {"r3": ["r0", "r2"], "r4": []}
 
 
-def test_what_was_not_decided_is_not_called_satisfiable():
-    program = parse_program(HEADER + "rule odd: y == n % 2\nrule: y >= 5")
+@pytest.mark.parametrize("odd", ["n % 2", "on * x", "1 / (1 + x * x)", "sin(x)"])
+def test_what_was_not_decided_is_not_called_satisfiable(odd):
+    program = parse_program(HEADER + f"rule odd: y == {odd}\nrule: y >= 5")
     findings = examine(program, Budget())
     lines = report_lines("a.kr", program, findings, None)
     assert findings.satisfiable is None

@@ -92,6 +92,7 @@ def test_the_result_is_valid_in_its_own_type_at_any_scale(clauses):
     "rule",
     [
         "y[0] >= 16777217",
+        "all_different(y[0..3], 1)",
         "0 < y[0] < y[1] < y[2] < 0.001",
         "sum(y) <= 1 and all(y[i] >= 0.001 for i in 0..199)",
         "sum(y[0..19]) <= 0.7 and sum(y[0..19]) >= 0.7",

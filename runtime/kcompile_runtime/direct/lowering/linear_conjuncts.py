@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kcompile_runtime.direct.lowering.connectives import REWRITTEN, needs_search
 from kcompile_runtime.direct.lowering.reals import MONOTONE
+from kcompile_runtime.ir.distinct_pairs import as_pairs
 from kcompile_runtime.ir.length_terms import unsized_in
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.short_rows import skipping_absent
@@ -134,6 +135,8 @@ def _opened(term: Term, holds: bool = True) -> Term:
         return _opened(args[0], not holds)
     if op in REWRITTEN:
         return _opened(REWRITTEN[op](*args), holds)
+    if op is Op.ALL_DIFFERENT:
+        return _opened(as_pairs(*args), holds)
     if op is Op.IN:
         members = tuple(Term(Op.EQUAL, (args[0], member)) for member in args[1:])
         if len(members) != 1:
