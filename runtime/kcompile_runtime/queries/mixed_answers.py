@@ -187,7 +187,7 @@ class _NogoodSearch:
                 "bound such a sum in a rule of its own, or allow more time",
             ) from None
         if truths is None:
-            blamed = {(): nogoods[()]} if () in nogoods else nogoods
+            blamed = {key: nodes for key, nodes in nogoods.items() if not key} or nogoods
             raise InputError(
                 f"{name} has no valid assignment: no reals meet {self._rules(blamed)} "
                 "under any discrete answer that is possible"

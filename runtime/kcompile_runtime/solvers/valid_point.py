@@ -40,7 +40,7 @@ def _doubt(graph: Graph, node: int, size: float, attempt: int) -> float:
         return (terms + _SHORT_SUM) * _UNIT * size
     if attempt >= _HOPEFUL:
         return 1.5 * _UNIT * size
-    return (2.5 + (graph.kinds[node] == AT_MOST) * _length_margin(terms)) * _UNIT * size
+    return (2.5 + (_length_margin(terms) if graph.kinds[node] == AT_MOST else 0)) * _UNIT * size
 
 
 @subroutine
