@@ -25,7 +25,7 @@ A global constraint also has these. Each of them leaves its `result` to the call
 | --- | --- |
 | `shape()` | a key that is equal where `clauses` differ only in their variables |
 | `clauses(gates, values, most_spread)` | plain clauses, from each variable's literal per value |
-| `automaton(domains, position)` | an `Automaton` that reads its variables in that order |
+| `automaton(domains, position)` | an `Automaton` that reads in that order; see `BatchAutomaton` |
 """
 
 from __future__ import annotations
