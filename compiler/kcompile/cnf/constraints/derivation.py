@@ -97,8 +97,6 @@ class Derivation(NamedTuple):
         self, gates: Gates, values: Sequence[Sequence[int]], most_spread: int
     ) -> Conditions:
         """Atoms that depend on each other take as many rounds as there are of them."""
-        import networkx
-
         literals = dict(zip(self.scope(), values, strict=True))
         truths = {
             atom: gates.any([literals[variable][value] for value in bits(mask)])
@@ -107,10 +105,8 @@ class Derivation(NamedTuple):
         bodies: dict[int, list[tuple[int, ...]]] = {}
         for head, body in self.rules:
             bodies.setdefault(head, []).append(body)
-        needs = {head: [atom for body in own for atom in body] for head, own in bodies.items()}
-        parts = networkx.condensation(networkx.DiGraph(needs))
-        for part in reversed(list(networkx.topological_sort(parts))):
-            heads = sorted(parts.nodes[part]["members"] & bodies.keys())
+        for atoms in _strata(self.rules):
+            heads = sorted(atoms & bodies.keys())
             for head in heads * len(heads):
                 cases = [[truths.get(atom, FALSE) for atom in body] for body in bodies[head]]
                 truths[head] = gates.any([gates.all(case) for case in cases])
@@ -120,10 +116,34 @@ class Derivation(NamedTuple):
         return HornAutomaton(self, domains, position)
 
 
+def _strata(rules: Sequence[HornRule]) -> list[set[int]]:
+    """The sets of atoms that depend on each other, each after all that it depends on."""
+    import networkx
+
+    needs = networkx.DiGraph((head, atom) for head, body in rules for atom in (head, *body))
+    parts = networkx.condensation(needs)
+    return [parts.nodes[part]["members"] for part in networkx.topological_sort(parts)][::-1]
+
+
+def _dependencies(rules: Sequence[HornRule]) -> dict[int, int]:
+    """For each atom, the mask of itself and of all that it may follow from."""
+    premises: dict[int, set[int]] = {}
+    for head, body in rules:
+        premises.setdefault(head, set()).update(body)
+    masks: dict[int, int] = {}
+    for atoms in _strata(rules):
+        mask = sum(1 << atom for atom in atoms)
+        for premise in {each for atom in atoms for each in premises.get(atom, ())} - atoms:
+            mask |= masks[premise]
+        masks.update(dict.fromkeys(atoms, mask))
+    return masks
+
+
 class HornAutomaton:
     """A rule joins the state at its first input. An atom leaves it after its last rule has joined.
 
-    Resolution keeps what followed through an atom that leaves.
+    Resolution keeps what followed through an atom that leaves. What can no longer lead to the goal
+    is dropped.
     """
 
     most_states = 2**32
@@ -148,14 +168,20 @@ class HornAutomaton:
         self._joining: list[list[_Implication]] = [[] for _ in steps]
         self._leaving: list[list[int]] = [[] for _ in steps]
         last_steps: dict[int, int] = {}
-        self._last_chance = 0
+        self._dependencies = _dependencies(derivation.rules)
+        # For each step, what the goal's later rules may follow from.
+        self._needed_later = [0] * len(steps)
         joins = _joining_steps(derivation, [steps[variable] for variable, _ in inputs])
         for (head, body), step in zip(derivation.rules, joins, strict=True):
             self._joining[step].append((1 << head, sum(1 << atom for atom in set(body))))
             for atom in (head, *body):
                 last_steps[atom] = max(step, last_steps.get(atom, 0))
-            if head == derivation.goal:
-                self._last_chance = max(self._last_chance, step)
+            if head == derivation.goal and step:
+                for atom in body:
+                    self._needed_later[step - 1] |= self._dependencies[atom]
+                self._needed_later[step - 1] |= self._goal
+        for step in reversed(range(len(steps) - 1)):
+            self._needed_later[step] |= self._needed_later[step + 1]
         for atom, step in last_steps.items():
             if atom >= len(inputs) and atom != derivation.goal:
                 self._leaving[step].append(1 << atom)
@@ -171,13 +197,25 @@ class HornAutomaton:
             if derived & self._goal:
                 holding |= values
                 continue
+            needed = self._needed(step, left)
+            left = [each for each in left if each[0] & needed]
             for atom in self._leaving[step]:
-                left = _without(atom, left)
-                derived &= ~atom
-            has_hope = step < self._last_chance or any(head == self._goal for head, _ in left)
+                if atom & needed:
+                    left = _without(atom, left)
+                    needed ^= atom
+            has_hope = self._needed_later[step] or any(head == self._goal for head, _ in left)
             if has_hope and step + 1 < len(self.variables):
-                onward.append((values, (derived & ~true, _closed(left))))
+                onward.append((values, (derived & needed & ~true, _closed(left))))
         return holding, onward
+
+    def _needed(self, step: int, rules: list[_Implication]) -> int:
+        """The atoms that the goal may yet follow from."""
+        needed = self._needed_later[step] | self._goal
+        for head, body in rules:
+            if head == self._goal:
+                while missing := body & ~needed:
+                    needed |= self._dependencies[missing.bit_length() - 1]
+        return needed
 
 
 def _joining_steps(derivation: Derivation, input_steps: list[int]) -> list[int]:
