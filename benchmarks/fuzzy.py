@@ -42,7 +42,13 @@ def compare(title: str, size: object, ours: Loss, theirs: Loss, x: Tensor) -> No
     torch.testing.assert_close(ours(x), theirs(x), rtol=1e-3, atol=1e-6)
     times = race({"ours": with_gradient(ours, x), "theirs": with_gradient(theirs, x)}, rounds=3)
     ratio = times["theirs"] / times["ours"]
-    print_row(title, size, duration(times["ours"]), duration(times["theirs"]), f"{ratio:.{int(ratio < 10)}f}")
+    print_row(
+        title,
+        size,
+        duration(times["ours"]),
+        duration(times["theirs"]),
+        f"{ratio:.{int(ratio < 10)}f}",
+    )
 
 
 def clause_losses(clauses: list[list[int]], variables: int) -> tuple[Loss, Loss]:

@@ -6,6 +6,7 @@ their marginals are the distribution P.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import inf
 from typing import Any
 
@@ -24,7 +25,8 @@ def log_distribution(engine: Engine, tied: Engine, scores: Scores) -> Tensor:
     """`engine` read the scores, and `tied` has the value as its last output."""
     matrix, start, stop = scores.matrix, engine.columns.count, tied.columns.count
     if _suits_tilting(engine, scores):
-        log_probs: Tensor = _ByTilting.apply(matrix, scores, tied, start)
+        apply: Callable[..., Tensor] = _ByTilting.apply
+        log_probs = apply(matrix, scores, tied, start)
     else:
         log_probs = _even_logits(scores, tied, start)[:, start:stop]
     return log_probs if len(scores.shape) == 1 else log_probs.reshape(*scores.shape, stop - start)
