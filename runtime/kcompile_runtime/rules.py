@@ -479,6 +479,9 @@ class Rules(Checkpointed):
         if tags is not None:
             return cast(Form, tags)
         if self._binds_reals and not is_for_sequences(self, mask, factors):
+            if mask is not None:
+                hint = "pass the rows of each length in a call of their own"
+                raise UnsupportedError("predict takes no mask for real outputs", hint=hint)
             answer = self._predict_with_reals(x, given, inputs, timeout, partial, known, dim)
             return cast(Form, columns_at(answer, dim))
         asked = self._ask(

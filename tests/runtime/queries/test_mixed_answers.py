@@ -71,3 +71,9 @@ def test_reals_alone_are_projected_and_other_rules_over_reals_are_named():
     with pytest.raises(kcompile.UnsupportedError, match=r"'curved'.*'likely'"):
         rules.predict(x)
     assert rules.predict(x, partial=True).tolist() == [1, 0]
+
+
+def test_a_mask_over_real_outputs_is_refused():
+    rules = kcompile.compile_text("domain T\noutput y[T]: real\nrule: sum(y) <= 0")
+    with pytest.raises(kcompile.UnsupportedError, match="mask"):
+        rules.predict({"y": torch.ones(2)}, mask=torch.tensor([True, False]))
