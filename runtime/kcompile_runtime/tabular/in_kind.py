@@ -45,7 +45,6 @@ def answering_in_kind(rules: Queries) -> Queries:
 
 
 def _in_kind(method: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
-    @wraps(method)
     def query(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (_are_plain(args) and _are_plain(kwargs.values())):
             return method(self, *args, **kwargs)
@@ -58,7 +57,7 @@ def _in_kind(method: Callable[..., Any], signature: inspect.Signature) -> Callab
 
     # torch.compile counts recompilations by code object, so the queries must not share one.
     query.__code__ = query.__code__.replace(co_name=method.__name__)
-    return query
+    return wraps(method)(query)
 
 
 def _are_plain(values: Any) -> bool:
