@@ -49,8 +49,8 @@ def run(arguments: Namespace) -> int:
             arguments.query, inputs=arguments.inputs, partial=arguments.partial
         )
     except UnsupportedError as error:
-        hint = error.hint and error.hint.replace("partial=True", "--partial")
-        raise UnsupportedError(error.cause, error.span, hint) from None
+        remedy = error.hint and error.hint.replace("partial=True", "--partial")
+        raise UnsupportedError(error.cause, error.span, remedy) from None
     inputs = write_model.example_inputs(rules)
     if kind == "onnx":
         name = write_model.output_name(arguments.query, inputs)

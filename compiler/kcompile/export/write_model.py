@@ -47,12 +47,15 @@ def as_pt2(module: torch.nn.Module, inputs: dict[str, Tensor]) -> bytes:
 
 
 def as_onnx(module: torch.nn.Module, inputs: dict[str, Tensor], output: str) -> bytes:
-    require("onnxscript", "onnx")
+    optimizer = require("onnxscript.optimizer", "onnx")
     with _quietly():
         program = torch.onnx.export(
             _traced(module, inputs), opset_version=_OPSET, optimize=False, verbose=False
         )
-    assert program is not None
+        assert program is not None
+        # onnxruntime warns of each cast that is left to it. The other passes would only take time.
+        optimizer.fold_constants(program.model)
+        optimizer.remove_unused_nodes(program.model)
     model, names = program.model, [*inputs, output]
     # Inner values are renamed too, since a given may have the name of any of them.
     inner = [*model.graph.initializers.values()]
@@ -66,8 +69,8 @@ def as_onnx(module: torch.nn.Module, inputs: dict[str, Tensor], output: str) -> 
         value.name = name
     model.producer_name, model.producer_version = WRITER, __version__
     model.graph.metadata_props.clear()
-    sizes = (value.const_value.nbytes for value in model.graph.initializers.values())
-    if sum(sizes) > _MOST_ONNX_BYTES:
+    constants = (value.const_value for value in model.graph.initializers.values())
+    if sum(tensor.nbytes for tensor in constants if tensor is not None) > _MOST_ONNX_BYTES:
         raise LimitError("an ONNX file holds at most 2 GB", hint="write a .pt2 file")
     proto = program.model_proto
     for value in (*proto.graph.input, *proto.graph.output):

@@ -18,6 +18,7 @@ from kcompile_runtime.automata.chain import Chain, Floats
 from kcompile_runtime.automata.inference import Inference
 from kcompile_runtime.circuit.jit import jit
 from kcompile_runtime.ir.symbols import Ints
+from kcompile_runtime.torch_compat.precision import moved, widest
 
 
 class BestPaths(NamedTuple):
@@ -50,8 +51,10 @@ def best_paths(inference: Inference, scores: Tensor, count: int) -> BestPaths:
 def path_scores(chain: Chain, paths: BestPaths, scores: Tensor, tables: Sequence[Tensor]) -> Tensor:
     """`[k, rows]` of zeros, with the gradients of the paths' log-weights."""
 
+    wide = widest(scores.device)
+
     def zeros(terms: Tensor) -> Tensor:
-        return torch.where(terms.isfinite(), terms - terms.detach(), 0.0).double()
+        return torch.where(terms.isfinite(), terms - terms.detach(), 0.0).to(wide)
 
     values, states = paths.values.to(scores.device), paths.states.to(scores.device)
     emitted = scores.gather(2, values.clamp(min=0).permute(1, 2, 0)).permute(2, 0, 1)
@@ -59,7 +62,7 @@ def path_scores(chain: Chain, paths: BestPaths, scores: Tensor, tables: Sequence
     if not tables:
         return total
     arcs, entries, factors = (
-        torch.tensor(array, device=scores.device)
+        moved(torch.tensor(array, device="cpu"), scores.device)
         for array in (chain.arcs, chain.entries, chain.factors)
     )
     parameters = torch.cat([zeros(table).flatten() for table in tables])

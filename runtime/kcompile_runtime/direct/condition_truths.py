@@ -18,7 +18,6 @@ from kcompile_runtime.ir.conditions import Condition
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.ir.terms import Term
-from kcompile_runtime.torch_compat.precision import widest
 
 
 class Truths:
@@ -41,8 +40,8 @@ class Truths:
                 values = own.tensors[variable.name] = own.tensors[variable.name].detach()
                 require(values.isfinite(), values, f"'{variable.name}' must be finite")
         with torch.no_grad():
-            truths = self._evaluator.values(Call(own), widest(batch.device)) > 0
-        parts = truths.split([variable.elements for variable in self.variables], 1)
+            truths = self._evaluator.values(Call(own.with_float64()), torch.float64) > 0
+        parts = truths.to(batch.device).split([variable.elements for variable in self.variables], 1)
         for variable, part in zip(self.variables, parts, strict=True):
             batch.add(variable, part.reshape((*batch.shape, *variable.shape)))
 

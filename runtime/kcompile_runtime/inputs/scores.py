@@ -27,6 +27,7 @@ from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Ints, Kind, Role, Variable
 from kcompile_runtime.ir.variable_table import VariableTable
 from kcompile_runtime.torch_compat.constants import WithConstants
+from kcompile_runtime.torch_compat.precision import widest
 
 
 class ConditionReader(Protocol):
@@ -166,7 +167,7 @@ class Columns(WithConstants):
     def as_logits(self, matrix: Tensor, inputs: str) -> Tensor:
         if inputs == "logits":
             return matrix
-        matrix = matrix.double()
+        matrix = matrix.to(widest(matrix.device))
         logits = exact_logits(matrix[:, : self.count], inputs, self.is_bool.to(matrix.device))
         return self._with_outputs(matrix, logits)
 

@@ -14,6 +14,7 @@ from kcompile_runtime.errors import InputError, UnsupportedError, did_you_mean, 
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Domain, Fact, Kind, Role, Variable
 from kcompile_runtime.torch_compat.eager import all_mapped, assert_async, is_mapped
+from kcompile_runtime.torch_compat.precision import moved, widest
 
 Tensors = Tensor | Mapping[str, Tensor]
 Given = Mapping[str, Any] | None
@@ -108,6 +109,15 @@ class Batch:
     def device(self) -> torch.device:
         return self._device or next(iter(self.tensors.values())).device
 
+    def with_float64(self) -> Batch:
+        """This batch, or a copy on the CPU if its device has no float64."""
+        if widest(self.device) is torch.float64:
+            return self
+        other = Batch(self.shape, torch.device("cpu"))
+        other.tensors = {name: tensor.cpu() for name, tensor in self.tensors.items()}
+        other.sizes = self.sizes
+        return other
+
     def spread(self, variable: Variable, scores: bool = False) -> Tensor:
         """The variable's tensor with the batch's leading axes."""
         tensor = self.tensors[variable.name]
@@ -175,7 +185,7 @@ class Layout:
         check_names("given", given, self.givens, needed)
         for variable in needed:
             tensor = as_tensor(variable.name, given[variable.name], variable.domain)
-            batch.add(variable, read_values(variable, tensor, False).to(batch.device))
+            batch.add(variable, moved(read_values(variable, tensor, False), batch.device))
 
     def flatten(self, batch: Batch) -> Tensor:
         """The outputs' scores as `[..., columns]`."""

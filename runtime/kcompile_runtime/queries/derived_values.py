@@ -14,7 +14,7 @@ from torch.nn.functional import one_hot
 
 from kcompile_runtime.direct.execution.block_inputs import Call
 from kcompile_runtime.direct.lowering.connectives import needs_search
-from kcompile_runtime.direct.lowering.crisp import EXACT_IN_SINGLE, CrispLowering
+from kcompile_runtime.direct.lowering.crisp import CrispLowering
 from kcompile_runtime.direct.lowering.reals import check_monotonicity
 from kcompile_runtime.direct.lowering.stages import Value
 from kcompile_runtime.direct.rule_evaluator import Evaluator
@@ -62,7 +62,8 @@ def evaluate(engine: Engine, y: Tensors, name: str, given: Given) -> Tensor:
         if known[name].is_real and not query.is_whole:
             return numbers.to(own_type).reshape(batch.shape)
     whole = torch.int64 if query.is_whole else widest(batch.device)
-    return numbers.to(torch.bool if query.is_formula else whole).reshape(batch.shape)
+    numbers = numbers.to(torch.bool if query.is_formula else whole)
+    return numbers.to(batch.device).reshape(batch.shape)
 
 
 def _batch_of_givens(program: Program, query: Query, given: Given) -> Batch:
@@ -98,9 +99,8 @@ class _AsWritten:
         if self.is_real:
             return evaluator.values(call, widest(batch.device))
         sizes = evaluator.sizes(call)
-        is_large = evaluator.prepared(sizes).largest > EXACT_IN_SINGLE
         with torch.no_grad():
-            units = evaluator.values(call, torch.float64 if is_large else widest(batch.device))
+            units = evaluator.values(Call(batch.with_float64()), torch.float64)
         return units / self._units.get(sizes, 1)
 
 

@@ -22,7 +22,7 @@ from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.hidden_links import linked_rules
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind, Role
-from kcompile_runtime.torch_compat.precision import widest
+from kcompile_runtime.torch_compat.precision import moved
 
 
 class Judge:
@@ -103,11 +103,11 @@ class Judge:
 
     def _values(self, call: Call, weights: Tensor | None) -> Tensor:
         largest = self.evaluator.prepared(self.evaluator.sizes(call)).largest
-        dtype = widest(call.batch.device) if self.numeric else torch.float32
-        if max(largest, len(self.indices)) > EXACT_IN_SINGLE:
-            dtype = torch.float64
         with torch.no_grad():
-            return self.evaluator.values(call, dtype, weights)
+            if not self.numeric and max(largest, len(self.indices)) <= EXACT_IN_SINGLE:
+                return self.evaluator.values(call, torch.float32, weights)
+            values = self.evaluator.values(Call(call.batch.with_float64()), torch.float64, weights)
+        return moved(values, call.batch.device)
 
 
 def _evaluator(program: Program, indices: Sequence[int], searched: set[int]) -> Evaluator:

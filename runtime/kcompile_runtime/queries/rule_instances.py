@@ -27,7 +27,6 @@ from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.static import MAX_INSTANCES, Scope, bind, evaluate
 from kcompile_runtime.ir.symbols import Fact, Role, Variable
 from kcompile_runtime.ir.terms import Op, Term, walk
-from kcompile_runtime.torch_compat.precision import widest
 
 _BINDING = (Op.FORALL, Op.EXISTS, Op.EACH)
 _SCALED = re.compile(r"multiples of 1/(\d+)")
@@ -65,7 +64,8 @@ class RuleInstances:
     def broken(self, batch: Batch) -> Tensor:
         """Whether each row breaks each instance, for a rule that needs no search."""
         with torch.no_grad():
-            return self._evaluator.values(Call(batch), widest(batch.device)) == 0
+            truths = self._evaluator.values(Call(batch.with_float64()), torch.float64)
+        return (truths == 0).to(batch.device)
 
     def as_rules(self) -> Iterator[Rule]:
         """A hard rule for each instance."""

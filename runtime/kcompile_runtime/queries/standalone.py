@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import inf, nan
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -117,7 +118,8 @@ class _Answer(StandaloneQuery):
             matrix = torch.cat([self._as_logits(own, is_bool), matrix[:, columns.count :]], 1)
         values, is_precise, results = self.circuit(matrix)
         if self._task is Task.LOG_PROB:
-            return values.reshape(scores.shape).to(scores.flat.dtype).masked_fill(~is_good, nan)
+            log_probs: Tensor = values.reshape(scores.shape).to(scores.flat.dtype)
+            return log_probs.masked_fill(~is_good, nan)
         is_answered = is_precise & (values > -inf) if self._task.descends else is_precise
         is_good = is_good & is_answered.reshape(scores.shape)
         return columns.for_user(results, scores).masked_fill(~is_good[..., None], nan)
@@ -193,7 +195,7 @@ def _within_domain(variable: Variable, values: Tensor) -> tuple[Tensor, Tensor]:
     whole, domain = values.long(), variable.domain
     if domain and not domain.named and not isinstance(domain.values, range):
         codes = codes_of(variable, values.device)
-        belongs, first = ~_all(whole[..., None] != codes, 1), next(iter(domain.values or ()))
+        belongs, first = ~_all(whole[..., None] != codes, 1), cast(int, (domain.values or ())[0])
     else:
         first = domain.values.start if domain and isinstance(domain.values, range) else 0
         belongs = (whole >= first) & (whole < first + variable.choices)

@@ -154,7 +154,8 @@ class ChainEngine(PaddedEngine):
             return super().sample(rows, draws, generator, known)
         shape = (2, draws, *call.scores.shape[:2])
         device = generator.device if generator else "cpu"
-        uniforms = torch.rand(shape, generator=generator, dtype=torch.float64, device=device)
+        dtype = widest(torch.device(device))
+        uniforms = torch.rand(shape, generator=generator, dtype=dtype, device=device)
         return {self.layout.outputs[0].name: self._descend(call, rows, uniforms)}
 
     def evaluator(self) -> ChainEvaluator | None:
@@ -253,7 +254,7 @@ def _as_logits(scores: Tensor, inputs: str, is_choice: bool, is_decoded: bool) -
     """A logit for each value; None where a certainty has a gradient that logits would lose."""
     if inputs == "logits" or (is_choice and inputs == "log_probs"):
         return scores if is_choice else torch.stack([torch.zeros_like(scores), scores], -1)
-    scores = scores.double()
+    scores = scores.to(widest(scores.device))
     if is_choice:
         logits = scores.log()
     elif inputs == "probs":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,11 @@ class TensorFunctions:
         self._like = like
 
     def real(self, value: Any) -> Tensor:
-        return value if isinstance(value, Tensor) else self._like.new_full((), value)
+        if isinstance(value, Tensor):
+            return value
+        # `LEAST_LOG` is beyond the float32 of a device that has nothing wider.
+        least = torch.finfo(self._like.dtype).min
+        return self._like.new_full((), least if -inf < value < least else value)
 
     def where(self, condition: Real, then: Real, otherwise: Real) -> Tensor:
         return torch.where(condition, self.real(then), otherwise)

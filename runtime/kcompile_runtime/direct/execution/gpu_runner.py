@@ -58,7 +58,7 @@ class LaunchedPlan:
     def _apply(self, blocks: Sequence[Tensor], by_torch: ByTorch) -> Tensor:
         widths = [block.shape[1] for block in blocks]
         inputs = (blocks[0] if len(blocks) == 1 else torch.cat(list(blocks), 1)).to(self._dtype)
-        values: Tensor = _Launched.apply(
+        values: Tensor = _Launched.apply(  # type: ignore[no-untyped-call]
             self, lambda joined: by_torch(joined.split(widths, 1)), inputs.contiguous()
         )
         return values
