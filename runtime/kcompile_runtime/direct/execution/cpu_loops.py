@@ -18,7 +18,6 @@ from numba.extending import intrinsic, register_jitable
 
 from kcompile_runtime.circuit.jit import jit, subroutine
 from kcompile_runtime.direct.execution.cpu_functions import (
-    FIRST_FUNCTION,
     function_slope,
     function_value,
 )
@@ -115,9 +114,6 @@ def _compute(op: int, a: Pointer, b: Pointer, out: Pointer, lanes: int, numbers:
     elif op == _EQUAL:
         for j in range(lanes):
             out[j] = one if a[j] == b[j] else zero
-    elif op >= FIRST_FUNCTION:
-        for j in range(lanes):
-            out[j] = function_value(op, a[j], b[j])
     else:
         for j in range(lanes):
             out[j] = a[j] // b[j]
@@ -166,10 +162,22 @@ def _pull(
     elif op == _POWER and left:
         for j in range(lanes):
             down[j] += zero if x[j] < floor else up[j] * y[j] * x[j] ** (y[j] - one)
-    elif op >= FIRST_FUNCTION:
-        first, second = (x, y) if left else (y, x)
-        for j in range(lanes):
-            down[j] += up[j] * function_slope(op, left, first[j], second[j]) if up[j] else zero
+
+
+@subroutine
+def _compute_function(op: int, a: Pointer, b: Pointer, out: Pointer, lanes: int) -> None:
+    for j in range(lanes):
+        out[j] = function_value(op, a[j], b[j])
+
+
+@subroutine
+def _pull_function(
+    op: int, left: bool, x: Pointer, y: Pointer, up: Pointer, down: Pointer, lanes: int
+) -> None:
+    first, second = (x, y) if left else (y, x)
+    for j in range(lanes):
+        if up[j]:
+            down[j] += up[j] * function_slope(op, left, first[j], second[j])
 
 
 @register_jitable(fastmath={"reassoc", "nsz"}, _nrt=False)  # type: ignore[untyped-decorator]
@@ -265,13 +273,14 @@ def _keep_extremes(
 @_entry
 def sweep(
     tile: Array, tile_ties: Array, tile_flows: Array, stages: Array, operands: Array, code: Array,
-    indices: Array, constants: Array, scratch: Array, width: int, backward: bool,
+    indices: Array, constants: Array, first_function: int | None, scratch: Array, width: int,
+    backward: bool,
 ) -> None:  # fmt: skip
     """Run every stage on one tile, or send its flows back through them.
 
     Going back, a stage's registers are computed again, as that costs less than keeping them.
     `scratch` holds where each register's lanes are. Both directions are one function because that
-    halves the time to compile them.
+    halves the time to compile them. Without a `first_function`, no nonlinear one is compiled.
     """
     memory, ties, flows = _at(tile, 0), _at(tile_ties, 0), _at(tile_flows, 0)
     index, numbers, places = _at(indices, 0), _at(constants, 0), _at(scratch, 0)
@@ -300,7 +309,11 @@ def sweep(
                 for k in range(steps - (backward and summed)):
                     step = _at(program, k * INSTRUCTION_FIELDS)
                     a, b = _at(memory, places[step[1]]), _at(memory, places[step[2]])
-                    _compute(step[0], a, b, _at(memory, places[leaves + k]), lanes, numbers)
+                    out = _at(memory, places[leaves + k])
+                    if first_function is not None and step[0] >= first_function:
+                        _compute_function(step[0], a, b, out, lanes)
+                    else:
+                        _compute(step[0], a, b, out, lanes, numbers)
                 values = _at(memory, places[leaves + steps - 1])
                 if not backward:
                     if summed:
@@ -329,7 +342,10 @@ def sweep(
                         if step[3 + side]:
                             x, y = places[step[1 + side]], places[step[2 - side]]
                             a, b, down = _at(memory, x), _at(memory, y), _at(flows, x)
-                            _pull(step[0], side == 0, a, b, up, down, lanes, numbers)
+                            if first_function is not None and step[0] >= first_function:
+                                _pull_function(step[0], side == 0, a, b, up, down, lanes)
+                            else:
+                                _pull(step[0], side == 0, a, b, up, down, lanes, numbers)
                 for k in range(leaves):
                     leaf = _at(own, k * OPERAND_FIELDS)
                     if leaf[LEARNED] and (places[k] >= registers or not steps):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from kcompile_runtime.direct.execution import cpu_loops
+from kcompile_runtime.direct.execution.cpu_functions import FIRST_FUNCTION
 from kcompile_runtime.direct.lowering.stages import Do, Shape, Slots, Stage, StagePlan
 
 _LONG_AXIS = 64
@@ -28,7 +29,10 @@ class Tables:
             (len(stage.leaves) + len(stage.code) for stage in plan.stages), default=0
         )
         self.has_extremes = any(stage.reduction is not Do.ADD for stage in plan.stages)
-        self.arrays = (*_tables(plan.stages), np.array([0, 1, floor, 0.5], dtype))
+        first_function = (
+            FIRST_FUNCTION if max(plan.operations, default=0) >= FIRST_FUNCTION else None
+        )
+        self.arrays = (*_tables(plan.stages), np.array([0, 1, floor, 0.5], dtype), first_function)
         limit = np.finfo(dtype).max
         neutral = {Do.ADD: 0, Do.MIN: limit, Do.MAX: -limit}
         presets = [
