@@ -142,6 +142,41 @@ def test_the_connected_subgraphs_of_a_grid_are_counted():
     assert rules.model_count() == 2_301_877 + 1
 
 
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "connected(used, {0, 9})",
+        "connected(used, 2..4)",
+        "connected(edge, far)",
+        "connected(used, {0, wide})",
+        "connected(edge, {n for n in 0..4 where wide > n})",
+        "forall n in Node: connected(used, {n, n + 1})",
+    ],
+)
+def test_a_marked_node_outside_the_graph_is_refused(formula):
+    header = graph_header([(0, 1)]) + "fact far(Far) = {0, 7}\noutput wide: 0..4\n"
+    with pytest.raises(SourceError, match="is out of range"):
+        kcompile.compile_text(f"{header}rule: {formula}")
+
+
+def test_marks_are_choices_bound_names_or_a_column():
+    header = "domain N = 0..2\nfact edge(N, N) = {(0, 1), (1, 2)}\n"
+    assert_means(
+        f"{header}output used[edge]: bool\noutput end: N",
+        "forall n in 0..0: connected(used, {n + 1, end})",
+        [None, None, 3],
+        lambda world: (world[0], True, world[1])[world[2]],
+    )
+    assert_means(
+        f"{header}output on[N, 2]: bool",
+        "connected(edge, on[:, 1])",
+        [None] * 6,
+        lambda world: world[1::2] != (1, 0, 1),
+    )
+    with pytest.raises(SourceError, match="one element for each N"):
+        kcompile.compile_text(f"{header}output on[5, 3]: bool\nrule: connected(edge, on[:, 0])")
+
+
 def patterns(letters):
     """Pairs of a pattern and the same for `re`, which reads the letters a, b and c."""
     pairs = list(zip(letters, "abc", strict=False))

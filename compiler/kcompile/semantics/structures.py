@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from kcompile.semantics.meanings import (
     Array,
+    Generator,
+    ItemGroup,
     Meaning,
+    Slice,
     TypedTerm,
     Whole,
     Word,
     formula,
+    number,
     resolved,
     scalar,
 )
 from kcompile.semantics.pattern_automata import automaton_of
-from kcompile.semantics.typed_operators import truth
-from kcompile.semantics.walks import KnownNames, contains, select, walk_over
+from kcompile.semantics.typed_operators import code_for, truth
+from kcompile.semantics.walks import (
+    KnownNames,
+    Walk,
+    columns_of,
+    contains,
+    place_on,
+    select,
+    walk_over,
+)
+from kcompile.support.term_chains import connect
 from kcompile_runtime.errors import SourceError, Span
-from kcompile_runtime.ir.symbols import Fact, Kind
-from kcompile_runtime.ir.terms import Op, Term
+from kcompile_runtime.ir.index_checks import check_indices
+from kcompile_runtime.ir.symbols import Domain, Fact, Kind
+from kcompile_runtime.ir.terms import Op, Term, free_names
 
 
 def path(used: Meaning, ends: Meaning, span: Span, names: KnownNames) -> TypedTerm:
@@ -28,9 +45,54 @@ def path(used: Meaning, ends: Meaning, span: Span, names: KnownNames) -> TypedTe
 def connected(graph: Meaning, nodes: Meaning, span: Span, names: KnownNames) -> TypedTerm:
     graph, nodes = resolved(graph), resolved(nodes)
     if isinstance(graph, Whole) and isinstance(graph.of, Fact) and len(graph.of.domains) == 2:
-        return truth(Op.CONNECTED, [_marks(graph.of, nodes, span, names)], span, graph.of.name)
-    edges, uses = _uses("connected", graph, span, names, "a fact of edges, or ")
-    return truth(Op.CONNECTED, (uses, _marks(edges, nodes, span, names)), span, edges.name)
+        edges, uses = graph.of, []
+    else:
+        edges, *uses = _uses("connected", graph, span, names, "a fact of edges, or ")
+    joined = truth(Op.CONNECTED, (*uses, _marks(edges, nodes, span, names)), span, edges.name)
+    checks = list(_node_checks(edges, nodes, names))
+    return replace(joined, term=connect(Op.AND, [joined.term, *checks], span))
+
+
+def _node_checks(edges: Fact, nodes: Meaning, names: KnownNames) -> Iterator[Term]:
+    """Refuse a node that the graph lacks, since it would get no mark and so count as joined.
+
+    One that depends on an outer quantifier becomes a true formula that uses it as an index.
+    """
+    domain = edges.domains[0]
+    for binders, node in _possible_nodes(nodes, domain, names):
+        place = place_on(domain, iter([node]), node.span)
+        check = Term(Op.LESS_EQUAL, (number(0, node.span).term, place), None, node.span)
+        check = Term(Op.FORALL, (*binders, check), None, node.span) if binders else check
+        if free_names(check, {}):
+            yield check
+            continue
+        try:
+            check_indices(check, names.program)
+        except SourceError as error:
+            if error.span is not place.span:
+                raise
+            raise SourceError(
+                f"this may mark a node that the graph '{edges.name}' lacks: {error.cause}",
+                node.span,
+                "declare a domain of all the nodes, even those without edges, and use it in both",
+            ) from None
+
+
+def _possible_nodes(nodes: Meaning, domain: Domain, names: KnownNames) -> Iterator[Walk]:
+    """Each value that a collection could hold. An array has only the graph's own nodes."""
+    if isinstance(nodes, Whole | Slice):
+        yield walk_over(nodes, ["_"], names)
+    elif not isinstance(nodes, Array):
+        for item in nodes.items if isinstance(nodes, ItemGroup) else [nodes]:
+            binders, node = (item.binders, item.body) if isinstance(item, Generator) else ((), item)
+            if code_for(node, domain).term.static:
+                yield Walk(binders, node)
+                continue
+            term = scalar(node).term
+            choices = names.program.variables[term.value].domain if term.op is Op.VARIABLE else None
+            if choices is None:
+                raise SourceError("a marked node must be a constant or a single choice", node.span)
+            yield walk_over(Whole(choices, node.span), ["_"], names)
 
 
 def _uses(
@@ -58,13 +120,20 @@ def _marks(edges: Fact, nodes: Meaning, span: Span, names: KnownNames) -> Term:
         raise SourceError(f"both columns of '{edges.name}' must have the same domain", span)
     node = walk_over(Whole(edges.domains[0], span), ["_"], names)
     if isinstance(nodes, Array):
-        if nodes.variable.shape[-1] != edges.domains[0].size:
+        if _open_column(nodes).size != edges.domains[0].size:
             name, domain = nodes.variable.name, edges.domains[0].name
             raise SourceError(f"'{name}' must have one element for each {domain}", nodes.span)
         marked = formula(select(nodes, [node.item]))
     else:
         marked = contains(nodes, node.item, span, names)
     return Term(Op.EACH, (*node.binders, marked), None, span)
+
+
+def _open_column(array: Array) -> Domain:
+    """What the next index picks from: the first slice's column, or else the first without one."""
+    columns = [column for axis in array.variable.axes for column in columns_of(axis)]
+    slices = (at for at, index in enumerate(array.indices) if isinstance(index, Slice))
+    return columns[next(slices, len(array.indices))]
 
 
 def matches(array: Meaning, pattern: Meaning, span: Span, names: KnownNames) -> TypedTerm:
