@@ -16,6 +16,7 @@ from kcompile.support.budget import Budget, checked
 from kcompile_runtime.direct.lowering.connectives import needs_search
 from kcompile_runtime.errors import SourceError
 from kcompile_runtime.ir.compiled import MAX_QUERY_VALUES, Compiled, CompiledQuery
+from kcompile_runtime.ir.length_terms import unsized_in
 from kcompile_runtime.ir.program import Program, Query, Rule
 from kcompile_runtime.ir.symbols import Domain, Kind, Role, Variable
 from kcompile_runtime.ir.terms import Op, Term
@@ -42,13 +43,13 @@ def _compile_query(
 ) -> CompiledQuery | None:
     program = compiled.program
     hidden = [each for each in program.with_role(Role.HIDDEN) if each.name in query.variables]
-    freed = {each.name: replace(each, role=Role.OUTPUT) for each in hidden}
-    if not program.sized:
-        # A number's values depend on the length, and so would any proof about hidden variables.
-        if hidden or not query.is_formula:
+    if hidden and not program.sized:  # A proof that they are determined would depend on the length.
+        return None
+    if unsized_in([query.body], program):
+        if not query.is_formula:  # So would a number's values.
             return None
         return CompiledQuery((0, 1), compile_rules(_with_value(program, query, (0, 1))), None)
-    no_rules = Program(program.domains, program.facts, program.variables | freed, ())
+    no_rules = _read_by(query, program)
     values: tuple[Number, ...] | None = (0, 1)
     are_attained = query.is_formula
     if not query.is_formula:
@@ -69,9 +70,10 @@ def _compile_query(
     is_searched = not hidden and needs_search(program, query)
     if is_searched:
         alone = alone or tied(no_rules, values)
-    if not compiled.exact:
+    if compiled.is_split:
         return CompiledQuery(values, None, alone if is_searched else None)
-    is_alone = not (program.rules or program.factors or hidden)
+    reads_all = program.sized and no_rules.variables == program.variables
+    is_alone = reads_all and not (program.rules or program.factors)
     joint = alone if alone and is_alone else tied(program, values)
     if hidden and joint.model_count() != compiled.model_count():
         raise SourceError(
@@ -81,6 +83,17 @@ def _compile_query(
             "add a rule that fixes it, or make it an output",
         )
     return CompiledQuery(values, joint, alone if is_searched else None)
+
+
+def _read_by(query: Query, program: Program) -> Program:
+    """Only the variables that the query reads, with no rules, and with hidden ones as outputs."""
+    domains = {name: each for name, each in program.domains.items() if each.size is not None}
+    variables = {
+        name: replace(each, role=Role.OUTPUT) if each.role is Role.HIDDEN else each
+        for name, each in program.variables.items()
+        if name in query.variables
+    }
+    return Program(domains, program.facts, variables, ())
 
 
 def _sums(number: Sum, budget: Budget) -> tuple[Number, ...] | None:

@@ -46,7 +46,7 @@ class CompiledQuery:
     """A query's possible codes in ascending order, and rules in which it is the last output.
 
     `joint` also has the program's own rules, unless they were split. `alone` has none of them, and
-    is there only if evaluating the query takes a search.
+    only the variables that the query reads. It is there only if evaluating takes a search.
     """
 
     values: tuple[int | Fraction, ...]

@@ -82,7 +82,8 @@ def verify(compiled: Compiled) -> None:
             verify(tied)
             *outputs, value = tied.table.outputs
             ensure(not tied.is_split and value.width == len(query.values), "a query's values")
-            own = [output.name for output in compiled.table.outputs]
+            read = program.variables if tied is query.joint else program.queries[name].variables
+            own = [output.name for output in compiled.table.outputs if output.name in read]
             ensure([output.name for output in outputs] == own, "a query has other outputs")
 
 

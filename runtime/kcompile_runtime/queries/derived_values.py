@@ -22,7 +22,7 @@ from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.errors import InputError, UnsupportedError
 from kcompile_runtime.inputs.tensors import Batch, Given, Tensors, as_tensor, result_dtype
 from kcompile_runtime.ir.program import Program, Query
-from kcompile_runtime.ir.symbols import Kind
+from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.ir.terms import Op, Term
 from kcompile_runtime.queries.value_engines import compiled_query, query_named, value_engine
 from kcompile_runtime.torch_compat.precision import widest
@@ -43,12 +43,9 @@ def values(engine: Engine, name: str) -> list[Any]:
 def evaluate(engine: Engine, y: Tensors, name: str, given: Given) -> Tensor:
     """Bools for a formula, int64 for integers and named values' positions, and else floats."""
     query, program = query_named(engine, name), engine.compiled.program
-    outputs = {output.name for output in engine.layout.outputs}
-    is_feature = isinstance(y, Mapping) and not y and outputs.isdisjoint(query.variables)
-    if is_feature and not needs_search(program, query):
-        batch = _batch_of_givens(program, query, given)
-    else:
-        batch = engine.layout.assignments(y)
+    reads_only_givens = all(program.variables[each].role is Role.GIVEN for each in query.variables)
+    is_feature = isinstance(y, Mapping) and not y and reads_only_givens
+    batch = _batch_of_givens(program, query, given) if is_feature else engine.layout.assignments(y)
     passed = given.values() if isinstance(given, Mapping) and is_feature else batch.tensors.values()
     # As a feature, a real must be of the type that the network computes in.
     own_type = result_dtype(*(each for each in passed if isinstance(each, Tensor)))
@@ -130,12 +127,17 @@ class _RealQueryLowering(CrispLowering):
 def _by_circuit(engine: Engine, query: Query, batch: Batch, given: Given) -> Tensor:
     """The one value that the query's circuit allows beside each assignment."""
     stored = compiled_query(engine, query, "evaluate")
-    if not engine.compiled.program.sized:
+    program = engine.compiled.program
+    if not (program.sized or stored.alone):
         cause = f"evaluate cannot take the query '{query.name}': it needs a search"
         raise UnsupportedError(cause, query.span, "give every domain a size")
     tied = value_engine(engine, query, "evaluate", with_rules=stored.alone is None)
+    if isinstance(given, Mapping):
+        unread = {each.name for each in program.with_role(Role.GIVEN)}
+        unread -= tied.compiled.program.variables.keys()
+        given = {name: value for name, value in given.items() if name not in unread}
     certain = {}
-    for output in engine.layout.outputs:
+    for output in tied.layout.outputs[:-1]:
         known = batch.tensors[output.name]
         is_choice = output.kind is Kind.CHOICE
         certain[output.name] = (one_hot(known, output.width) if is_choice else known).float()

@@ -8,7 +8,9 @@ from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.engines.selection import make_engine
 from kcompile_runtime.errors import InputError, LimitError, UnsupportedError, did_you_mean, listing
 from kcompile_runtime.ir.compiled import MAX_QUERY_VALUES, CompiledQuery, Mode
+from kcompile_runtime.ir.length_terms import unsized_in
 from kcompile_runtime.ir.program import Query
+from kcompile_runtime.ir.symbols import Role
 
 _engines: WeakKeyDictionary[Engine, dict[tuple[str, bool], Engine]] = WeakKeyDictionary()
 
@@ -34,8 +36,13 @@ def compiled_query(engine: Engine, query: Query, user: str) -> CompiledQuery:
         reason = "it mixes reals with what needs a search" if user == "evaluate" else "it has reals"
         raise UnsupportedError(f"{cannot}: {reason}", query.span)
     if compiled.mode is Mode.ON_DEMAND:
-        hint = "give every domain a size, or ask for a formula without hidden variables"
-        raise UnsupportedError(f"{cannot}: its values depend on the length", query.span, hint)
+        program, hint = compiled.program, "give every domain a size"
+        if any(each.name in query.variables for each in program.with_role(Role.HIDDEN)):
+            cause = f"{cannot}: it has a hidden variable, and a domain has no size"
+            raise UnsupportedError(cause, query.span, hint)
+        if unsized_in([query.body], program):
+            cause = f"{cannot}: its values depend on the length"
+            raise UnsupportedError(cause, query.span, f"{hint}, or ask for a comparison of it")
     if compiled.mode is Mode.NO_CIRCUIT:
         hint = "compile without --no-circuit"
         raise UnsupportedError(f"{cannot}: it has no circuit", query.span, hint)

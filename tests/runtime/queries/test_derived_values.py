@@ -179,3 +179,26 @@ def test_an_impossible_row_has_no_value_and_no_gradient():
     assert log_probs[0].tolist() == [-torch.inf] * 2
     log_probs[:, 1].sum().backward()
     torch.testing.assert_close(x.grad, torch.tensor([[0, 0], [1 / 3, -1 / 6]]))
+
+
+@pytest.mark.parametrize("size", ["", " = 0..2"])
+def test_a_query_needs_only_what_it_reads(size, tmp_path):
+    kcompile.compile_text(
+        f"""domain T{size}
+        fact edge(N, N) = {{(0, 1), (1, 2)}}
+        output tag[T], used[edge]: bool
+        given open[edge], on: bool
+        rule: on -> count(tag) >= count(used)
+        query pieces = 3 - count(used)
+        query joined = connected(used, N)
+        query passable = connected(open, N)"""
+    ).save(tmp_path / "rules.pt")
+    rules = kcompile.load(tmp_path / "rules.pt")
+    y = {"tag": torch.ones(2, 3), "used": torch.tensor([[1, 1], [1, 0]])}
+    given = {"open": torch.tensor([[0, 1], [1, 1]]), "on": True}
+    assert rules.evaluate(y, "joined").tolist() == [True, False]
+    assert rules.evaluate(y, "joined", given).tolist() == [True, False]
+    assert rules.evaluate({}, "passable", {"open": given["open"]}).tolist() == [False, True]
+    assert rules.values("pieces") == [1, 2, 3]
+    found = rules.log_distribution({name: 0.0 * y[name] for name in y}, "pieces", given)
+    torch.testing.assert_close(found.exp(), torch.tensor([[4, 2 * 7, 8]] * 2) / 26)
