@@ -132,6 +132,19 @@ def test_marked_nodes_in_one_piece(edges):
     assert_means(header, "connected(edge, on)", [None] * 7, truth)
 
 
+def test_a_path_and_connectivity_on_one_graph_stay_apart():
+    """A ring of four has 12 paths, and the ends of each are connected."""
+    header = graph_header([(0, 1), (1, 2), (2, 3), (0, 3)])
+    same = kcompile.compile_text(f"{header}rule: connected(used, on)\nrule: path(used, on)")
+    assert same.model_count() == 12
+    alone = kcompile.compile_text(f"{header}rule: connected(used, on)")
+    both = kcompile.compile_text(
+        f"{header}output ends[Node], trip[edge]: bool\n"
+        "rule: connected(used, on)\nrule: path(trip, ends)"
+    )
+    assert both.model_count() == 12 * alone.model_count()
+
+
 def test_the_connected_subgraphs_of_a_grid_are_counted():
     """OEIS A059525 has the sets of a 5 x 5 grid's cells that are connected and not empty."""
     rules = kcompile.compile_text(

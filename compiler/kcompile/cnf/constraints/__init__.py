@@ -4,6 +4,7 @@ A clause is a few literals. Every other kind is a global constraint, which the b
 whole. To add one, give it the members of `Path`, list it in `GlobalConstraint`, and make it in
 `encode.py`. Elimination then compiles it through its automaton, PySDD through that circuit, and
 solvers read its clauses. Propagation, search and counting take only the kinds that they ask for.
+Equal constraints are merged and equal components compile once, so no two kinds may compare equal.
 
 | member | gives |
 | --- | --- |

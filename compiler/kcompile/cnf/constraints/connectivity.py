@@ -38,6 +38,8 @@ class Connected(NamedTuple):
     marked: tuple[int, ...]
     result: int | None
     rule: int
+    is_connectivity: bool = True
+    """Tuples compare by their items alone, and the others are those of a `Path`."""
 
     @property
     def is_on_graph(self) -> bool:
