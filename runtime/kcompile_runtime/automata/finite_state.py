@@ -79,16 +79,15 @@ class FiniteState:
             return make_chain(flipped, self._translator.classes)
         return None
 
-    def has_word_of(self, length: int) -> bool:
-        return bool(self._automaton.outputs[self._automaton.reached(np.full(length, -1))].any())
+    def allows(self, known: Ints) -> bool:
+        """Whether the hard rules allow some such word, in which -1 stands for any value."""
+        return self._accepts(self._automaton, known)
 
     def refusing_rules(self, known: Ints) -> list[Rule]:
-        """A minimal set of hard rules that refuse a word, in which -1 stands for any value."""
-        word = np.where(known < 0, -1, self._translator.classes[known])
+        """A minimal set of hard rules that refuse such a word."""
 
         def allow(rules: Iterable[Rule]) -> bool:
-            automaton = _conjunction(self._hard_rules[rule] for rule in rules)
-            return bool(automaton.outputs[automaton.reached(word)].any())
+            return self._accepts(_conjunction(self._hard_rules[rule] for rule in rules), known)
 
         kept = next(([rule] for rule in self._hard_rules if not allow([rule])), [*self._hard_rules])
         for rule in kept[::-1]:
@@ -96,6 +95,10 @@ class FiniteState:
                 if not allow(rest := [other for other in kept if other is not rule]):
                     kept = rest
         return kept
+
+    def _accepts(self, automaton: Moore, known: Ints) -> bool:
+        word = np.where(known < 0, -1, self._translator.classes[known])
+        return bool(automaton.outputs[automaton.reached(word)].any())
 
     def _penalty(self, scored: _Scored, bit: int) -> Penalty:
         """Have the automaton tell whether a word breaks this instance."""

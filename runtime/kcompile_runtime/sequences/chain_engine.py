@@ -238,12 +238,24 @@ class ChainEngine(PaddedEngine):
             name, length = name_row(row, rows.shape), int(call.lengths[row])
             if is_possible[row].isnan():
                 raise InputError(f"{name} holds NaN")
-            cause = "every valid one has probability 0"
-            if not cast(FiniteState, self._finite_state).has_word_of(length):
-                broken = self._refusing_rules(torch.full((length,), -1))
-                cause = f"its length of {length} breaks {broken}"
+            cause = self._why_impossible(call.scores[row, :length])
             raise InputError(f"{name} has no valid assignment: {cause}")
         return values
+
+    def _why_impossible(self, logits: Tensor) -> str:
+        """For one row's `[length, values]`."""
+        allows, unknown = (
+            cast(FiniteState, self._finite_state).allows,
+            torch.full(logits.shape[:1], -1),
+        )
+        if not allows(unknown.numpy(force=True)):
+            return f"its length of {len(logits)} breaks {self._refusing_rules(unknown)}"
+        is_open = (logits > -inf) & ((logits == inf) | (logits < inf).all(1, keepdim=True))
+        certain = logits.argmax(1).where(is_open.sum(1) == 1, -1)
+        cause = "every valid one has probability 0"
+        if allows(certain.numpy(force=True)):
+            return cause
+        return f"{cause}, since what is known or certain breaks {self._refusing_rules(certain)}"
 
     def _refusing_rules(self, known: Tensor) -> str:
         found = cast(FiniteState, self._finite_state).refusing_rules(known.numpy(force=True))

@@ -168,6 +168,15 @@ def test_certainties_nan_and_impossible_rows(kernel, values):
         rules.sample(x[1:], 1)
 
 
+def test_an_impossible_row_names_its_rule():
+    soft = "rule weight 1: y[0] == 2\n"
+    rules = kcompile.compile_text(HEAD.format(2) + soft + "rule two: count(y == 1) >= 2")
+    with pytest.raises(kcompile.InputError, match="known or certain breaks the rule 'two'"):
+        rules.predict(torch.zeros(3, 3), known=torch.tensor([0, -100, 2]))
+    with pytest.raises(kcompile.InputError, match="its length of 1 breaks the rule 'two'"):
+        rules.predict(torch.zeros(1, 3))
+
+
 @pytest.mark.parametrize("shape", [(0, 5), (2, 0)])
 def test_empty_batches(shape):
     rules = kcompile.compile_text(HEAD.format(99) + "rule: any(y == 1)")
