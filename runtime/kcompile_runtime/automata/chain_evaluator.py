@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from dataclasses import fields
-from importlib.util import find_spec
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -13,14 +11,12 @@ import numpy as np
 import torch
 
 from kcompile_runtime.automata.chain import Chain
-from kcompile_runtime.automata.inference import Backend, Inference
+from kcompile_runtime.automata.inference import Backend
 from kcompile_runtime.automata.pooling import Pools
 from kcompile_runtime.automata.trellis import PlacedChain
-from kcompile_runtime.circuit.interface import Task
 from kcompile_runtime.errors import UnsupportedError
 from kcompile_runtime.extras import require
 
-_CPU = torch.device("cpu")
 _by_key: WeakValueDictionary[str, ChainEvaluator] = WeakValueDictionary()
 
 
@@ -35,7 +31,7 @@ class ChainEvaluator:
         return evaluator_of_chain, (self.chain,)
 
     def backend(self, kernel: str, device: torch.device) -> Backend:
-        """It is on the CPU for a device that has no sweep of its own."""
+        """The kernel is "numba" or "triton"."""
         if (kernel, device) not in self._backends:
             # Tensors made under inference_mode could not serve later calls outside it.
             with torch.inference_mode(False):
@@ -43,10 +39,6 @@ class ChainEvaluator:
         return self._backends[kernel, device]
 
     def _build(self, kernel: str, device: torch.device) -> Backend:
-        if kernel == "auto":
-            on_cpu = self.backend("numba", _CPU)
-            has_triton = device.type == "cuda" and find_spec("triton")
-            return self._checked(device, on_cpu) if has_triton else on_cpu
         sweep: Any
         if kernel == "triton":
             require("triton", "triton")
@@ -63,29 +55,6 @@ class ChainEvaluator:
         chain = self.chain
         pools = None if chain.pools is None else Pools(torch.tensor(chain.pools, device=device))
         return Backend(PlacedChain(chain, torch.tensor(chain.labels, device=device)), pools, sweep)
-
-    def _checked(self, device: torch.device, on_cpu: Backend) -> Backend:
-        """The Triton sweep, if it runs on this card and agrees with the CPU's."""
-        try:
-            on_card = self.backend("triton", device)
-            torch.testing.assert_close(_probe(on_card), _probe(on_cpu))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # A missing C compiler, an old card or driver, and more.
-            cause = f"the triton kernel fails on {device}, so a slower one runs: {error}"
-            warnings.warn(cause, stacklevel=2)
-            return on_cpu
-        return on_card
-
-
-def _probe(backend: Backend) -> list[torch.Tensor]:
-    chain, device = backend.placed.chain, backend.placed.labels.device
-    values = chain.values
-    scores = torch.arange(16 * values, dtype=torch.float32, device=device).sin().view(2, 8, values)
-    lengths = torch.tensor([8, 5], device=device)
-    inference = Inference(backend, Task.LOG_PROB, scores, lengths, None, None)
-    gradient = inference.gradients(np.ones(2), False)[0]
-    return [inference.result().cpu(), gradient.cpu()]
 
 
 def evaluator_of_chain(chain: Chain) -> ChainEvaluator:

@@ -7,6 +7,8 @@ and the second sweeps forward again.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.util import find_spec
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -15,14 +17,17 @@ from torch import Tensor
 
 from kcompile_runtime.automata.chain import Floats
 from kcompile_runtime.automata.chain_evaluator import ChainEvaluator, chain_by_key
-from kcompile_runtime.automata.inference import Inference
+from kcompile_runtime.automata.inference import Backend, Inference
 from kcompile_runtime.circuit.interface import Task
 from kcompile_runtime.circuit.operators import plain
+from kcompile_runtime.circuit.trust import CHECKED_ROWS, Use, is_trusted
 from kcompile_runtime.errors import UnsupportedError
 from kcompile_runtime.torch_compat.eager import has_memory, is_eager, without_functorch
 from kcompile_runtime.torch_compat.precision import widest
 
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
+_CPU = torch.device("cpu")
+_TRITON_DEVICE = "cuda"
 _UNSAFE = (torch.Tag.cudagraph_unsafe,)
 
 
@@ -48,7 +53,12 @@ class ChainCall(NamedTuple):
         return self.scores, list(self.tables), self.lengths, self.target, *settings
 
     def infer(self) -> Inference:
-        backend = self.evaluator.backend(self.kernel, self.scores.device)
+        kernel, device = self.kernel, self.scores.device
+        if kernel == "auto":
+            kernel, device = ("triton", device) if _may_launch(self) else ("numba", _CPU)
+        return self.infer_on(self.evaluator.backend(kernel, device))
+
+    def infer_on(self, backend: Backend) -> Inference:
         tensors, device = [self.scores, self.lengths, self.target], backend.placed.labels.device
         if device != self.scores.device:
             tensors = [None if each is None else each.to(device) for each in tensors]
@@ -78,6 +88,42 @@ class ChainCall(NamedTuple):
             part = cast(Floats, flat)[start : (start := start + table.numel())].reshape(table.shape)
             gradients.append(torch.from_numpy(part.astype(_NUMPY[table.dtype])).to(table.device))
         return gradients
+
+
+def _may_launch(call: ChainCall) -> bool:
+    """Whether the Triton sweeps agreed with the CPU's, in the first call like this on the card."""
+    device, evaluator = call.scores.device, call.evaluator
+    if device.type != _TRITON_DEVICE or not _has_triton():
+        return False
+    return is_trusted(
+        Use("chains", device, (evaluator.key, call.task, call.scores.dtype)),
+        lambda: _probe(call, evaluator.backend("triton", device)),
+        lambda: _probe(call, evaluator.backend("numba", _CPU)),
+    )
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+def _probe(call: ChainCall, backend: Backend) -> list[Tensor]:
+    """All that the call could ask of the sweeps, on its longest rows."""
+    rows = call.lengths.argsort(descending=True, stable=True)[:CHECKED_ROWS]
+    scores, target = call.scores.detach()[rows], None if call.target is None else call.target[rows]
+    call = call._replace(scores=scores, lengths=call.lengths[rows], target=target, scale=None)
+    inference = call.infer_on(backend)
+    if not call.task.descends:
+        result = call.result(inference)
+        upstream = torch.arange(result.numel(), device=result.device).cos().view_as(result)
+        return [result, *call.gradients(inference, upstream.to(result), wants_tables=True)]
+    shape, generator = (2, 1, *scores.shape[:2]), torch.Generator().manual_seed(0)
+    uniforms = torch.rand(shape, generator=generator, dtype=torch.float64, device=_CPU)
+    path = inference.descend(uniforms if call.task is Task.SAMPLE else None)[0].to(scores.device)
+    # Ties may fall differently, so paths are compared by their likelihood.
+    judged = call._replace(task=Task.LIKELIHOOD, target=path)
+    likelihood = judged.result(judged.infer_on(call.evaluator.backend("numba", _CPU)))
+    return [torch.from_numpy(inference.is_possible), likelihood]
 
 
 Differentiable = Callable[[Tensor, Sequence[Tensor]], Tensor]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from kcompile_runtime.circuit import trust
 from kcompile_runtime.circuit.interface import AS_COMPUTED, Job, Kernel, Runner
 from kcompile_runtime.circuit.plan import Plan
 from kcompile_runtime.torch_compat.precision import widest
@@ -16,7 +15,6 @@ from kcompile_runtime.torch_compat.precision import widest
 _WORK_FOR_A_LAYER = 300_000
 """The terms x rows that the CPU kernel does while the torch kernel launches one layer."""
 _LAYERS_FOR_THE_COLUMNS = 20
-_CHECKED_ROWS = 8
 
 
 class ThroughCpu:
@@ -59,46 +57,29 @@ class WithoutTriton:
 class CheckedOnce:
     """The Triton kernel, once its first call of each kind on a card has agreed with the CPU's."""
 
-    _trusted: ClassVar[dict[tuple[object, ...], bool]] = {}
-
     def __init__(
         self, device: torch.device, triton: Callable[[], Kernel], cpu: Kernel, otherwise: Kernel
     ) -> None:
         self._device, self._triton, self._cpu, self._otherwise = device, triton, cpu, otherwise
 
     def prepare(self, job: Job) -> Runner:
-        kind = (self._device, job.task, job.inputs, job.dtype)
-        if kind in self._trusted:
-            return (self._triton() if self._trusted[kind] else self._otherwise).prepare(job)
+        use = trust.Use("circuits", self._device, (job.task, job.inputs, job.dtype))
+        if use in trust.verdicts:
+            return (self._triton() if trust.verdicts[use] else self._otherwise).prepare(job)
         if not job.rows:
             return self._otherwise.prepare(job)
 
         def run(scores: Tensor, direction: Tensor | None) -> tuple[Tensor, Tensor]:
-            if kind not in self._trusted:
-                self._trusted[kind] = self._agrees(job, scores, direction)
+            def probe(kernel: Kernel) -> tuple[Tensor, ...]:
+                rows = min(job.rows, trust.CHECKED_ROWS)
+                few = kernel.prepare(
+                    job._replace(rows=rows, wants_columns=True, outcome=AS_COMPUTED)
+                )
+                results = few(scores[:rows], None if direction is None else direction[:rows])
+                # Ties and draws may fall differently, and such a task's value is only a sign.
+                return results[:1] if job.task.descends else results
+
+            trust.is_trusted(use, lambda: probe(self._triton()), lambda: probe(self._cpu))
             return self.prepare(job)(scores, direction)
 
         return run
-
-    def _agrees(self, job: Job, scores: Tensor, direction: Tensor | None) -> bool:
-        rows = min(job.rows, _CHECKED_ROWS)
-        probe = job._replace(rows=rows, wants_columns=True, outcome=AS_COMPUTED)
-        arguments = scores[:rows], None if direction is None else direction[:rows]
-        expected = self._cpu.prepare(probe)(*arguments)
-        # Ties and draws may fall differently, and such a task's value is only a sign.
-        compared = slice(1) if job.task.descends else slice(2)
-        try:
-            found = self._triton().prepare(probe)(*arguments)
-            for ours, theirs in zip(found[compared], expected[compared], strict=True):
-                size = theirs.nan_to_num(0.0, 0.0, 0.0).abs().sum().item() / max(theirs.numel(), 1)
-                noise = 1e-5 * (1 + size)
-                torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=noise, equal_nan=True)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # A missing C compiler, an old card or driver, and more.
-            warnings.warn(
-                f"the triton kernel fails on {self._device}, so a slower one runs: {error}",
-                stacklevel=2,
-            )
-            return False
-        return True

@@ -3,13 +3,17 @@
 import os
 import subprocess
 import sys
+import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import kcompile
+from kcompile_runtime.automata import chain_operators
 from kcompile_runtime.automata.finite_state import finite_state
+from kcompile_runtime.circuit import trust
 from tests.runtime.automata import test_chains
 from tests.runtime.automata.test_chains import HEAD
 
@@ -47,7 +51,46 @@ def test_second_derivatives_and_zero_probabilities_take_the_general_route():
     assert_close(*(torch.autograd.grad(value, x, create_graph=graph) for value, graph in pairs))
 
 
+def check_sweeps_are_tried_first():
+    from kcompile_runtime.automata.gpu_trellis import GpuTrellis
+
+    flow = "factor flow[V, V]: (y[t - 1], y[t]) for t in 1..len(T) - 1"
+    rules = kcompile.compile_text(HEAD.format(2) + "rule: any(y == 1)\n" + flow)
+    test_chains.randomise(rules, generator := torch.Generator().manual_seed(0))
+    x = torch.randn(2, 3, 3, generator=generator, requires_grad=True)
+    labels = torch.tensor([[2, 1, -100], [-100, 1, 0]])
+
+    def learn():
+        loss = kcompile.ConstrainedNLLLoss(rules)(x, labels, mask=labels != -100)
+        return torch.autograd.grad(loss, [x, rules.factors["flow"]])
+
+    def draw():
+        return rules.sample(x, 2, generator=generator.manual_seed(0))
+
+    faults = [
+        (learn, "gradients", lambda found: (found[0], 2 * found[1])),
+        (lambda: rules.predict(x), "descend", torch.zeros_like),
+        (draw, "descend", torch.zeros_like),
+        (lambda: rules.entropy(x), "alphas", torch.zeros_like),
+    ]
+    for ask, method, spoil in faults:
+        expected, sound = ask(), getattr(GpuTrellis, method)
+
+        def faulty(*arguments, sound=sound, spoil=spoil):
+            return spoil(sound(*arguments))
+
+        with patch.object(chain_operators, "_TRITON_DEVICE", "cpu"):
+            with patch.dict(trust.verdicts), warnings.catch_warnings(action="error"):
+                assert_close(ask(), expected)
+                assert list(trust.verdicts.values()) == [True]
+            with patch.dict(trust.verdicts), patch.object(GpuTrellis, method, faulty):
+                with pytest.warns(UserWarning, match="a slower one runs"):
+                    assert_close(ask(), expected)
+                assert_close(ask(), expected)
+
+
 def check_interpreted():
+    check_sweeps_are_tried_first()
     for seed, scale in (0, 1.0), (3, 1e4):
         test_chains.check_file(INTERPRETED, seed, lengths=(3, 0, 1), scale=scale)
     test_chains.check_crf(INTERPRETED, tags=70, rows=2, positions=3)

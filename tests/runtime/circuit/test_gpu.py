@@ -139,13 +139,13 @@ def test_a_step_is_one_launch_and_can_be_captured():
 
 @ON_GPU
 def test_a_kernel_that_disagrees_with_the_cpu_is_not_used(monkeypatch):
-    from kcompile_runtime.circuit.automatic import CheckedOnce
+    from kcompile_runtime.circuit import trust
     from kcompile_runtime.circuit.gpu.launch import TritonKernel
 
     def wrong(_kernel, job):
         return lambda scores, _: (scores[:, 0].double(), scores)
 
-    monkeypatch.setattr(CheckedOnce, "_trusted", {})
+    monkeypatch.setattr(trust, "verdicts", {})
     monkeypatch.setattr(TritonKernel, "prepare", wrong)
     rules, x = kcompile.compile_text(CHAIN), torch.randn(3, 280)
     with pytest.warns(UserWarning, match="a slower one runs"):

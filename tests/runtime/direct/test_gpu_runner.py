@@ -11,8 +11,10 @@ from unittest.mock import patch
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import kcompile
+from kcompile_runtime.circuit import trust
 from kcompile_runtime.direct import rule_evaluator
 from tests.runtime.truth import ON_GPU
 
@@ -117,10 +119,39 @@ def check_few_operations(device):
     assert launches.call_count == 2 and len(operations) + 2 <= 30, operations
 
 
+def check_first_call(device):
+    from kcompile_runtime.direct.execution.gpu_runner import LaunchedPlan
+
+    rules = kcompile.compile_text("output a, b, c: bool\nrule: a and b or c", circuit=False)
+    # Every extreme is tied, and every clamp is at its corner.
+    x = torch.zeros(2, 3, device=device, requires_grad=True)
+    for settings in SETTINGS:
+        loss = kcompile.FuzzyLoss(rules, **settings)
+        with launching(device), patch.dict(trust.verdicts, clear=True), torch.inference_mode():
+            loss(x)
+        with launching(device), patch.dict(trust.verdicts, clear=True):
+            checkpoint(loss, x, use_reentrant=False).backward()
+
+    def doubling(plan, inputs, upstream=None, launch=LaunchedPlan.launch):
+        return launch(plan, inputs, None if upstream is None else 2 * upstream)
+
+    loss = kcompile.FuzzyLoss(rules)
+    expected = torch.autograd.grad(loss(x), x)
+    with (
+        patch.object(LaunchedPlan, "launch", doubling),
+        launching(device),
+        patch.dict(trust.verdicts, clear=True),
+        pytest.warns(UserWarning, match="a slower one runs"),
+    ):
+        assert_close(torch.autograd.grad(loss(x), x), expected)
+
+
 def test_the_interpreter_equals_the_cpu_in_few_operations(pytestconfig):
     # Triton reads the variable when a kernel is defined.
     script = "from tests.runtime.direct.test_gpu_runner import *\n"
-    script += "check_equal_to_the_cpu('cpu', 2); check_few_operations('cpu')"
+    script += (
+        "check_equal_to_the_cpu('cpu', 2); check_few_operations('cpu'); check_first_call('cpu')"
+    )
     environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
     subprocess.run(
         [sys.executable, "-c", script], env=environment, cwd=pytestconfig.rootpath, check=True

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kcompile_runtime.circuit.trust import CHECKED_ROWS, Use, is_trusted
 from kcompile_runtime.direct.execution import gpu_loops
 from kcompile_runtime.direct.execution.scalar_program import is_small, scalar_program
 from kcompile_runtime.direct.execution.spaces import negligible
@@ -22,7 +23,6 @@ ByTorch = Callable[[Sequence[Tensor]], Tensor]
 
 _MOST_BLOCKS = 2048
 _MOST_SCRATCH_NUMBERS = 2**26
-_CHECKED_ROWS = 8
 
 
 def can_launch(plan: StagePlan) -> bool:
@@ -31,8 +31,6 @@ def can_launch(plan: StagePlan) -> bool:
 
 class LaunchedPlan:
     """`blocks` has the slots of each block of inputs. Tensors on the CPU need the interpreter."""
-
-    _trusted: ClassVar[dict[tuple[torch.device, torch.dtype], bool]] = {}
 
     def __init__(
         self, plan: StagePlan, blocks: Sequence[range], device: torch.device, dtype: torch.dtype
@@ -50,18 +48,18 @@ class LaunchedPlan:
 
     def run(self, blocks: Sequence[Tensor], by_torch: ByTorch) -> Tensor:
         """Each rule's value, `[rows, rules]`, from blocks of `[rows, slots]`."""
-        kind = self._device, self._dtype
-        if kind not in self._trusted:
-            self._trusted[kind] = self._agrees(blocks, by_torch)
-        return self._apply(blocks, by_torch) if self._trusted[kind] else by_torch(blocks)
-
-    def _apply(self, blocks: Sequence[Tensor], by_torch: ByTorch) -> Tensor:
         widths = [block.shape[1] for block in blocks]
         inputs = (blocks[0] if len(blocks) == 1 else torch.cat(list(blocks), 1)).to(self._dtype)
-        values: Tensor = _Launched.apply(  # type: ignore[no-untyped-call]
-            self, lambda joined: by_torch(joined.split(widths, 1)), inputs.contiguous()
-        )
-        return values
+
+        def layered(joined: Tensor) -> Tensor:
+            return by_torch(joined.split(widths, 1))
+
+        launched: Callable[[Tensor], Tensor] = partial(_Launched.apply, self, layered)
+        use = Use("rules as written", self._device, (self._dtype,))
+        probes = partial(_probe, launched, inputs), partial(_probe, layered, inputs)
+        if is_trusted(use, *probes, tolerance=1e-3):
+            return launched(inputs.contiguous())
+        return by_torch(blocks)
 
     def launch(self, inputs: Tensor, upstream: Tensor | None = None) -> Tensor:
         """The values, or with their gradient `upstream`, that of the inputs."""
@@ -76,23 +74,16 @@ class LaunchedPlan:
             program(scratch, inputs, *seeds, rows, *self._arguments, enable_fp_fusion=False)
         return out
 
-    def _agrees(self, blocks: Sequence[Tensor], by_torch: ByTorch) -> bool:
-        """Whether this card builds the program, and finds what torch does on a few rows."""
-        some = [block.detach()[:_CHECKED_ROWS] for block in blocks]
-        expected = by_torch(some)
-        try:
-            found = self._apply(some, by_torch)
-            torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # A missing C compiler, an old card or driver, and more.
-            warnings.warn(
-                f"the triton kernel for rules as written fails on {self._device}, "
-                f"so a slower one runs: {error}",
-                stacklevel=2,
-            )
-            return False
-        return True
+
+def _probe(function: Callable[[Tensor], Tensor], inputs: Tensor) -> tuple[Tensor, ...]:
+    """Its values and gradient on a few rows, whatever the caller has set for autograd."""
+    # Activation checkpointing would count the saved tensors, and miss them when it runs again.
+    unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with torch.inference_mode(False), torch.enable_grad(), unhooked:
+        few = inputs[:CHECKED_ROWS].detach().clone(memory_format=torch.contiguous_format)
+        values = function(few.requires_grad_())
+        upstream = torch.arange(values.numel()).cos().view_as(values).to(values)
+        return values.detach(), *torch.autograd.grad(values, few, upstream)
 
 
 class _Launched(torch.autograd.Function):
