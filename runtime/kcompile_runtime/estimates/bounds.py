@@ -122,9 +122,17 @@ class Bounds:
         clause_of = np.arange(is_rule.sum()).repeat(lengths[is_rule])
         leaf_of, is_positive = leaves[np.abs(literals) - 1], literals > 0
         circuit, owners = self._factors[-1].circuit, scope.leaf_owners[leaf_of]
-        spans = scope.first_leaves[owners], scope.sizes[owners]
-        gates = circuit.leaves, circuit.is_or, circuit.starts, circuit.children
-        is_cut = _can_break(clause_of, leaf_of, is_positive, *spans, *gates)[clause_of]
+        is_cut = _can_break(
+            clause_of,
+            leaf_of,
+            is_positive,
+            scope.first_leaves[owners],
+            scope.sizes[owners],
+            circuit.leaves,
+            circuit.is_or,
+            circuit.starts,
+            circuit.children,
+        )[clause_of]
         clause_of = np.unique(clause_of[is_cut], return_inverse=True)[1]
         return clause_of, leaf_of[is_cut], is_positive[is_cut]
 

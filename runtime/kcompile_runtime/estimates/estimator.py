@@ -91,7 +91,7 @@ class Estimator:
             even = torch.zeros_like(leaves)
             draws = self.sampler.draw(even, even, _FEWEST_DRAWS, random)
             found = draws.answers[np.arange(_PROBES), (draws.log_weights > -inf).byte().argmax(1)]
-            leaves.scatter_(1, found[:, scope.is_observed], inf)
+            leaves.scatter_(1, found[:, np.flatnonzero(scope.is_observed)], inf)
         logits = scope.from_leaves(leaves)
         begun, settled = (self.messages.settle("auto", logits, n, _TOLERANCE) for n in (1, _ROUNDS))
         draws = self.sampler.draw(*self.proposals(logits, begun), self._draw_count, random)

@@ -108,8 +108,12 @@ class ImportanceSampler:
         log_weights, is_checked = np.empty(shape), np.empty(shape, np.bool_)
         # Any proposal keeps the estimate unbiased, as long as it rules nothing out.
         proposals = log_proposals.nan_to_num(0.0).clamp(_LEAST_LOG_PROPOSAL, 0.0).exp()
-        inputs = (np.ascontiguousarray(each.numpy(force=True)) for each in (log_probs, proposals))
-        draw_answers(self._index, *inputs, random, greedy_draws, answers, log_weights, is_checked)
+        weights, odds = (
+            np.ascontiguousarray(each.numpy(force=True)) for each in (log_probs, proposals)
+        )
+        draw_answers(
+            self._index, weights, odds, random, greedy_draws, answers, log_weights, is_checked
+        )
         draws = Draws(torch.from_numpy(answers).long(), torch.from_numpy(log_weights))
         if not is_checked.all():
             doubtful = torch.from_numpy(~is_checked)
@@ -149,7 +153,7 @@ def _clause_index(clauses: Clauses, table: VariableTable) -> ClauseIndex:
 
 
 def _codes(literals: Ints) -> Small:
-    return (2 * (np.abs(literals) - 1) + (literals < 0)).astype(np.int32)
+    return np.asarray(2 * (np.abs(literals) - 1) + (literals < 0), np.int32)
 
 
 def _lists(keys: Ints | Small, values: Ints | Small, count: int) -> tuple[Small, Small]:

@@ -119,7 +119,7 @@ class Scope:
         by_leaf[:, self.column_leaves] = direction
         falses = self.first_leaves[self.sources == Source.BOOL]
         by_leaf[:, falses] = -by_leaf[:, falses + 1]
-        by_leaf[:, self.is_observed[self.leaf_owners]] = 0.0
+        by_leaf[:, np.flatnonzero(self.is_observed[self.leaf_owners])] = 0.0
         return by_leaf
 
     def by_logits(self, by_leaf: Tensor, logits: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ class ValidAnswers:
         drawn[:, factor.columns] = factor.scope.certain(one_hot, settled.cavities[-1])
         proposals = scope.leaves(settled.beliefs).cpu()
         is_drawn = scope.leaves(drawn).cpu() == 0
-        is_drawn[:, ~factor.is_mentioned[scope.leaf_owners]] = True
+        is_drawn[:, np.flatnonzero(~factor.is_mentioned[scope.leaf_owners])] = True
         hinted = torch.where(
             is_drawn, proposals.clamp(min=-_LOG_ODDS_OF_A_HINT / 2), proposals - _LOG_ODDS_OF_A_HINT
         )
