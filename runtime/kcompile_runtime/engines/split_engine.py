@@ -14,13 +14,13 @@ from kcompile_runtime.circuit.interface import AS_COMPUTED, Outcome, Task
 from kcompile_runtime.circuit.operators import KernelCall, run
 from kcompile_runtime.engines.engine import UNPROVEN, Engine
 from kcompile_runtime.errors import UnsupportedError, check_number
-from kcompile_runtime.estimates.bounds import Bounds
 from kcompile_runtime.estimates.estimating_kernel import (
     EstimatingEvaluator,
     in_float64,
     soft_offset,
 )
 from kcompile_runtime.estimates.estimator import Estimator, Settings
+from kcompile_runtime.estimates.log_z_bounds import LogZBounds
 from kcompile_runtime.estimates.valid_answers import ValidAnswers
 from kcompile_runtime.inputs.score_forms import differentiable_logits
 from kcompile_runtime.inputs.scores import Scores
@@ -36,7 +36,7 @@ class SplitEngine(Engine):
     def __init__(self, compiled: Compiled) -> None:
         super().__init__(compiled)
         self._estimating = self._evaluator(Estimator(compiled))
-        self._bounds = Bounds(self._estimating.estimator)
+        self._bounds = LogZBounds(self._estimating.estimator)
 
     def with_effort(self, effort: float) -> Self:
         other = super().with_effort(effort)

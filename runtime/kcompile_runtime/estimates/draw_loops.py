@@ -42,7 +42,7 @@ class ClauseIndex(NamedTuple):
     """For each of the circuits' variables, its values' literals."""
 
 
-class _Search(NamedTuple):
+class _DrawState(NamedTuple):
     holds: NDArray[np.bool_]
     open_literals: Small
     """How many literals of each long clause are not false."""
@@ -55,9 +55,9 @@ class _Search(NamedTuple):
 
 
 @jit
-def _new_search(index: ClauseIndex) -> _Search:
+def _new_search(index: ClauseIndex) -> _DrawState:
     count = len(index.implied_starts) - 1
-    return _Search(
+    return _DrawState(
         np.zeros(count, np.bool_),
         index.clause_starts[1:] - index.clause_starts[:-1],
         np.empty(count, np.int32),
@@ -67,7 +67,7 @@ def _new_search(index: ClauseIndex) -> _Search:
 
 
 @jit
-def _assume(index: ClauseIndex, search: _Search, literal: int, length: int) -> int:
+def _assume(index: ClauseIndex, search: _DrawState, literal: int, length: int) -> int:
     """Set a literal and all that follows. Gives the trail's new length, or `_CONFLICT`."""
     holds, open_literals, trail, tops, entries = search
     implied_starts, implied, is_group = index.implied_starts, index.implied, index.is_group
@@ -109,7 +109,7 @@ def _assume(index: ClauseIndex, search: _Search, literal: int, length: int) -> i
 
 
 @jit
-def _restore(search: _Search, saved: _Search) -> None:
+def _restore(search: _DrawState, saved: _DrawState) -> None:
     """Go back to an earlier state. Its entries are still there, since stacks only grow."""
     for at in range(len(saved.holds)):
         search.holds[at] = saved.holds[at]
@@ -135,7 +135,7 @@ def are_exclusive(index: ClauseIndex, clauses: Small) -> NDArray[np.bool_]:
 
 
 @jit
-def _start(index: ClauseIndex, search: _Search, log_probs: Reals) -> int:
+def _start(index: ClauseIndex, search: _DrawState, log_probs: Reals) -> int:
     """Stack the groups, and set what the clauses and the row's certainties demand."""
     tops, entries, length = search.tops, search.entries, 0
     for clause in range(len(index.is_group) - 1, -1, -1):
@@ -154,7 +154,7 @@ def _start(index: ClauseIndex, search: _Search, log_probs: Reals) -> int:
 
 @jit
 def _finish(
-    index: ClauseIndex, search: _Search, length: int, odds: Reals, random: Any, point: float
+    index: ClauseIndex, search: _DrawState, length: int, odds: Reals, random: Any, point: float
 ) -> tuple[int, float]:
     """Decide the tightest group until none is open, and then any variable that is left.
 

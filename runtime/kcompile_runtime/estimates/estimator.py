@@ -21,7 +21,7 @@ from torch import Tensor
 from kcompile_runtime.circuit.evaluator import runs_of
 from kcompile_runtime.estimates.importance import Draws, ImportanceSampler
 from kcompile_runtime.estimates.messages import MessagePassing, Settled
-from kcompile_runtime.estimates.scope import Scope
+from kcompile_runtime.estimates.scope import VariableScope
 from kcompile_runtime.ir.compiled import Compiled
 
 _ROUNDS, _TOLERANCE = 30, 0.05
@@ -67,7 +67,7 @@ class Estimate(NamedTuple):
 class Estimator:
     def __init__(self, compiled: Compiled) -> None:
         self.compiled = compiled
-        self.scope = Scope(runs_of(compiled))
+        self.scope = VariableScope(runs_of(compiled))
 
     def __deepcopy__(self, _memo: object) -> Estimator:
         return self

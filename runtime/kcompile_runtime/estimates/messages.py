@@ -18,7 +18,7 @@ from torch import Tensor
 from kcompile_runtime.circuit.evaluator import evaluator_of
 from kcompile_runtime.circuit.interface import Task
 from kcompile_runtime.circuit.operators import KernelCall, prepare
-from kcompile_runtime.estimates.scope import Flags, Scope, any_in_row
+from kcompile_runtime.estimates.scope import Flags, VariableScope, any_in_row
 from kcompile_runtime.ir.gate_graph import Circuit
 from kcompile_runtime.ir.symbols import Ints
 
@@ -27,7 +27,7 @@ _UNDAMPED_ROUNDS = 3
 _DAMPED_STEP = 0.7
 
 
-def mentioned_by(circuit: Circuit, scope: Scope) -> Flags:
+def mentioned_by(circuit: Circuit, scope: VariableScope) -> Flags:
     is_mentioned = np.zeros(len(scope.sizes), np.bool_)
     is_mentioned[scope.leaf_owners[circuit.children[circuit.children < circuit.leaves]]] = True
     return is_mentioned
@@ -39,7 +39,9 @@ class CircuitFactor:
     The *main* one, the largest, keeps all: picking out its columns would cost more than it saves.
     """
 
-    def __init__(self, circuit: Circuit, whole: Scope, is_shared: Flags, is_main: bool) -> None:
+    def __init__(
+        self, circuit: Circuit, whole: VariableScope, is_shared: Flags, is_main: bool
+    ) -> None:
         self.circuit = circuit
         self.is_mentioned = is_mentioned = mentioned_by(circuit, whole)
         is_kept = is_mentioned | is_main
@@ -89,7 +91,7 @@ Respond = Callable[[int, Tensor], Tensor]
 class MessagePassing:
     """The factors take turns, the largest last."""
 
-    def __init__(self, circuits: Sequence[Circuit], scope: Scope) -> None:
+    def __init__(self, circuits: Sequence[Circuit], scope: VariableScope) -> None:
         circuits = sorted(circuits, key=lambda each: each.edges)
         readers = sum((mentioned_by(each, scope) for each in circuits), np.zeros_like(scope.sizes))
         is_shared = (readers > 1) & ~scope.is_observed

@@ -23,7 +23,7 @@ OnBlock = Callable[[Tensor], Tensor]
 """Works on `[rows, variables, width]`, for variables that are alike."""
 
 
-class Scope:
+class VariableScope:
     """Its methods take `[rows, columns]`, laid out as a kernel reads them.
 
     An indicator counts as a bool whose logit is its rule's weight, and a given as a certainty.
@@ -41,9 +41,9 @@ class Scope:
         self.is_observed: Flags = self.sources == Source.OBSERVED
         self.first_leaves = first_of_each(self.sizes)
 
-    def subset(self, is_kept: Flags) -> Scope:
+    def subset(self, is_kept: Flags) -> VariableScope:
         kinds = zip(self.sources[is_kept].tolist(), self.sizes[is_kept].tolist(), strict=True)
-        return Scope(
+        return VariableScope(
             [Run(Source(source), size, len(list(run))) for (source, size), run in groupby(kinds)]
         )
 

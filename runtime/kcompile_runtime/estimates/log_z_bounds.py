@@ -27,7 +27,7 @@ from kcompile_runtime.ir.symbols import Ints
 _MATCHING_ROUNDS = 10
 
 
-class Bounds:
+class LogZBounds:
     def __init__(self, estimator: Estimator) -> None:
         self._estimator, self._scope = estimator, estimator.scope
 
