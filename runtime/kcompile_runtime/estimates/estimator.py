@@ -113,7 +113,9 @@ class Estimator:
 
     def settle(self, logits: Tensor, settings: Settings) -> Settled:
         rounds = 1 if self.method is Method.DRAWS else settings.scaled(_ROUNDS)
-        return self.messages.settle(settings.kernel, logits, rounds, _TOLERANCE / settings.effort)
+        # Each round gains a factor, so more effort can afford a much finer tolerance.
+        tolerance = _TOLERANCE / max(settings.effort, settings.effort**2)
+        return self.messages.settle(settings.kernel, logits, rounds, tolerance)
 
     def proposals(self, logits: Tensor, settled: Settled) -> tuple[Tensor, Tensor]:
         """On the CPU, the leaves' log-probabilities, and those by which to draw them."""

@@ -144,7 +144,7 @@ class MessagePassing:
                 kernel, Task.LOGIT_COVARIANCE, settled.cavities[at], adjoint
             )[1]
 
-        for rounds in range(settled.rounds + 1):
+        for rounds in range(2 * settled.rounds):
             for at in range(len(self.factors)):
                 exchange.update(at, respond, rounds)
         return exchange.results()
