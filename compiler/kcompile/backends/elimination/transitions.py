@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import groupby
+
 from kcompile.backends.elimination.states import StateLayout, Target
 from kcompile.support.bit_masks import MANY_VALUES, bits, blocks
 from kcompile.support.budget import checked
@@ -84,10 +86,14 @@ class Transitions(dict[int, Moves]):
         added = {value: self.opened[value] for value in bits(opening)} if opening else {}
         requiring = self._spread(requirements, possible, added) | self._opening_values
         masks = {0: possible & ~requiring} if possible & ~requiring else {}
-        for value, pattern in added.items():
-            masks[pattern] = masks.get(pattern, 0) | (1 << value)
-            if self._is_large:
+        if self._is_large:
+            # Hashing a wide pattern is slow, so it is done once for each run of alike values.
+            for pattern, values in groupby(added, added.__getitem__):
                 self._check()
+                masks[pattern] = masks.get(pattern, 0) | sum(1 << value for value in values)
+        else:
+            for value, pattern in added.items():
+                masks[pattern] = masks.get(pattern, 0) | (1 << value)
         self.work += len(added)
         return [(mask, pattern) for pattern, mask in masks.items()]
 
@@ -136,7 +142,9 @@ class Transitions(dict[int, Moves]):
                     self.work += count // 3
                 self.work += 1
         for block, pattern in by_block.items():
-            for value in checked(block, self._layout.budget):
-                added[value] = added.get(value, 0) | pattern
+            # A pattern may be millions of bits wide, so alike values share one integer.
+            for earlier, values in groupby(block, added.get):
+                self._check()
+                added.update(dict.fromkeys(values, (earlier or 0) | pattern))
             self.work += len(block) // 4
         return requiring
