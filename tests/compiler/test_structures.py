@@ -2,7 +2,7 @@
 
 import math
 import re
-from itertools import product
+from itertools import compress, product
 
 import networkx as nx
 import pytest
@@ -241,6 +241,14 @@ def test_matches_takes_slices_of_any_length():
     assert_means("output x[5]: bool", formula, [None] * 5, truth)
 
 
+def test_matches_counts_the_words_of_a_vocabulary():
+    rules = kcompile.compile_text('output x[12]: 0..2001\nrule: matches(x, "([^1 2] | 1 2)*")')
+    shorter, words = 1, 2000
+    for _ in range(11):
+        shorter, words = words, 2000 * words + shorter
+    assert rules.model_count() == words
+
+
 def test_the_fuzzy_truth_of_a_match_is_its_probability():
     rule = 'domain Tag = {O, B, I}\noutput x[T]: Tag\nrule: matches(x, "O* (B I*)+")'
     loss = kcompile.FuzzyLoss(kcompile.compile_text(f"domain T\n{rule}"), reduction="none")
@@ -276,6 +284,34 @@ def test_matches_works_on_masked_rows_of_any_length(tmp_path):
     assert hard.satisfied(y).tolist() == [False, True]
     assert asked.evaluate(y, "ok").tolist() == [True, False]
     assert asked.evaluate(y, "ok", mask=y != 1).tolist() == [False, False]
+
+
+def roads(nodes, edges):
+    return f"""domain N = 0..{nodes - 1}\nfact edge(N, N) = {{{", ".join(map(str, edges))}}}
+        output used[edge]: bool
+        define reach(n) = n == 0 or exists (p, c) in edge where c == n: used[p, c] and reach(p)
+        rule: reach({nodes - 1})"""
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_clauses_of_a_recursion_with_cycles_agree_with_networkx(seed):
+    graph = nx.compose(
+        nx.gnm_random_graph(7, 12, seed, directed=True), nx.cycle_graph(7, nx.DiGraph)
+    )
+    edges = sorted(graph.edges)
+    worlds = torch.rand(150, len(edges), generator=torch.Generator().manual_seed(seed)) < 0.55
+    loop = [(0, 0), (6, 6)]
+    used = [nx.DiGraph([*loop, *compress(edges, world)]) for world in worlds.tolist()]
+    broken = breaks(kcompile.compile_text(roads(7, edges)).compiled, [0], worlds.long().numpy())
+    assert broken.tolist() == [not nx.has_path(each, 0, 6) for each in used]
+
+
+def test_the_clauses_of_a_recursion_along_a_line_grow_as_the_line_does():
+    def variables(nodes):
+        text = roads(nodes, nx.path_graph(nodes).to_directed().edges)
+        return abs(kcompile.compile_text(text).compiled.clauses.literals).max()
+
+    assert variables(80) < 2.2 * variables(40)
 
 
 def test_recursion_takes_variables_rows_and_guards(tmp_path):

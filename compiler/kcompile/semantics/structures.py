@@ -45,7 +45,7 @@ def path(used: Meaning, ends: Meaning, span: Span, names: KnownNames) -> TypedTe
 def connected(graph: Meaning, nodes: Meaning, span: Span, names: KnownNames) -> TypedTerm:
     graph, nodes = resolved(graph), resolved(nodes)
     if isinstance(graph, Whole) and isinstance(graph.of, Fact) and len(graph.of.domains) == 2:
-        edges, uses = graph.of, []
+        edges, uses = graph.of, list[Term]()
     else:
         edges, *uses = _uses("connected", graph, span, names, "a fact of edges, or ")
     joined = truth(Op.CONNECTED, (*uses, _marks(edges, nodes, span, names)), span, edges.name)

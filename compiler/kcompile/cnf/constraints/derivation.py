@@ -9,11 +9,12 @@ that later rules still mention. For reachability, that is who reaches whom on th
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 from kcompile.cnf.constraints.protocols import Automaton, Substitution, open_result
 from kcompile.cnf.gate_encodings import Conditions
-from kcompile.cnf.logic_gates import FALSE, Gates
+from kcompile.cnf.logic_gates import FALSE, TRUE, Gates
 from kcompile.support.bit_masks import Literal, bits
 
 HornRule = tuple[int, tuple[int, ...]]
@@ -23,6 +24,7 @@ _Implication = tuple[int, int]
 _State = tuple[int, frozenset[_Implication]]
 
 _MOST_GUARDS = 4
+_GIVEN = -1
 
 
 class Derivation(NamedTuple):
@@ -96,7 +98,7 @@ class Derivation(NamedTuple):
     def clauses(
         self, gates: Gates, values: Sequence[Sequence[int]], most_spread: int
     ) -> Conditions:
-        """Atoms that depend on each other take as many rounds as there are of them."""
+        """Atoms that depend on each other are solved for, or take a round for each of them."""
         literals = dict(zip(self.scope(), values, strict=True))
         truths = {
             atom: gates.any([literals[variable][value] for value in bits(mask)])
@@ -107,6 +109,10 @@ class Derivation(NamedTuple):
             bodies.setdefault(head, []).append(body)
         for atoms in _strata(self.rules):
             heads = sorted(atoms & bodies.keys())
+            is_linear = all(len(atoms & {*body}) < 2 for head in heads for body in bodies[head])
+            if is_linear and len(heads) > 1:
+                _solve_linear({head: bodies[head] for head in heads}, truths, gates)
+                continue
             for head in heads * len(heads):
                 cases = [[truths.get(atom, FALSE) for atom in body] for body in bodies[head]]
                 truths[head] = gates.any([gates.all(case) for case in cases])
@@ -114,6 +120,50 @@ class Derivation(NamedTuple):
 
     def automaton(self, domains: Sequence[int], position: Sequence[int]) -> Automaton:
         return HornAutomaton(self, domains, position)
+
+
+def _solve_linear(
+    bodies: Mapping[int, Sequence[tuple[int, ...]]], truths: dict[int, int], gates: Gates
+) -> None:
+    """Add the truths of atoms whose bodies each have at most one of them, by Gauss's method.
+
+    `ways[head][atom]` is when the head follows from the atom, or from none of them at `_GIVEN`. In
+    a least model, an atom gains nothing by following from itself.
+    """
+    ways: dict[int, dict[int, int]] = {head: {} for head in bodies}
+    users: dict[int, set[int]] = {atom: set() for atom in (*bodies, _GIVEN)}
+
+    def add(head: int, atom: int, conditions: Iterable[int]) -> None:
+        if atom != head:
+            ways[head][atom] = gates.any([ways[head].get(atom, FALSE), gates.all(conditions)])
+            users[atom].add(head)
+
+    def cost(atom: int) -> tuple[int, int]:
+        return len(ways[atom]) * len(users[atom]), atom
+
+    for head, own in bodies.items():
+        for body in own:
+            inner = next((atom for atom in body if atom in bodies), _GIVEN)
+            add(head, inner, [truths.get(atom, FALSE) for atom in body if atom != inner])
+    waiting, solved = sorted(map(cost, bodies)), dict[int, dict[int, int]]()
+    while waiting:
+        entry = heappop(waiting)
+        if (head := entry[1]) in solved or entry != cost(head):
+            continue
+        solved[head] = ways[head]
+        for atom in ways[head]:
+            users[atom].discard(head)
+        for user in sorted(users[head]):
+            link = ways[user].pop(head)
+            for atom, condition in ways[head].items():
+                add(user, atom, (link, condition))
+        for atom in (users[head] | ways[head].keys()) - {_GIVEN}:
+            heappush(waiting, cost(atom))
+    for head, own_ways in reversed(solved.items()):
+        cases = [
+            (when, TRUE if atom == _GIVEN else truths[atom]) for atom, when in own_ways.items()
+        ]
+        truths[head] = gates.any([gates.all(case) for case in cases])
 
 
 def _strata(rules: Sequence[HornRule]) -> list[set[int]]:
