@@ -210,7 +210,11 @@ class ChainEngine(PaddedEngine):
         self, call: ChainCall, rows: Compacted, general: Callable[[Compacted], Tensor]
     ) -> Tensor:
         if 0 in call.scores.shape:
-            return call.scores.clone() if call.task is Task.MARGINALS else call.scores.sum((1, 2))
+            # DDP waits for each table's gradient, even from a process whose batch is empty.
+            empty = call.scores + sum(
+                table.reshape(-1)[:0].sum().to(call.scores) for table in call.tables
+            )
+            return empty if call.task is Task.MARGINALS else empty.sum((1, 2))
 
         def with_graph(logits: Tensor, tables: Sequence[Tensor]) -> Tensor:
             (output,) = self.layout.outputs

@@ -162,6 +162,8 @@ def even_scores(engine: PaddedEngine, known: Any, given: Given, mask: Mask) -> N
     if isinstance(known, Tensor):
         layout.check_flat(known)
         passed.append((known[..., 0], ()))
+    elif not (known is None or isinstance(known, Mapping)):
+        raise InputError(f"known must be a tensor or a dict of tensors, not {type(known).__name__}")
     for named in (known, given):
         for name, value in named.items() if isinstance(named, Mapping) else ():
             if name in program.variables:

@@ -168,6 +168,11 @@ def test_certainties_nan_and_impossible_rows(kernel, values):
         rules.sample(x[1:], 1)
 
 
+def test_known_values_in_a_list_are_refused():
+    with pytest.raises(kcompile.InputError, match="known must be a tensor"):
+        kcompile.compile_text(HEAD.format(2)).allowed([1, -100])
+
+
 def test_an_impossible_row_names_its_rule():
     soft = "rule weight 1: y[0] == 2\n"
     rules = kcompile.compile_text(HEAD.format(2) + soft + "rule two: count(y == 1) >= 2")
@@ -183,6 +188,9 @@ def test_empty_batches(shape):
     x = torch.zeros(*shape, 100, requires_grad=True)
     loss = kcompile.ConstrainedNLLLoss(rules)(x, rules.predict(x)) + rules.log_prob(x).sum()
     assert loss == 0 and torch.autograd.grad(loss, x)[0].shape == x.shape
+    crf = kcompile.ConstrainedNLLLoss(kcompile.compile_text(HEAD.format(99) + "factor f[V]: y[0]"))
+    crf(x, rules.predict(x)).backward()
+    assert not crf.rules.factors["f"].grad.any()
     assert rules.marginal_logits(x).shape == x.shape and rules.sample(x, 3).shape == (3, *shape)
 
 
