@@ -138,9 +138,7 @@ def _chain_rule(term: Term, slopes: Sequence[Term | None], span: Span) -> Term |
             case Op.DIVIDE, _, _:
                 return make(Op.NEGATE, make(Op.DIVIDE, times(slope, term), last))
             case _, "power", 0:
-                is_number = last.op is Op.NUMBER
-                lower = number(last.value - 1, span).term if is_number else _less_one(last)
-                return times(slope, times(last, call("power", first, lower)))
+                return times(slope, times(last, call("power", first, _lowered(last, span))))
             case _, "power", _:
                 return times(slope, times(term, call("log", first)))
             case _, "sqrt", _:
@@ -162,6 +160,16 @@ def _chain_rule(term: Term, slopes: Sequence[Term | None], span: Span) -> Term |
     if term.op is Op.SUM and parts:
         return make(Op.SUM, *parts)
     return make(Op.ADD, *parts) if len(parts) > 1 else next(iter(parts), None)
+
+
+def _lowered(exponent: Term, span: Span) -> Term:
+    """The exponent in a power's slope. A fixed 0 stays, since 0 * x ** -1 is undefined at 0."""
+    if exponent.op is Op.NUMBER:
+        return number(exponent.value - (exponent.value != 0), span).term
+    if not exponent.static:
+        return _less_one(exponent)
+    step = Term(Op.NOT_EQUAL, (exponent, Term(Op.NUMBER, (), 0)), None, span)
+    return Term(Op.ADD, (exponent, Term(Op.NEGATE, (step,))))
 
 
 def _less_one(term: Term) -> Term:

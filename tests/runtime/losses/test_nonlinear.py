@@ -171,3 +171,13 @@ def test_nonlinear_givens_suit_circuits_and_project_but_outputs_do_not():
     with pytest.raises(kcompile.UnsupportedError, match="'round'"):
         rules.project(torch.zeros(2), {"t": 4})
     assert rules.project(torch.zeros(2), {"t": 4}, partial=True).tolist() == [8, 0]
+
+
+@pytest.mark.parametrize(
+    ("law", "expected"), [("a ** 2", 6), ("sum(a ** i for i in 0..3)", 12), ("a ** 0 + a", 0)]
+)
+def test_a_polynomial_has_every_derivative_at_zero(law, expected):
+    third = f"derivative(derivative(derivative({law}, t), t), t)"
+    rules = kcompile.compile_text(f"output a: real\ngiven t: real\nquery third = {third}")
+    t = torch.zeros(1, requires_grad=True)
+    assert rules.evaluate({"a": t + t * t / 2}, "third", {"t": t}).tolist() == [expected]
