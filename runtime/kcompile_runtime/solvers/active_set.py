@@ -3,6 +3,9 @@
 It starts from no step, and makes one broken constraint *active* at a time, dropping those whose
 multiplier would turn negative. The active normals are kept as `triangle @ basis`, with
 orthonormal rows in `basis`. Steps are measured in each output's `scale`.
+
+A row of `basis` mixes a normal with the earlier ones that share its outputs, and zeros are skipped.
+So long inequalities come last: one early on would link all that follow it.
 """
 
 from __future__ import annotations
@@ -20,7 +23,8 @@ from kcompile_runtime.direct.lowering.reals import EQUATION_FLOOR, EQUATION_ROUN
 Array = Any
 NOISE = 2.0**-45
 """What solving may leave, as a share of the numbers that it worked with."""
-_WAITING, _ACTIVE, _IMPLIED = range(3)
+_WAITING, _ACTIVE, _IMPLIED, _DEFERRED = range(4)
+_LONG = 16
 _PASSES = 50
 _WINDOW = 16
 
@@ -150,24 +154,26 @@ def measure(graph: Graph, work: Workspace, node: int, point: Array) -> tuple[flo
     return total + lost, size, slack
 
 
-@partial(subroutine, reorders_sums=True)
+@subroutine
 def orthogonalize(graph: Graph, work: Workspace, node: int, rank: int, width: int) -> float:
     """Split a normal into `along` the basis and a `direction` across it. Returns its square."""
     direction, basis, along = work.direction, work.basis, work.along
     for at in range(width + 1):
         direction[at] = 0.0
-    for entry in range(graph.starts[node], graph.starts[node + 1]):
-        direction[graph.targets[entry]] += work.normals[entry]
     for row in range(rank):
-        along[row] = dot(graph, work.normals, node, basis[row])
+        along[row] = 0.0
+    for entry in range(graph.starts[node], graph.starts[node + 1]):
+        target, normal = graph.targets[entry], work.normals[entry]
+        direction[target] += normal
+        for row in range(rank):
+            along[row] += normal * basis[row, target]
+    for row in range(rank):
         _subtract(direction, along[row], basis, row, width)
     squares = square(direction, width)
     if rank and squares < 0.01 * work.norms[node] ** 2:
         # So much cancelled that what is left leans on the basis. Once more is enough.
         for row in range(rank):
-            rest = 0.0
-            for at in range(width):
-                rest += basis[row, at] * direction[at]
+            rest = _inner(basis[row], direction, width)
             along[row] += rest
             _subtract(direction, rest, basis, row, width)
         squares = square(direction, width)
@@ -182,11 +188,16 @@ def _subtract(vector: Array, times: float, basis: Array, row: int, width: int) -
 
 
 @partial(subroutine, reorders_sums=True)
+def _inner(first: Array, second: Array, length: int) -> float:
+    total = 0.0
+    for at in range(length):
+        total += first[at] * second[at]
+    return total
+
+
+@subroutine
 def square(vector: Array, width: int) -> float:
-    squares = 0.0
-    for at in range(width):
-        squares += vector[at] ** 2
-    return squares
+    return _inner(vector, vector, width)
 
 
 @subroutine
@@ -220,8 +231,10 @@ def _drop(work: Workspace, place: int, rank: int, width: int) -> None:
         for row in range(at + 2):
             triangle[at, row] = triangle[at + 1, row]
     for row in range(place, rank - 1):
-        length = hypot(triangle[row, row], triangle[row, row + 1])
-        cos, sin = triangle[row, row] / length, triangle[row, row + 1] / length
+        cos, sin = 0.0, 1.0  # Rows that share no output only change places.
+        if triangle[row, row]:
+            length = hypot(triangle[row, row], triangle[row, row + 1])
+            cos, sin = triangle[row, row] / length, triangle[row, row + 1] / length
         _rotate(triangle.T, row, row, rank - 1, cos, sin)
         _rotate(basis, row, 0, width, cos, sin)
 
@@ -275,8 +288,11 @@ def _blocking(work: Workspace, node: int, side: float, rank: int) -> tuple[float
     the first active multiplier to reach 0, or -1, and how far it can grow until then."""
     size, blocking, length = work.norms[node], -1, inf
     for row in range(rank):
-        size += abs(work.shares[row]) * work.norms[work.active[row]]
+        if work.shares[row]:
+            size += abs(work.shares[row]) * work.norms[work.active[row]]
     for row in range(rank):
+        if not work.shares[row]:
+            continue
         other = work.active[row]
         fall, left = side * work.sides[other] * work.shares[row], abs(work.multipliers[row])
         if fall * work.norms[other] > NOISE * size and left < length * fall:
@@ -305,13 +321,22 @@ def shortest_step(graph: Graph, work: Workspace, count: int, width: int) -> tupl
     """
     for at in range(width):
         work.step[at] = 0.0
+    rank, reach, start, defers = 0, 0.0, 0, False
     for at in range(count):
-        work.states[work.enforced[at]] = _WAITING
-    rank, reach, start = 0, 0.0, 0
+        node = work.enforced[at]
+        is_long = graph.starts[node + 1] - graph.starts[node] > _LONG and graph.kinds[node] != EQUAL
+        work.states[node] = _DEFERRED if is_long else _WAITING
+        defers |= is_long
     for _ in range(_PASSES * (count + 1)):
         node, broken_by, start = _most_broken(graph, work, count, reach, start)
-        if node < 0:
+        if node < 0 and not defers:
             return True, rank
+        if node < 0:
+            defers = False
+            for at in range(count):
+                if work.states[work.enforced[at]] == _DEFERRED:
+                    work.states[work.enforced[at]] = _WAITING
+            continue
         multiplier, side = 0.0, work.sides[node] or copysign(1.0, broken_by)
         while True:
             squares = orthogonalize(graph, work, node, rank, width)
@@ -382,8 +407,7 @@ def solve_active(
                 _append(work, node, squares, rank, part.width)
                 excess = -sums[row, node] if len(sums) else 0.0
                 excess += dot(graph, work.coefficients, node, work.point)
-                for earlier in range(rank):
-                    excess -= work.along[earlier] * work.multipliers[earlier]
+                excess -= _inner(work.along, work.multipliers, rank)
                 work.multipliers[rank] = excess / sqrt(squares)
                 rank += 1
             if not rank:

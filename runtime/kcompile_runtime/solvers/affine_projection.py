@@ -51,11 +51,9 @@ class AffineProjection:
         self.can_contradict = bool(redundant.any())
         self.redundant, self.linked = redundant.to(device), linked.to(device)
 
-    def project(self, values: Tensor, precise: bool, coarse: bool) -> Tensor:
+    def project(self, values: Tensor, coarse: bool) -> Tensor:
         """Move the unknowns among `[rows, columns]`. A second step removes the first's rounding."""
-        moved = (
-            self._step(self._step(values)) if precise or self.can_contradict else self._step(values)
-        )
+        moved = self._step(self._step(values))
         if self.can_contradict:
             self._check(self._terms(values.detach()), self._terms(moved.detach()), coarse)
         return moved[:, : self.unknowns]

@@ -133,6 +133,11 @@ class LinearSolver:
 
     def _impossible(self, row: PointRows, part: int, name: str) -> InputError:
         nodes = self.conflict(row, part, by_rule=True)
+        if row.scales is not None and self.find_any(row._replace(scales=None))[0, part] <= VALID:
+            return InputError(
+                f"scale is too extreme for {name} to meet {self.named(nodes)} in float64",
+                hint="keep the scales of linked outputs near 1, and within 1e12 of each other",
+            )
         exact = None if row.parameters is None else row.parameters * [1, 0]
         if row.single and self.find_any(PointRows(row.points, exact, row.scales))[0, part] <= VALID:
             return InputError(

@@ -57,7 +57,7 @@ class Projection:
             read = points, *batch.tensors.values()
             coarse = any(each.is_floating_point() and each.dtype != torch.float64 for each in read)
             with suppress(InputError):  # The solver names the rules that contradict each other.
-                return self._affine.project(values, points.dtype is wide, coarse).to(points.dtype)
+                return self._affine.project(values, coarse).to(points.dtype)
         return projected(self._key, points, parameters, scales, list(batch.shape))
 
 

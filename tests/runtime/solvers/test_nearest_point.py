@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.optimize import nnls
 
 import kcompile
 from kcompile_runtime.solvers import branching
@@ -221,3 +222,31 @@ def test_a_gap_that_float32_cannot_hold_says_so():
     assert rules.satisfied(rules.project(torch.zeros(1).double()))
     with pytest.raises(kcompile.InputError, match="float32"):
         rules.project(torch.zeros(1))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_long_constraints_among_short_ones_meet_the_optimality_conditions(seed):
+    random, width = np.random.default_rng(seed), 30
+    pairs = [random.choice(width, 2, replace=False) for _ in range(25)]
+    short = [np.eye(width)[a] - 3 * np.eye(width)[b] for a, b in pairs]
+    long = random.choice([-1.0, 1.0, 2.0], (3, width))
+    rows = np.array([long[0], -long[0], *short[:9], *long[1:], *short[9:]])
+    rules = as_rules([[(row, "<=", 0)] for row in rows], width)
+    x = torch.tensor(random.normal(size=(6, width)), requires_grad=True)
+    for point, moved in zip(x.detach().numpy(), rules.project(x).detach().numpy(), strict=True):
+        # A point is its projection on a cone plus its projection on the polar cone.
+        assert point - moved == pytest.approx(rows.T @ nnls(rows.T, point)[0], abs=1e-9)
+    assert torch.autograd.gradcheck(rules.project, x, fast_mode=True)
+
+
+def test_equations_alone_hold_in_float32_far_from_the_start():
+    rules = kcompile.compile_text("output a, b: real\nrule: a + 3 * b == 0\nrule: a == 0.7 * b")
+    x = 1e6 * torch.randn(50, 2, generator=torch.Generator().manual_seed(0))
+    assert rules.satisfied(rules.project(x)).all()
+
+
+@pytest.mark.parametrize("scale", [[1e-20, 1], [1e-200, 1e-200], [1e200, 1]])
+def test_an_extreme_scale_is_not_blamed_on_the_rules(scale):
+    rules = kcompile.compile_text("output a, b: real\nrule: a >= b + 1\nrule: b >= 0")
+    with pytest.raises(kcompile.InputError, match="scale is too extreme"):
+        rules.project(torch.zeros(2), scale=torch.tensor(scale, dtype=torch.float64))

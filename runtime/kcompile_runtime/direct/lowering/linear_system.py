@@ -94,7 +94,9 @@ class LinearSystem:
         parts, node_parts = np.unique(labels[:count], return_inverse=True)
         mentioned = np.unique(targets[is_output])
         column_parts = np.searchsorted(parts, labels[count + mentioned])
-        node_order, part_nodes = _grouped(node_parts, len(parts))
+        # Short constraints first keep the solver's factors sparse. Gates come last, in their order.
+        lengths = np.where(kinds > GUARD, len(nodes) + 1, np.bincount(nodes, minlength=count))
+        node_order, part_nodes = _grouped(node_parts, len(parts), lengths)
         column_order, part_columns = _grouped(column_parts, len(parts))
         renumbered, places = np.argsort(node_order), np.zeros(self.unknowns, np.int64)
         places[mentioned] = np.argsort(column_order) - part_columns[column_parts]
@@ -128,10 +130,10 @@ class LinearSystem:
         return bool((self.graph.kinds == EQUAL).all() and (coefficients == EXACT_ONE).all())
 
 
-def _grouped(groups: Ints, count: int) -> tuple[Ints, Ints]:
-    """The stable order that sorts by group, and where each group then starts."""
+def _grouped(groups: Ints, count: int, *within: Ints) -> tuple[Ints, Ints]:
+    """The stable order that sorts by group and `within` it, and where each group then starts."""
     lengths = np.bincount(groups, minlength=count)
-    return np.argsort(groups, kind="stable"), np.concatenate([[0], lengths.cumsum()])
+    return np.lexsort((*within, groups)), np.concatenate([[0], lengths.cumsum()])
 
 
 class _GraphBuilder:
