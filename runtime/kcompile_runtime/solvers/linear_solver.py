@@ -149,7 +149,11 @@ class LinearSolver:
         )
         if row.parameters is not None:
             read = row.parameters[0, self.parameters_under(nodes), 0]
-            cause += " there, where a given is NaN" if np.isnan(read).any() else " there"
+            cause += (
+                " there, where a given is NaN or a term undefined"
+                if np.isnan(read).any()
+                else " there"
+            )
         return InputError(f"{name} has no valid point: {self.named(nodes)} {cause}")
 
     def named(self, nodes: Ints) -> str:

@@ -250,3 +250,17 @@ def test_an_extreme_scale_is_not_blamed_on_the_rules(scale):
     rules = kcompile.compile_text("output a, b: real\nrule: a >= b + 1\nrule: b >= 0")
     with pytest.raises(kcompile.InputError, match="scale is too extreme"):
         rules.project(torch.zeros(2), scale=torch.tensor(scale, dtype=torch.float64))
+
+
+@pytest.mark.parametrize(
+    "comparison",
+    ["y[0] >= log(c)", "y[0] / c > 1", "sum(y[i] * sqrt(c - 1 + i) for i in 0..1) > 1"],
+)
+def test_a_negated_comparison_holds_where_it_is_undefined(comparison):
+    rules = kcompile.compile_text(f"output y[2]: real\ngiven c: real\nrule: not ({comparison})")
+    known = {"c": torch.tensor([0.0, 2.0], requires_grad=True)}
+    x = torch.full((2, 2), 5.0)
+    moved = rules.project(x, known)
+    assert rules.satisfied(x, known).tolist() == (moved == x).all(1).tolist() == [True, False]
+    assert rules.satisfied(moved, known).all()
+    assert torch.autograd.grad(moved.sum(), known["c"])[0].isfinite().all()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kcompile_runtime.direct.lowering.connectives import REWRITTEN, needs_search
-from kcompile_runtime.direct.lowering.reals import MONOTONE
+from kcompile_runtime.direct.lowering.reals import MONOTONE, is_partial, scaled
 from kcompile_runtime.ir.distinct_pairs import as_pairs
 from kcompile_runtime.ir.length_terms import unsized_in
 from kcompile_runtime.ir.program import Program, Rule
@@ -15,7 +15,12 @@ from kcompile_runtime.ir.symbols import Kind, Role
 from kcompile_runtime.ir.terms import Op, Term, walk
 
 _SUMS = frozenset({Op.ADD, Op.SUM, Op.NEGATE, Op.EACH})
-_RELATIONS = frozenset({Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL})
+_OPPOSITES = {
+    Op.EQUAL: Op.NOT_EQUAL,
+    Op.NOT_EQUAL: Op.EQUAL,
+    Op.LESS: Op.LESS_EQUAL,
+    Op.LESS_EQUAL: Op.LESS,
+}
 _DUALS = {Op.AND: Op.OR, Op.OR: Op.AND, Op.FORALL: Op.EXISTS, Op.EXISTS: Op.FORALL}
 
 
@@ -91,7 +96,7 @@ class LinearConjuncts:
         self, rule: int, binders: tuple[Term, ...], unless: tuple[Term, ...], term: Term
     ) -> Iterator[Conjunct | None]:
         """The conjuncts of `any(unless) or term`, with None for each that is not linear."""
-        term = term if self.is_known(term) else _opened(term)
+        term = term if self.is_known(term) else self._opened(term)
         open_args = [arg for arg in term.args if not self.is_known(arg)]
         if term.op is Op.AND and open_args:
             for arg in dict.fromkeys(term.args):
@@ -112,7 +117,7 @@ class LinearConjuncts:
         # Each side of an `<->` is read both ways, and nesting must not double it each time.
         key = (term.args[0], False) if term.op is Op.NOT else (term, True)
         if key not in self._normal:
-            self._normal[key] = term if self.is_known(term) else self._normalize(_opened(term))
+            self._normal[key] = term if self.is_known(term) else self._normalize(self._opened(term))
         return self._normal[key]
 
     def _normalize(self, term: Term) -> Term | None:
@@ -120,36 +125,49 @@ class LinearConjuncts:
             binders = term.args[:-1] if term.op in (Op.FORALL, Op.EXISTS) else ()
             args = [self._normalized(arg) for arg in term.args[len(binders) :]]
             return None if None in args else Term(term.op, (*binders, *filter(None, args)))
-        is_linear = term.op in _RELATIONS and all(self._degree(arg) < 2 for arg in term.args)
+        is_linear = term.op in _OPPOSITES and all(self._degree(arg) < 2 for arg in term.args)
         return term if is_linear else None
+
+    def _opened(self, term: Term, holds: bool = True) -> Term:
+        """The formula, or its negation, with no NOT or derived form on top, if possible."""
+        op, args = term.op, term.args
+        if op is Op.NOT:
+            return self._opened(args[0], not holds)
+        if op in REWRITTEN:
+            return self._opened(REWRITTEN[op](*args), holds)
+        if op is Op.ALL_DIFFERENT:
+            return self._opened(as_pairs(*args), holds)
+        if op is Op.IN:
+            members = tuple(Term(Op.EQUAL, (args[0], member)) for member in args[1:])
+            if len(members) != 1:
+                members = (Term(Op.OR, members),)
+            return self._opened(members[0], holds)
+        if holds:
+            return term
+        if op is Op.AND or op is Op.OR:
+            return Term(_DUALS[op], tuple(map(_not, args)))
+        if op is Op.FORALL or op is Op.EXISTS:
+            return Term(_DUALS[op], (*args[:-1], _not(args[-1])))
+        if op not in _OPPOSITES:
+            return _not(term)
+        opposite = Term(_OPPOSITES[op], args[::-1] if op in (Op.LESS, Op.LESS_EQUAL) else args)
+        # A comparison is false where a side is undefined, so there its negation holds.
+        undefined = [guard for arg in args for guard in self._undefined(arg)]
+        return Term(Op.OR, (*undefined, opposite)) if undefined else opposite
+
+    def _undefined(self, term: Term) -> Iterator[Term]:
+        """Known formulas, of which some holds wherever a linear number is undefined."""
+        if not any(map(is_partial, walk([term]))):
+            return
+        if self.is_known(term) and term.op is not Op.EACH:
+            yield _not(Term(Op.LESS_EQUAL, (term, term)))
+        elif term.op is Op.EACH:
+            for guard in self._undefined(term.args[-1]):
+                yield Term(Op.EXISTS, (*term.args[:-1], guard))
+        elif self._degree(term) < 2:
+            for part in scaled(term) if term.op is Op.DIVIDE else term.args:
+                yield from self._undefined(part)
 
 
 def _not(term: Term) -> Term:
     return term.args[0] if term.op is Op.NOT else Term(Op.NOT, (term,))
-
-
-def _opened(term: Term, holds: bool = True) -> Term:
-    """The formula, or its negation, with no NOT or derived form on top, where that is possible."""
-    op, args = term.op, term.args
-    if op is Op.NOT:
-        return _opened(args[0], not holds)
-    if op in REWRITTEN:
-        return _opened(REWRITTEN[op](*args), holds)
-    if op is Op.ALL_DIFFERENT:
-        return _opened(as_pairs(*args), holds)
-    if op is Op.IN:
-        members = tuple(Term(Op.EQUAL, (args[0], member)) for member in args[1:])
-        if len(members) != 1:
-            members = (Term(Op.OR, members),)
-        return _opened(members[0], holds)
-    if holds:
-        return term
-    if op is Op.AND or op is Op.OR:
-        return Term(_DUALS[op], tuple(map(_not, args)))
-    if op is Op.FORALL or op is Op.EXISTS:
-        return Term(_DUALS[op], (*args[:-1], _not(args[-1])))
-    if op is Op.EQUAL or op is Op.NOT_EQUAL:
-        return Term(Op.NOT_EQUAL if op is Op.EQUAL else Op.EQUAL, args)
-    if op is Op.LESS or op is Op.LESS_EQUAL:
-        return Term(Op.LESS_EQUAL if op is Op.LESS else Op.LESS, args[::-1])
-    return _not(term)

@@ -123,7 +123,7 @@ class RealLowering(Lowering):
 
     def _outside(self, term: Term, frame: Frame) -> Value | None:
         op, args, apply, zero = term.op, term.args, self.apply, self.builder.zero
-        if not self.top.once((term, "partial"), lambda: any(map(_is_partial, walk([term])))):
+        if not self.top.once((term, "partial"), lambda: any(map(is_partial, walk([term])))):
             return None
         if op is Op.EACH:
             span, inner = self.over(term, frame, lambda *body: self.outside([body]), masks=False)
@@ -131,7 +131,7 @@ class RealLowering(Lowering):
         if not (is_linear_step(term) or op in _NONLINEAR or op is Op.GREATEST):
             return None  # A formula is true or false, whatever it compares.
         inner = self.outside([(arg, frame) for arg in args])
-        if not _is_partial(term):
+        if not is_partial(term):
             return inner
         first, last = self.real(args[0], frame), self.real(args[-1], frame)
         own = apply(Do.EQUAL, last, zero) if op is Op.DIVIDE else apply(Do.EXCESS, zero, first)
@@ -196,7 +196,7 @@ def is_linear_step(term: Term) -> bool:
     return term.op in (Op.ADD, Op.SUM, Op.EACH, Op.NEGATE)
 
 
-def _is_partial(term: Term) -> bool:
+def is_partial(term: Term) -> bool:
     """Whether the term's own operation is undefined for some values of the variables."""
     if term.static or term.op not in _NONLINEAR:
         return False
