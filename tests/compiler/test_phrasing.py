@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 from hypothesis import given, settings
 
-from kcompile.cnf.cubes import cube_clauses
+from kcompile.cnf.cubes import case_clauses, cube_clauses
 from kcompile.cnf.encode import encode
 from kcompile.grounding.ground_formulas import FormulaBuilder
 from kcompile.grounding.grounder import ground
@@ -82,3 +82,30 @@ def test_cubes_and_their_clauses_agree(rng):
     for row in product(*map(range, sizes)) if clauses is not None else ():
         expected = any(all(mask >> row[v] & 1 for v, mask in cube) for cube in cubes)
         assert all(any(mask >> row[v] & 1 for v, mask in each) for each in clauses) == expected
+
+
+@settings(max_examples=100)
+@given(truth.generators())
+def test_cases_and_their_clauses_agree(rng):
+    sizes = [5, 2, 3, 2]
+    cases = rng.choice([[1, 2], [3, 28], [1, 6, 8], [3, 6]])
+    parts = [
+        [((0, case),), *(truth.random_clause(rng, sizes, range(4)).literals for _ in range(3))]
+        for case in cases
+    ]
+    clauses = case_clauses(parts, FormulaBuilder(sizes, lambda _: None))
+
+    def hold(clauses, row):
+        return all(any(mask >> row[v] & 1 for v, mask in clause) for clause in clauses)
+
+    for row in product(*map(range, sizes)) if clauses is not None else ():
+        assert hold(clauses, row) == any(hold(part, row) for part in parts)
+
+
+def test_cases_on_a_bool_need_no_more_auxiliaries_than_an_equivalence():
+    head = f"output x[4, 4]: 1..4  given ok: bool  define valid = {LATIN}"
+    first, second = (
+        encode(ground(parse_program(f"{head}  rule: {rule}"), Budget()), Budget()).cnf
+        for rule in ("ok <-> valid", "(ok and valid) or (not ok and not valid)")
+    )
+    assert len(second.sizes) <= len(first.sizes)

@@ -1,4 +1,4 @@
-"""An `or` of `and`s of literals, such as the rows of a table, as clauses with no auxiliary.
+"""An `or` of `and`s, such as the rows of a table, as clauses with no auxiliary.
 
 For the rows (0, 1), (0, 2) and (2, 0) over `a` and `b`, the clauses say that `a` is 0 or 2, that
 `b` is 1 or 2 if `a` is 0, and that `b` is 0 if `a` is 2.
@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 
 from kcompile.cnf.tabulate import Disjunction
 from kcompile.grounding.ground_formulas import FormulaBuilder
@@ -54,6 +56,30 @@ def cube_clauses(
             escape = [(variable, full[variable] ^ values)] if values != full[variable] else []
             pending.append((depth + 1, (*escapes, *escape), fitting))
     return clauses
+
+
+def case_clauses(
+    parts: Sequence[Sequence[Disjunction]], formulas: FormulaBuilder
+) -> list[Disjunction] | None:
+    """An `or` of sets of clauses, if the value of one variable tells which set must hold.
+
+    `(s == 0 and f) or (s == 1 and g)` says that `s` is 0 or 1, `s == 0 -> f` and `s == 1 -> g`.
+    """
+    units = [dict(clause[0] for clause in part if len(clause) == 1) for part in parts]
+    for variable in units[0]:
+        formulas.spend(0)
+        if any(variable not in masks for masks in units):
+            continue
+        cases = [masks[variable] for masks in units]
+        covered, full = reduce(or_, cases), formulas.full[variable]
+        if covered != sum(cases):
+            continue
+        clauses: list[Disjunction] = [((variable, covered),)] if covered != full else []
+        for case, part in zip(cases, parts, strict=True):
+            guarded = (formulas.merge(True, (*clause, (variable, full ^ case))) for clause in part)
+            clauses += [tuple(sorted(clause)) for clause in guarded if clause is not None]
+        return clauses
+    return None
 
 
 def _classes(masks: list[int]) -> list[tuple[int, Sequence[int]]]:

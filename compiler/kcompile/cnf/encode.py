@@ -20,7 +20,7 @@ from kcompile.cnf.constraints import (
     Path,
 )
 from kcompile.cnf.constraints.protocols import IS_FALSE, IS_TRUE
-from kcompile.cnf.cubes import cube_clauses
+from kcompile.cnf.cubes import case_clauses, cube_clauses
 from kcompile.cnf.horn_rules import Derivations
 from kcompile.cnf.pairs import PairTables, Quantity
 from kcompile.cnf.tabulate import Disjunction, Tables, plain_clauses, tabulated_clauses
@@ -348,7 +348,10 @@ class _Encoder:
         allowed = _FREE_LITERALS + _GROWTH * weight
         # Distributing writes the product of the counts, which may be too large for a float.
         if sum(map(math.log, counts)) > math.log(allowed / max(width, 1)):
-            if (clauses := self._as_cubes(literals, parts[1:])) is not None:
+            clauses = self._as_cubes(literals, parts[1:])
+            if clauses is None and not literals:
+                clauses = case_clauses([part.clauses for part in parts[1:]], self.formulas)
+            if clauses is not None:
                 return _Expansion(clauses, weight)
             for at, formula in enumerate(formulas, 1):
                 if counts[at] > 1 and isinstance(formula, Node):
