@@ -29,7 +29,7 @@ from kcompile.support.native import Meter
 # The first entrant has time to finish anything that it can do in linear time.
 _HEAD_START_PER_LITERAL = 35
 _SETUP_PER_LITERAL = 5
-_MOST_RESTART_VARIABLES = 64
+_FEW_VARIABLES = 64
 _RESTARTS = 6
 # Search does more work for each edge than elimination.
 _SEARCH_PATIENCE = 8
@@ -99,10 +99,12 @@ class Strategies:
             self._along(lambda: self._frontier(greedy=False), 0.05),
         ]
         if suits_search(component):
-            entrants.insert(2, Entrant(self._search, 1.0, _SEARCH_PATIENCE))
+            # Few variables under many rules leave no narrow order for the other methods.
+            is_dense = self._count <= _FEW_VARIABLES and len(constraints) > self._count
+            entrants.insert(2, Entrant(self._search, 4.0 if is_dense else 1.0, _SEARCH_PATIENCE))
             pace = 0.3 if self._literals < _FEW_LITERALS else 1.0
             entrants.insert(3, Entrant(self._guided_search, pace, _SEARCH_PATIENCE / 4))
-            if self._count <= _MOST_RESTART_VARIABLES and len(constraints) > 2 * self._count:
+            if is_dense and len(constraints) > 2 * self._count:
                 entrants += [
                     Entrant(partial(self._restart, seed), 0.0) for seed in range(_RESTARTS)
                 ]

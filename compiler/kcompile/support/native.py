@@ -29,7 +29,8 @@ from kcompile_runtime.errors import LimitError
 Array = NDArray[Any]
 
 STEPS_PER_CALL = 100_000
-_SECONDS_BEFORE_STARTING = 0.2
+# About what it takes to start numba.
+_SECONDS_BEFORE_STARTING = 0.4
 _SECONDS_BEFORE_LOADING = 0.005
 # About a third of what numba takes.
 _SECONDS_BEFORE_COMPILING_A_BYTE = 1e-4
