@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from math import inf, prod
@@ -96,27 +96,25 @@ class RecordProcessor(LogitsProcessor):
         stop = tokenizer.eos_token_id if eos_token_id is None else eos_token_id
         self._stop = check_count("eos_token_id", stop, least=0)
         self._special_tokens: list[str] = [*tokenizer.all_special_tokens, tokenizer.decode([stop])]
-        self._prompts, self._length = torch.zeros(0, 0), 0
+        self._prompts, self._length = torch.zeros(0, 0, dtype=torch.long), -1
         self._choices: dict[tuple[int, tuple[int, ...]], _Tree] = {}
         self._moves: dict[tuple[int, tuple[int, ...]], dict[int, _State]] = {}
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         rows, length = input_ids.shape
-        if rows % len(self._givens):
-            cause = f"given has {len(self._givens)} rows, which do not fit {rows} sequences"
-            raise InputError(cause, hint="pass a row for each prompt")
         start = self._prompts.shape[1]
         goes_on = start < length <= self._length + 1 and self._prompts.equal(input_ids[:, :start])
         if not (goes_on and any(moves := self._moves_after(input_ids[:, start:]))):
+            self._check_call(input_ids, scores)
             self._prompts, self._choices, self._moves = input_ids.clone(), {}, {}
             moves = self._moves_after(input_ids[:, :0])
-        self._length, width = length, scores.shape[1]
+        self._length = length
         # A sequence without moves is a beam that has lost already, but it needs a finite score.
         pairs = [
             (row, token)
             for row, tokens in enumerate(moves)
             for token in tokens or [self._stop]
-            if token < width
+            if token < scores.shape[1]
         ]
         places = tuple(torch.from_numpy(np.array(pairs).T).to(scores.device))
         kept = scores[places]
@@ -140,6 +138,9 @@ class RecordProcessor(LogitsProcessor):
             >>> processor.parse('{"size": "large", "gift": false}')
             {'size': tensor(1), 'gift': tensor(0)}
         """
+        if not isinstance(text, str):
+            hint = "pass one row of the tokens through tokenizer.decode"
+            raise InputError(f"expected a record's text, not {type(text).__name__}", hint=hint)
         before, brace, rest = text.partition("{")
         try:
             record, end = json.JSONDecoder().raw_decode(brace + rest)
@@ -155,12 +156,27 @@ class RecordProcessor(LogitsProcessor):
         check_names("output", record, self._outputs, self._outputs)
         return {output.name: _read_field(output, record[output.name]) for output in self._outputs}
 
+    def _check_call(self, prompts: Tensor, scores: Tensor) -> None:
+        """`generate` repeats each prompt for its beams or samples, which share a row of givens."""
+        count, rows = len(self._givens), len(prompts)
+        groups = prompts.unflatten(0, (count, rows // count)) if rows % count == 0 else None
+        if groups is None or (count > 1 and (groups != groups[:, :1]).any()):
+            cause = f"given has {count} rows, which do not fit the prompts of {rows} sequences"
+            raise InputError(cause, hint="pass a row for each prompt")
+        if (needed := max(self._stop, self._vocabulary.last_needed)) >= scores.shape[1]:
+            cause = f"the model scores {scores.shape[1]} tokens, and a record needs token {needed}"
+            raise InputError(cause, hint="pass the model's own tokenizer")
+
     def _by_prompt(self, given: Given) -> list[dict[str, Tensor]]:
         """Each prompt's givens, of which none may rule every record out."""
+        if not isinstance(given, Mapping | None):
+            raise InputError(f"given must be a dict by name, not {type(given).__name__}")
         variables = self.rules.program.variables
         tensors = {name: as_tensor(name, value) for name, value in (given or {}).items()}
         name, allowed = next(iter(self.rules.allowed(None, tensors).items()))
         shape = allowed.shape[: -1 - len(variables[name].axes)]
+        if not prod(shape):
+            raise InputError("given has no rows", hint="pass a row for each prompt")
         for row in (~allowed.reshape(prod(shape), -1).any(1)).nonzero()[:1, 0].tolist():
             raise InputError(f"no record obeys the rules under row {row} of the givens")
         by_row = {

@@ -21,7 +21,7 @@ class UsableTokens:
     """The tokens that can occur in texts over the characters of `alphabet`.
 
     `by_start` has each start of such a token, with the tokens that are just those bytes. Whichever
-    of them has begun a text, the rest of it can be spelled.
+    of them has begun a text, the rest of it can be spelled, with tokens up to `last_needed`.
     """
 
     def __init__(self, tokenizer: Any, alphabet: str) -> None:
@@ -34,7 +34,9 @@ class UsableTokens:
             _known[tokenizer] = len(tokenizer), by_text
         by_text, needed = _known[tokenizer][1], bytes(set(alphabet.encode()))
         usable = {text: ids for text, ids in by_text.items() if not text.translate(None, needed)}
-        if not all(bytes([byte]) in usable for byte in needed):
+        letters = [bytes([byte]) for byte in needed]
+        if not all(letter in usable for letter in letters):
+            letters = [letter.encode() for letter in set(alphabet)]
             # A part of a character might have no token for its rest.
             usable = {text: ids for text, ids in usable.items() if _is_whole(text)}
             if missing := sorted(each for each in set(alphabet) if each.encode() not in usable):
@@ -42,6 +44,7 @@ class UsableTokens:
                     f"the tokenizer has no token for {listing(map(repr, missing))} alone",
                     hint="a record needs a tokenizer that keeps text as it is, as GPT-2's does",
                 )
+        self.last_needed = max(min(usable[letter]) for letter in letters)
         self.by_start: dict[bytes, list[int]] = {
             text[:length]: [] for text in usable for length in range(1, len(text))
         }

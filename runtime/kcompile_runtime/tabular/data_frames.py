@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -63,6 +64,11 @@ class DataTable:
             for _, places, _ in located
         )
 
+    def is_positional(self, variable: Variable, scores: bool) -> bool:
+        """Whether the columns are only numbered, and those numbers do not name the elements."""
+        is_numbered = self._labels == list(range(len(self._labels)))
+        return is_numbered and not all(each.places for each in self._locate(variable, scores))
+
     def values(self, variables: Sequence[Variable], optional: bool = False) -> dict[str, Array]:
         """Each variable's `[rows, *shape]`. An `optional` one may have no column at all."""
         located = {variable: self._locate(variable) for variable in variables}
@@ -94,7 +100,7 @@ class DataTable:
                         continue
                     has_column = True
                     column, domain = self._column(place), None if is_one_hot else output.domain
-                    filled = np.flatnonzero(~_is_empty(column))
+                    filled = np.flatnonzero(~_is_unknown(column, domain))
                     codes = _read(column, domain, filled)
                     if domain:
                         part[filled] = domain.positions(codes)[:, None] == np.arange(output.width)
@@ -142,18 +148,6 @@ class DataTable:
     def as_series(self, name: str, values: Array) -> Any:
         return self.frame.with_columns(self._new(name, values)).get_column(name).to_native()
 
-    def check_order(self, other: DataTable | Series, role: str) -> None:
-        """Rows are paired by position, so refuse the same index in another order."""
-        ours = nw.maybe_get_index(self.frame)
-        theirs = nw.maybe_get_index(other.frame if isinstance(other, DataTable) else other)
-        if ours is None or theirs is None or ours.equals(theirs) or len(ours) != len(theirs):
-            return
-        if ours.isin(theirs).all() and theirs.isin(ours).all():
-            raise InputError(
-                f"{role} has the same index in another order, and rows are paired by position",
-                hint="align them with .loc, or call .reset_index(drop=True) on both",
-            )
-
     def _locate(self, variable: Variable, scores: bool = False) -> list[Placed]:
         if not variable.sized:
             cause = f"a data frame's columns cannot tell the size of '{variable.name}'"
@@ -184,9 +178,24 @@ class DataTable:
         return nw.new_series(name, np.ascontiguousarray(values), backend=self.frame.implementation)
 
 
-def series_values(series: Series, variable: Variable | None) -> Array:
+def check_order(first: DataTable | Series, other: DataTable | Series, role: str) -> None:
+    """Rows are paired by position, so refuse the same index in another order."""
+    ours, theirs = (
+        nw.maybe_get_index(each.frame if isinstance(each, DataTable) else each)
+        for each in (first, other)
+    )
+    if ours is None or theirs is None or ours.equals(theirs) or len(ours) != len(theirs):
+        return
+    if ours.isin(theirs).all() and theirs.isin(ours).all():
+        raise InputError(
+            f"{role} has the same index in another order, and rows are paired by position",
+            hint="align them with .loc, or call .reset_index(drop=True) on both",
+        )
+
+
+def series_values(series: Series, variable: Variable) -> Array:
     """A series in a dict. Numbers mean what a tensor's do, and text is read as a column is."""
-    if variable is None or _holds_numbers(series):
+    if _holds_numbers(series):
         return _numbers(series)
     return _reals(series) if variable.kind is Kind.REAL else _read(series, variable.domain)
 
@@ -206,6 +215,16 @@ def _is_empty(column: Series) -> NDArray[np.bool_]:
     return np.isnan(_numbers(column)) if _holds_numbers(column) else column.is_null().to_numpy()
 
 
+def _is_unknown(column: Series, domain: Domain | None) -> NDArray[np.bool_]:
+    """Whether each cell is empty or blank, or has the number that marks a target as unknown."""
+    if not _holds_numbers(column):
+        is_marked = np.array([not str(cell).strip() for cell in column.to_list()], np.bool_)
+    else:
+        is_value = domain is not None and UNKNOWN in domain.position_by_value
+        is_marked = (_numbers(column) == UNKNOWN) & (not is_value)
+    return _is_empty(column) | is_marked
+
+
 def _reals(column: Series) -> Array:
     if _holds_numbers(column) and np.isfinite(values := _numbers(column)).all():
         return values if values.dtype.kind == "f" else values.astype(np.float64)
@@ -221,19 +240,21 @@ def _read(column: Series, domain: Domain | None, rows: Array | None = None) -> A
         if (codes == values).all() and not (domain and (domain.positions(codes) < 0).any()):
             return codes
     rows = np.arange(len(column)) if rows is None else rows
-    if domain:
-        return _parsed(column, partial(code_in, domain), np.int64, rows)
-    return _parsed(column, truth_in, np.bool_, rows)
+    return _parsed(column, _parser(domain), np.int64 if domain else np.bool_, rows)
+
+
+def _parser(domain: Domain | None) -> Callable[[str], int]:
+    return partial(code_in, domain) if domain else truth_in
 
 
 def _parsed(column: Series, parse: Callable[[str], float], dtype: type, rows: Array) -> Array:
-    cells = np.array(column.to_list(), object)
+    cells = np.fromiter(map(str, column.to_list()), object, len(column))
     cells[_is_empty(column)] = ""
-    cells, read = cells[rows], cache(lambda cell: parse(str(cell).strip()))
+    cells, read = cells[rows], cache(lambda cell: parse(cell.strip()))
     try:
         return np.fromiter(map(read, cells), dtype, len(cells))
     except BadCell as error:
-        row = rows[[str(cell).strip() for cell in cells].index(error.args[0])]
+        row = rows[[cell.strip() for cell in cells].index(error.args[0])]
         raise error.in_column(column.name, f" in row {row}") from None
 
 
@@ -247,13 +268,26 @@ def _rewritten(column: Series, domain: Domain | None, was: Array, now: Array) ->
         return nw.maybe_reset_index(column[sources])  # Or each column would carry a copy of it.
     cells = column.to_list()
     written = {code: cells[row] for code, row in zip(present.tolist(), first_rows, strict=True)}
+    dtype: Any = column.dtype
+    native = column.to_native()
+    is_pandas_category = hasattr(getattr(native, "cat", None), "add_categories")
+    categories = list(
+        native.cat.categories if is_pandas_category else getattr(dtype, "categories", ())
+    )
+    for category in categories:
+        with suppress(BadCell):
+            written.setdefault(_parser(domain)(str(category).strip()), category)
     for row, code in zip(changed.tolist(), now[changed].tolist(), strict=True):
         if code not in written:
             written[code] = _cell_like(cells[row], code, domain)
         cells[row] = written[code]
-    dtype: Any = column.dtype
+    added = [cell for cell in written.values() if cell not in categories]
+    if is_pandas_category:  # narwhals would drop the unused categories, and sort the others.
+        widened = native.cat.add_categories(added)
+        widened.iloc[changed] = [cells[row] for row in changed.tolist()]
+        return nw.from_native(widened, series_only=True)
     if isinstance(dtype, nw.Enum):
-        dtype = nw.Enum(dict.fromkeys([*dtype.categories, *written.values()]))
+        dtype = nw.Enum([*categories, *added])
     elif domain and domain.named and _holds_numbers(column):
         cells, dtype = list(map(str, cells)), nw.String
     elif dtype.is_integer() and not _fit(list(written.values()), column):

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kcompile_runtime.errors import InputError
+from kcompile_runtime.errors import InputError, many
 from kcompile_runtime.inputs.tensors import Layout
 from kcompile_runtime.ir.program import Program
 from kcompile_runtime.ir.symbols import Kind, Variable
@@ -77,19 +77,25 @@ class _ForeignCall:
         self._table: DataTable | None = None
         self._subject = subject = parameters[1]
         self._is_stated = "inputs" in arguments or "inputs" not in parameters
+        self._first_indexed: Any = None
+        if query == "explain":
+            arguments = {
+                **arguments,
+                **{key: _as_row(arguments.get(key)) for key in ("x", "given")},
+            }
         passed: Any = arguments.get(subject)
         if subject == "known" and passed is None:
             passed = arguments.get("given")
-        if query == "explain" and hasattr(passed, "infer_objects") and passed.ndim == 1:
-            passed = arguments[subject] = passed.to_frame().T.infer_objects()  # pandas' row
         self.wants_arrays = _is_foreign(passed, subject == "x")
         if self.wants_arrays:
-            self._table = _as_table(passed, subject)
+            self._table = self._first_indexed = _as_table(passed, subject)
         if self._table and arguments.get("dim", -1) != -1:
             raise InputError("a data frame has its own columns, so it takes no dim")
         for name, value in arguments.items():
             if name in _SUBJECTS:
                 self.arguments[name] = self._outputs(name, value)
+            elif name == "scale":
+                self.arguments[name] = self._scale(value)
             elif name not in ("self", "given", "cost"):
                 self.arguments[name] = _tensors(value, name)
         given = self._givens(arguments.get("given"))
@@ -116,10 +122,24 @@ class _ForeignCall:
         if name == "known":
             self._check_order(table, name)
             return _tensors(table.known(outputs), name)
-        if name == "y" or (self._query == "report" and not table.has_scores(outputs)):
+        if not self._is_scoring(name, table, outputs):
             return _tensors(table.values(outputs), name)
         self._require_inputs()
         return _tensors(table.scores(outputs), name)
+
+    def _is_scoring(self, role: str, table: DataTable, outputs: list[Variable]) -> bool:
+        return role == "x" and (self._query != "report" or table.has_scores(outputs))
+
+    def _scale(self, scale: Any) -> Any:
+        """A series such as `frame.std()` has names, which need not be in the columns' order."""
+        is_row = _has_names(scale)
+        found = _wrapped(_as_row(scale) if is_row else scale)
+        if not hasattr(found, "frame"):
+            return self._named(scale, "scale")
+        if not is_row:
+            self._check_order(found, "scale")
+        scales = found.values([each for each in self._layout.outputs if each.kind is Kind.REAL])
+        return {name: rows[0] if is_row else rows for name, rows in scales.items()}
 
     def _require_inputs(self) -> None:
         """Probabilities would pass for logits, and give wrong answers in silence."""
@@ -133,8 +153,10 @@ class _ForeignCall:
         if table:
             self._check_order(table, "given")
             given = _tensors(table.values(givens, optional=True), "given")
+            if self._query == "explain" and table.rows == 1:  # Its scores may have no batch axis.
+                given = {name: rows[0] for name, rows in given.items()}
         elif isinstance(given, Mapping):
-            given = {name: self._series(name, value) for name, value in given.items()}
+            given = {name: self._entry(name, value, "given") for name, value in given.items()}
         if self._table and (given is None or isinstance(given, Mapping)):
             rest = [each for each in givens if each.sized and each.name not in (given or {})]
             if found := self._table.values(rest, optional=True):
@@ -143,21 +165,39 @@ class _ForeignCall:
 
     def _named(self, value: Any, role: str) -> Any:
         if isinstance(value, Mapping):
-            value = {name: self._series(name, part) for name, part in value.items()}
+            value = {name: self._entry(name, part, role) for name, part in value.items()}
         return _tensors(value, role)
 
-    def _series(self, name: str, value: Any) -> Any:
-        found = _wrapped(value)
-        if found is None or hasattr(found, "frame"):
+    def _entry(self, name: str, value: Any, role: str) -> Any:
+        """One variable in a dict. A frame has its elements by name, and so may a pandas row."""
+        found, variable = _wrapped(value), self._program.variables.get(name)
+        if found is None or variable is None:
             return value
         from kcompile_runtime.tabular.data_frames import series_values
 
-        self._check_order(found, f"'{name}'")
-        return series_values(found, self._program.variables.get(name))
+        has_columns = bool(variable.axes or (role == "x" and variable.domain))
+        is_row = has_columns and variable.sized and _has_names(value)
+        if is_row:
+            found = _wrapped(_as_row(value))
+        elif hasattr(found, "frame") or not has_columns:
+            self._check_order(found, f"'{name}'")
+        if not hasattr(found, "frame"):
+            return series_values(found, variable)
+        if not variable.sized or found.is_positional(variable, role == "x"):
+            return np.asarray(value)
+        if self._is_scoring(role, found, [variable]):
+            values = [variable.width] if variable.domain else []
+            rows = found.scores([variable]).reshape(found.rows, *variable.shape, *values)
+        else:
+            rows = found.values([variable])[name]
+        return rows[0, ...] if is_row else rows
 
     def _check_order(self, other: Any, role: str) -> None:
-        if self._table:
-            self._table.check_order(other, role)
+        from kcompile_runtime.tabular.data_frames import check_order
+
+        if self._first_indexed is None:
+            self._first_indexed = other
+        check_order(self._first_indexed, other, role)
 
     def _part(self, result: Any, is_per_row: bool) -> Any:
         """One part of an answer, in the kind that was asked in."""
@@ -201,6 +241,19 @@ def _wrapped(value: Any) -> Any:
     from kcompile_runtime.tabular.data_frames import wrapped
 
     return wrapped(value)
+
+
+def _is_pandas_series(value: Any) -> bool:
+    return hasattr(value, "infer_objects") and value.ndim == 1
+
+
+def _has_names(value: Any) -> bool:
+    return _is_pandas_series(value) and any(isinstance(label, str) for label in value.index)
+
+
+def _as_row(value: Any) -> Any:
+    """A pandas series as a frame of one row. Anything else stays."""
+    return value.to_frame().T.infer_objects() if _is_pandas_series(value) else value
 
 
 def _as_table(value: Any, role: str) -> DataTable | None:
@@ -275,6 +328,10 @@ def _allowed_columns(
     allowed: Mapping[str, Array], program: Program, rows: int
 ) -> tuple[list[str], Array]:
     outputs = [program.variables[name] for name in allowed]
+    batch = allowed[outputs[0].name].shape[: -1 - len(outputs[0].axes)]
+    if batch not in ((), (1,), (rows,)):
+        cause = f"the givens have batch shape {list(batch)}, and the frame {many(rows, 'row')}"
+        raise InputError(cause)
     names = [
         f"{element}={value}"
         for output in outputs

@@ -137,6 +137,7 @@ def test_generate_writes_valid_records(kind, options):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        (["{}"], "tokenizer.decode"),
         ('{"n": [1, 1', "max_new_tokens"),
         ('Say {"n": 1}', "'Say' beside it"),
         ('{"n": [1, 1], "hot": [[true]]}', "missing output"),
@@ -156,3 +157,16 @@ def test_what_cannot_work_is_refused_at_once():
         kcompile.RecordProcessor(kcompile.compile_text("output Z: bool"), tokenizer_of("pieces"))
     with pytest.raises(kcompile.UnsupportedError, match="unlike u"):
         kcompile.RecordProcessor(kcompile.compile_text("output u: real"), tokenizer_of("bytes"))
+
+
+def test_givens_and_scores_that_do_not_fit_the_call():
+    tokenizer = tokenizer_of("bytes")
+    for given, message in ([0], "dict by name"), ({"total": torch.zeros(0).long()}, "no rows"):
+        with pytest.raises(kcompile.InputError, match=message):
+            kcompile.RecordProcessor(RULES, tokenizer, given)
+    processor = kcompile.RecordProcessor(RULES, tokenizer, {"total": [0, 21]})
+    for prompts in [[5], [6], [7]], [[5], [6], [7], [8]]:
+        with pytest.raises(kcompile.InputError, match="a row for each prompt"):
+            processor(torch.tensor(prompts), torch.zeros(len(prompts), len(tokenizer)))
+    with pytest.raises(kcompile.InputError, match="the model's own tokenizer"):
+        processor(torch.tensor([[5], [6]]), torch.zeros(2, 50))

@@ -184,6 +184,7 @@ def test_givens_by_label_and_reals():
         (pl.DataFrame({"a": [0.7], "b": [1]}), "'a' has '0.7' in row 0; expected 1 or 0"),
         (pd.DataFrame([[1, 1, 1]], columns=["a", "b", "b"]), "unique column names"),
         (pl.DataFrame({"a": [1], "b": [1]}).lazy(), "collect"),
+        (pd.DataFrame({"a": [[1]], "b": [1]}), r"'a' has '\[1\]' in row 0"),
         (pd.Series([1, 1]), "a row or a column"),
         (np.array(["a", "b"]), "array of numbers"),
         (np.ma.masked_equal([1, 0], 0), "masked"),
@@ -192,3 +193,64 @@ def test_givens_by_label_and_reals():
 def test_errors(y, message):
     with pytest.raises(kcompile.InputError, match=message):
         kcompile.compile_text("output a, b: bool").satisfied(y)
+
+
+@each_library
+def test_a_frame_in_a_dict_is_matched_by_name(frame):
+    x = {
+        "tag": frame({"rush order": PROBS[:, 1], "gift": PROBS[:, 0]}),
+        "size": frame({"large": PROBS[:, 4], "medium": PROBS[:, 3], "small": PROBS[:, 2]}),
+    }
+    expected = RULES.log_prob(PROBS, GIVEN, inputs="probs")
+    assert np.array_equal(RULES.log_prob(x, GIVEN, inputs="probs"), expected)
+    numbered = {**x, "tag": pd.DataFrame(PROBS[:, :2])}
+    assert np.array_equal(RULES.log_prob(numbered, GIVEN, inputs="probs"), expected)
+    with pytest.raises(kcompile.InputError, match='inputs="probs"'):
+        RULES.log_prob(x, GIVEN)
+    y = {"tag": frame({"rush order": [1], "gift": [0]}), "size": np.array([0])}
+    assert RULES.satisfied(y, {"weekday": 6}).tolist() == [False]
+    assert RULES.report(y, {"weekday": 6})["weekend"].broken == 1
+    with pytest.raises(kcompile.InputError, match=r"no column for tag\[gift\]"):
+        RULES.satisfied({**y, "tag": frame({"rush order": [1], "x": [0]})}, {"weekday": 6})
+
+
+def test_a_series_keeps_its_names_and_its_index():
+    rules = kcompile.compile_text(
+        "domain L = {a, b}\noutput on[L]: bool\ngiven g[L]: bool\n"
+        "rule: forall i in L: on[i] <-> g[i]"
+    )
+    row = pd.Series({"b": 1, "a": 0})
+    for given in row, row.to_frame().T, pd.Series([0, 1]):
+        assert rules.predict(torch.zeros(1, 2), {"g": given}).tolist() == [[0, 1]]
+    for given in row, row.to_frame().T:
+        (change,) = rules.explain(np.array([0.1, 0.1]), given, inputs="probs")
+        assert change.output == "on[b]"
+    rules = kcompile.compile_text("output u, v: real\nrule: u + v == 1")
+    scale = pd.Series({"v": 1.0, "other": 7.0, "u": 3.0})
+    for same in scale, scale.to_frame().T:
+        assert np.allclose(rules.project(np.zeros((1, 2)), scale=same), [[0.9, 0.1]])
+    column = pd.Series([1.0, 0.0])
+    with pytest.raises(kcompile.InputError, match="same index in another order"):
+        rules.satisfied({"u": column, "v": column[::-1]})
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_repair_keeps_the_categories_and_their_spelling(ordered):
+    rules = kcompile.compile_text("output size: {small, medium, large}\nrule: size == medium")
+    sizes = ["Small", "Medium", "Large", "n/a"]
+    table = pd.DataFrame({"size": pd.Categorical(["Small"] * 2, sizes, ordered)}, index=[5, 5])
+    fixed = rules.repair(table)["size"]
+    assert fixed.tolist() == ["Medium"] * 2 and list(fixed.cat.categories) == sizes
+    assert fixed.cat.ordered == ordered and table["size"].tolist() == ["Small"] * 2
+    fixed = rules.repair(pl.DataFrame({"size": ["Small"]}, {"size": pl.Enum(sizes)}))["size"]
+    assert fixed.to_list() == ["Medium"] and fixed.dtype == pl.Enum(sizes)
+
+
+@each_library
+def test_a_blank_cell_or_a_targets_mark_is_unknown(frame):
+    known = frame({"size": ["large", " ", ""], "rush order": [-100, 1, -100]})
+    allowed = RULES.allowed(known, {"weekday": 0})
+    assert allowed["size=large"].to_list() == [True, False, True]
+    assert allowed["tag[rush order]=1"].to_list() == [False, True, True]
+    with pytest.raises(kcompile.InputError, match="the frame 1 row"):
+        RULES.allowed(known[:1], frame({"weekday": [0, 1]}))
