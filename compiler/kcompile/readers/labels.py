@@ -71,11 +71,11 @@ class LabelTable:
     def _spelled(
         self, row: int, place: int, domain: Domain | None, code: int
     ) -> dict[tuple[int, int], str]:
-        """The column's commonest spelling of the value, if it has one."""
+        """The column's commonest spelling of the value, if it has one that stays text."""
         if place not in self._spellings:
             cells = Counter(each[place] for each in self.rows).most_common()[::-1]
             self._spellings[place] = {_reader(domain)(cell): cell for cell, _ in cells}
-        if (text := self._spellings[place].get(code)) is None:
+        if (text := self._spellings[place].get(code)) is None or _is_formula(text):
             text = _as_text(domain, code) if domain else opposite(self.rows[row][place])
         return {(row, place): text}
 
@@ -111,4 +111,8 @@ def _code(domain: Domain, cell: str) -> int:
 
 def _as_text(domain: Domain, code: int) -> str:
     label = domain.label(code) if domain.named else str(code)
-    return f"'{label}" if _FORMULA.match(label) and decimal(label) is None else label
+    return f"'{label}" if _is_formula(label) else label
+
+
+def _is_formula(cell: str) -> bool:
+    return bool(_FORMULA.match(cell)) and decimal(cell) is None

@@ -83,6 +83,11 @@ def test_text_stays_text(label, cell):
     assert main(["audit", "rules.kr", "out.csv", "--strict"]) == 0
 
 
+def test_a_formula_is_not_copied_from_another_row():
+    rules = "output c: {old, '=1+1'}\nrule: c != old"
+    assert fixed("id,c\n1,old\n2,=1+1\n", rules) == "id,c\n1,'=1+1\n2,=1+1\n"
+
+
 def test_givens_and_reals_are_never_changed(capsys):
     rules = "output ok: bool\noutput age: real\ngiven known: bool\n"
     rules += "rule: known\nrule: age < 18 -> not ok"
