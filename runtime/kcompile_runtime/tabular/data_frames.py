@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -66,7 +66,7 @@ class DataTable:
 
     def is_positional(self, variable: Variable, scores: bool) -> bool:
         """Whether the columns are only numbered, and those numbers do not name the elements."""
-        is_numbered = self._labels == list(range(len(self._labels)))
+        is_numbered = list[object](self._labels) == list(range(len(self._labels)))
         return is_numbered and not all(each.places for each in self._locate(variable, scores))
 
     def values(self, variables: Sequence[Variable], optional: bool = False) -> dict[str, Array]:
@@ -285,7 +285,7 @@ def _rewritten(column: Series, domain: Domain | None, was: Array, now: Array) ->
     if is_pandas_category:  # narwhals would drop the unused categories, and sort the others.
         widened = native.cat.add_categories(added)
         widened.iloc[changed] = [cells[row] for row in changed.tolist()]
-        return nw.from_native(widened, series_only=True)
+        return cast(Series, nw.from_native(widened, series_only=True))
     if isinstance(dtype, nw.Enum):
         dtype = nw.Enum([*categories, *added])
     elif domain and domain.named and _holds_numbers(column):
