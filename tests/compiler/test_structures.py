@@ -159,6 +159,7 @@ def test_the_connected_subgraphs_of_a_grid_are_counted():
     "formula",
     [
         "connected(used, {0, 9})",
+        "path(used, {0, 1, 9})",
         "connected(used, 2..4)",
         "connected(edge, far)",
         "connected(used, {0, wide})",

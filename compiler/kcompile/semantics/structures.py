@@ -39,7 +39,11 @@ from kcompile_runtime.ir.terms import Op, Term, free_names
 
 def path(used: Meaning, ends: Meaning, span: Span, names: KnownNames) -> TypedTerm:
     edges, uses = _uses("path", resolved(used), span, names)
-    return truth(Op.PATH, (uses, _marks(edges, resolved(ends), span, names)), span, edges.name)
+    ends = resolved(ends)
+    route = truth(Op.PATH, (uses, _marks(edges, ends, span, names)), span, edges.name)
+    # An end that a variable puts outside the graph leaves one mark, and so no path.
+    checks = _node_checks(edges, ends, names, with_variables=False)
+    return replace(route, term=connect(Op.AND, [route.term, *checks], span))
 
 
 def connected(graph: Meaning, nodes: Meaning, span: Span, names: KnownNames) -> TypedTerm:
@@ -49,17 +53,19 @@ def connected(graph: Meaning, nodes: Meaning, span: Span, names: KnownNames) -> 
     else:
         edges, *uses = _uses("connected", graph, span, names, "a fact of edges, or ")
     joined = truth(Op.CONNECTED, (*uses, _marks(edges, nodes, span, names)), span, edges.name)
-    checks = list(_node_checks(edges, nodes, names))
+    checks = _node_checks(edges, nodes, names, with_variables=True)
     return replace(joined, term=connect(Op.AND, [joined.term, *checks], span))
 
 
-def _node_checks(edges: Fact, nodes: Meaning, names: KnownNames) -> Iterator[Term]:
-    """Refuse a node that the graph lacks, since it would get no mark and so count as joined.
+def _node_checks(
+    edges: Fact, nodes: Meaning, names: KnownNames, with_variables: bool
+) -> Iterator[Term]:
+    """Refuse a node that the graph lacks, since it would get no mark and so be ignored.
 
     One that depends on an outer quantifier becomes a true formula that uses it as an index.
     """
     domain = edges.domains[0]
-    for binders, node in _possible_nodes(nodes, domain, names):
+    for binders, node in _possible_nodes(nodes, domain, names, with_variables):
         place = place_on(domain, iter([node]), node.span)
         check = Term(Op.LESS_EQUAL, (number(0, node.span).term, place), None, node.span)
         check = Term(Op.FORALL, (*binders, check), None, node.span) if binders else check
@@ -78,7 +84,9 @@ def _node_checks(edges: Fact, nodes: Meaning, names: KnownNames) -> Iterator[Ter
             ) from None
 
 
-def _possible_nodes(nodes: Meaning, domain: Domain, names: KnownNames) -> Iterator[Walk]:
+def _possible_nodes(
+    nodes: Meaning, domain: Domain, names: KnownNames, with_variables: bool
+) -> Iterator[Walk]:
     """Each value that a collection could hold. An array has only the graph's own nodes."""
     if isinstance(nodes, Whole | Slice):
         yield walk_over(nodes, ["_"], names)
@@ -87,6 +95,8 @@ def _possible_nodes(nodes: Meaning, domain: Domain, names: KnownNames) -> Iterat
             binders, node = (item.binders, item.body) if isinstance(item, Generator) else ((), item)
             if code_for(node, domain).term.static:
                 yield Walk(binders, node)
+                continue
+            if not with_variables:
                 continue
             term = scalar(node).term
             choices = names.program.variables[term.value].domain if term.op is Op.VARIABLE else None
