@@ -103,15 +103,18 @@ def _run_rows(  # type: ignore[no-untyped-def]
 
                 value = tl.where((op == _RATIO) | (op == _GODEL), one, value)
                 case = (op == _RATIO) & ~((a <= b) | (a < floor))
-                value = tl.where(case, b / a, value)
-                by_a, by_b = tl.where(case, -(b / a) / a, by_a), tl.where(case, one / a, by_b)
+                # A card's float32 division is off by up to 2 ulp, and could give a truth above 1.
+                wide_a, wide_b = a.to(tl.float64), b.to(tl.float64)
+                ratio = (wide_b / wide_a).to(a.dtype)
+                value = tl.where(case, ratio, value)
+                by_a, by_b = tl.where(case, -ratio / a, by_a), tl.where(case, one / a, by_b)
 
                 case = (op == _GODEL) & ~(a <= b)
                 value, by_b = tl.where(case, b + zero * a, value), tl.where(case, one, by_b)
 
                 case = (op == _POWER) & ~(a < floor)
                 # In float32, a card's exp and log would lose digits on a small truth.
-                power = tl.exp(b.to(tl.float64) * tl.log(a.to(tl.float64)))
+                power = tl.exp(wide_b * tl.log(wide_a))
                 value = tl.where(case, power.to(a.dtype), value)
                 by_a = tl.where(case, (b * power / a).to(a.dtype), by_a)
 
