@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import kcompile
 from kcompile_runtime.circuit import trust
 from kcompile_runtime.direct import rule_evaluator
+from kcompile_runtime.direct.execution import block_inputs
 from tests.runtime.truth import ON_GPU
 
 triton = pytest.importorskip("triton")
@@ -97,6 +98,16 @@ def check_equal_to_the_cpu(device, rows):
         assert_close(truth(x.to(device)).cpu(), expected, equal_nan=True)
 
 
+def check_nearly_true(device):
+    """The quotient of neighbouring floats is rounded correctly, and so stays below 1."""
+    rules = kcompile.compile_text("output a, b: bool\nrule: a -> b", circuit=False)
+    a = torch.linspace(0.01, 0.99, 3 if device == "cpu" else 5000)
+    x = torch.stack([a, a.nextafter(torch.zeros(()))], 1)
+    with launching(device):
+        found = kcompile.FuzzyLoss(rules, inputs="probs", reduction="none")(x.to(device))
+    assert found.cpu().equal(1 - x[:, 1] / a)
+
+
 def check_few_operations(device):
     loss, x = clauses(), torch.randn(2, 41)
     expected = with_derivatives(loss, x)[:2]
@@ -149,13 +160,22 @@ def check_first_call(device):
 def test_the_interpreter_equals_the_cpu_in_few_operations(pytestconfig):
     # Triton reads the variable when a kernel is defined.
     script = "from tests.runtime.direct.test_gpu_runner import *\n"
-    script += (
-        "check_equal_to_the_cpu('cpu', 2); check_few_operations('cpu'); check_first_call('cpu')"
-    )
+    script += "check_equal_to_the_cpu('cpu', 2); check_nearly_true('cpu')\n"
+    script += "check_few_operations('cpu'); check_first_call('cpu')"
     environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
     subprocess.run(
         [sys.executable, "-c", script], env=environment, cwd=pytestconfig.rootpath, check=True
     )
+
+
+def test_a_range_is_checked_once_for_a_variable_and_its_complement():
+    rules = kcompile.compile_text("output a, b: bool\nrule: a or not b\nrule: b or not a", circuit=False)
+    loss = kcompile.FuzzyLoss(rules, inputs="probs")
+    with patch.object(block_inputs, "check_range", wraps=block_inputs.check_range) as spy:
+        loss(torch.tensor([[0.2, 0.6]]))
+    assert spy.call_count == 1
+    with pytest.raises(kcompile.InputError, match="must lie in"):
+        loss(torch.tensor([[0.2, 1.6]]))
 
 
 @pytest.mark.parametrize(("number", "capability"), [("fp32", 90), ("fp64", 75)])
@@ -175,6 +195,11 @@ def test_the_program_builds(number, capability):
 @pytest.mark.parametrize("rows", [2, 5000])
 def test_a_card_equals_the_cpu(rows):
     check_equal_to_the_cpu("cuda", rows)
+
+
+@ON_GPU
+def test_a_card_keeps_a_truth_below_one():
+    check_nearly_true("cuda")
 
 
 @ON_GPU

@@ -54,7 +54,8 @@ def read_blocks(
     With `any_shape`, only their order is sure: a reshape costs more than small rules do.
     """
     shared: dict[str, Tensor] = {}  # A choice's chances serve their complements too.
-    return [_read_block(block, call, dtype, space, any_shape, shared) for block in blocks]
+    checked: set[tuple[str, ...]] = set()  # A variable and its complement need one check.
+    return [_read_block(block, call, dtype, space, any_shape, shared, checked) for block in blocks]
 
 
 def _read_block(
@@ -64,6 +65,7 @@ def _read_block(
     space: Space,
     any_shape: bool,
     shared: dict[str, Tensor],
+    checked: set[tuple[str, ...]],
 ) -> Tensor:
     variable = block.variables[0]
     inputs = call.inputs if variable.role is Role.OUTPUT else None
@@ -80,7 +82,9 @@ def _read_block(
         negate = _negate_once if any_shape else torch.logical_not
         truths = negate(raw) if complement else raw.bool()
         return truths if space is PLAIN else space.from_plain(truths.to(dtype))
-    check_range(raw, inputs, variable.domain is None)
+    if (names := tuple(each.name for each in block.variables)) not in checked:
+        check_range(raw, inputs, variable.domain is None)
+        checked.add(names)
     if variable.domain is None:
         return bool_chances(raw if raw.dtype is dtype else raw.to(dtype), inputs, complement, space)
     axis = -2 if block.by_value else -1
