@@ -169,7 +169,9 @@ def test_the_interpreter_equals_the_cpu_in_few_operations(pytestconfig):
 
 
 def test_a_range_is_checked_once_for_a_variable_and_its_complement():
-    rules = kcompile.compile_text("output a, b: bool\nrule: a or not b\nrule: b or not a", circuit=False)
+    rules = kcompile.compile_text(
+        "output a, b: bool\nrule: a or not b\nrule: b or not a", circuit=False
+    )
     loss = kcompile.FuzzyLoss(rules, inputs="probs")
     with patch.object(block_inputs, "check_range", wraps=block_inputs.check_range) as spy:
         loss(torch.tensor([[0.2, 0.6]]))
