@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import kcompile
 from kcompile.cli import main
 from tests.oracle import random_case
+from tests.runtime.estimates.test_estimates import LATIN, split_rules
 from tests.runtime.truth import Truth
 
 MIXED = """
@@ -162,6 +163,26 @@ def test_only_an_earlier_export_is_replaced(name, tmp_path, capsys):
 def test_what_cannot_be_exported_is_refused(text, query, cause):
     with pytest.raises(kcompile.UnsupportedError, match=cause):
         kcompile.compile_text(text).standalone(query)
+
+
+def test_without_one_circuit_only_satisfied_is_exported():
+    squares = torch.tensor([[0, 1, 2, 3], [2, 3, 0, 1], [1, 0, 3, 2], [3, 2, 1, 0]]).repeat(2, 1, 1)
+    squares[1, 0, 0] = 1
+    y = torch.nn.functional.one_hot(squares).flatten(1).float()
+    uncompiled = kcompile.compile_text(LATIN, circuit=False)
+    for rules, cause in [(split_rules(LATIN), "are split"), (uncompiled, "needs a circuit")]:
+        assert rules.standalone("satisfied")(y).tolist() == [True, False]
+        for query in ("predict", "marginals", "log_prob"):
+            with pytest.raises(kcompile.UnsupportedError, match=cause):
+                rules.standalone(query)
+
+
+@pytest.mark.parametrize("mask", [-inf, torch.finfo(torch.float32).min])
+def test_a_mask_spoils_only_a_row_whose_answers_it_all_covers(mask):
+    rules = kcompile.compile_text("output c, d: 0..1\nrule: c <= d")
+    x = torch.tensor([[mask, 0, 5, 0], [0, 5, 0, mask], [mask, 0, 0, mask]])
+    expected = torch.tensor([[0, 1, 0, 1], [1, 0, 1, 0], [nan] * 4])
+    assert_close(rules.standalone("predict")(x), expected, equal_nan=True)
 
 
 def test_rules_over_reals_are_judged(tmp_path):
