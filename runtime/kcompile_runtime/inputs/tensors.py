@@ -248,7 +248,10 @@ def check_range(scores: Tensor, inputs: str, is_bool: Tensor | bool) -> None:
     low, high = (0.0, 1.0) if inputs == "probs" else (-torch.inf, 0.0)
     if _lies_within(scores, low, high):
         return
-    valid = ~((scores < low) | ((scores > high) & ((scores == torch.inf) | is_bool)))
+    too_high = scores > high
+    if is_bool is not True:
+        too_high = too_high & ((scores == torch.inf) | is_bool)
+    valid = (scores < low) == too_high  # Neither holds, in one operation: they cannot both.
     require(valid, scores, f"with inputs='{inputs}', x must lie in [{low:g}, {high:g}]")
 
 
