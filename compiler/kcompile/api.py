@@ -40,7 +40,7 @@ def compile(
     Args:
         path: the file. Its suffix tells its format.
         constants: new values for the file's `const`s.
-        backend: "auto", "ddnnf" or "sdd".
+        backend: "auto", "ddnnf", "sdd", or "convolution" for one long sum.
         timeout: seconds; 120 by default.
         max_memory: megabytes, or a size such as "8G"; 4 GB by default.
         split: cover rules too hard for one circuit with several. The result is not exact.
@@ -103,7 +103,7 @@ def compile_text(
     Args:
         source: the text.
         constants: new values for the text's `const`s.
-        backend: "auto", "ddnnf" or "sdd".
+        backend: "auto", "ddnnf", "sdd", or "convolution" for one long sum.
         timeout: seconds; 120 by default.
         max_memory: megabytes, or a size such as "8G"; 4 GB by default.
         split: cover rules too hard for one circuit with several. The result is not exact.

@@ -3,6 +3,7 @@
 | stage                   | gives                                               |
 | ----------------------- | --------------------------------------------------- |
 | `read_program`          | a checked `Program`, from text, tables or axioms    |
+| `long_sum_of`           | one long sum, which skips the next five stages      |
 | `with_known_conditions` | the same, with comparisons of real givens as bools  |
 | `ground`                | a formula for each instance of each rule            |
 | `encode`                | a `Cnf`: clauses, sums and paths                    |
@@ -23,6 +24,7 @@ from kcompile.cnf.conflict import require_satisfiable, unsatisfiable_error
 from kcompile.cnf.encode import encode
 from kcompile.cnf.plain_clauses import to_clauses
 from kcompile.grounding.grounder import ground
+from kcompile.long_sums import CONVOLUTION, long_sum_of
 from kcompile.query_circuits import with_queries
 from kcompile.semantics.read_program import (
     Constants,
@@ -78,16 +80,19 @@ def compile_program(
     backend: str = "auto",
     split: bool = False,
     circuit: bool = True,
+    convolves: bool = True,
 ) -> Compiled:
     """Program → ground formulas → CNF → circuits, with the plain clauses beside them."""
     _check_strategy(backend, split, circuit)
     if not circuit or why_no_circuit(program):
         return Compiled(program)
     budget = budget or Budget()
-    options = CompileOptions(backend, split, budget.seconds, budget.max_bytes)
-    compiled = Compiled(program)
-    if program.sized:
-        compiled = _compile_rules(program, budget, backend, split)
+    long_sum = long_sum_of(program, budget, backend) if convolves and not split else None
+    for_circuits = "auto" if backend == CONVOLUTION else backend
+    options = CompileOptions(for_circuits, split, budget.seconds, budget.max_bytes)
+    compiled = Compiled(program, long_sum=long_sum)
+    if program.sized and not long_sum:
+        compiled = _compile_rules(program, budget, for_circuits, split)
     if program.factors or not program.sized:
         compiled = replace(compiled, on_demand=options)
     if not program.queries:
@@ -98,7 +103,9 @@ def compile_program(
 def compile_on_demand(program: Program, options: CompileOptions) -> Compiled:
     """What the runtime calls, with a program of fixed sizes and without factors."""
     budget = Budget(options.seconds, options.max_bytes)
-    return compile_program(program, budget, backend=options.backend, split=options.split)
+    return compile_program(
+        program, budget, backend=options.backend, split=options.split, convolves=False
+    )
 
 
 def _compile_rules(program: Program, budget: Budget, backend: str, split: bool) -> Compiled:
@@ -127,6 +134,8 @@ def require_rules(program: Program, log: ReadLog) -> None:
 
 
 def _check_strategy(backend: str, split: bool, circuit: bool) -> None:
-    check_choice("backend", backend, BACKENDS)
+    check_choice("backend", backend, (*BACKENDS, CONVOLUTION))
+    if split and backend == CONVOLUTION:
+        raise InputError("split asks for several circuits, so it cannot go with convolutions")
     if split and not circuit:
         raise InputError("split asks for several circuits, so it cannot go with no circuit")

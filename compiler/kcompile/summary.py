@@ -86,7 +86,7 @@ def as_json(compiled: Compiled, summary: Summary) -> str:
             for name, factor in program.factors.items()
         },
         "queries": {name: query.text for name, query in program.queries.items()},
-        "exact": compiled.exact,
+        "exact": compiled.exact or bool(compiled.long_sum),
         "circuits": len(compiled.circuits),
         "edges": compiled.edges,
         "model_count": count if fits else str(Decimal(count or 0)),
@@ -149,6 +149,8 @@ def _circuit(compiled: Compiled) -> str:
         return f"{mode_text(compiled)}, {edges}"
     if compiled.circuits:
         return f"not exact: {mode_text(compiled)}, so probabilities are estimates; {edges}"
+    if compiled.long_sum:
+        return f"none is needed: {mode_text(compiled)}"
     if compiled.on_demand:
         return f"{mode_text(compiled)}, on first use"
     program = compiled.program

@@ -119,13 +119,13 @@ class Rules(Checkpointed):
         self._sequences = sequence_engine(compiled).on_kernel(kernel) if options else None
         self.effort = effort
         self.factors = factor_tables.table_parameters(compiled)
-        self.exact = not options.split if options else compiled.exact
+        self.exact = not options.split if options else compiled.exact or bool(compiled.long_sum)
         self.edges = compiled.edges
         self._binds_reals = self.program.binds_real_outputs
         weights = [rule.weight for rule in self.program.rules if rule.weight is not None]
         self._keep(_written_weights=np.array(weights, np.float64))
         self.register_parameter("learned_weights", None)
-        if compiled.circuits:
+        if compiled.circuits or compiled.long_sum:
             # As a child, it follows the rules from device to device.
             self._columns = self._engine.columns
 

@@ -62,6 +62,7 @@ def _check_expressible(compiled: Compiled, target: Path) -> None:
         raise UnsupportedError(f"{kind} files need an output that is a bool or a choice", span)
     if kind == ".nnf" and not compiled.exact:
         hint = "leave out --split and --no-circuit"
+        hint = "pass --backend ddnnf" if compiled.long_sum else hint
         raise UnsupportedError(".nnf files hold one exact circuit", span, hint)
 
 

@@ -40,7 +40,7 @@ class Engine(Preparable):
         self.kernel, self.effort = "auto", 1.0
         self.evaluators = [evaluator_of(each, runs_of(compiled)) for each in compiled.circuits]
         self._holds_every_rule = not compiled.left_out
-        if compiled.circuits:
+        if compiled.circuits or compiled.long_sum:
             self.columns = Columns(
                 compiled.program, self.layout, _condition_reader(compiled), compiled.indicator_rules
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kcompile_runtime.engines.convolution_engine import ConvolutionEngine
 from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.engines.exact_engine import ExactEngine
 from kcompile_runtime.engines.split_engine import SplitEngine
@@ -12,6 +13,7 @@ _ENGINES: dict[Mode, type[Engine]] = {
     Mode.ON_DEMAND: Engine,
     Mode.EXACT: ExactEngine,
     Mode.SPLIT: SplitEngine,
+    Mode.CONVOLUTION: ConvolutionEngine,
 }
 
 

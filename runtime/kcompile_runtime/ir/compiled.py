@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.conditions import Condition, guarded_rules
 from kcompile_runtime.ir.gate_graph import Circuit
+from kcompile_runtime.ir.long_sum import LongSum
 from kcompile_runtime.ir.program import Program, Rule
 from kcompile_runtime.ir.symbols import Ints, Role, Variable
 from kcompile_runtime.ir.variable_table import VariableTable
@@ -30,6 +31,8 @@ class Mode(StrEnum):
     """Each circuit holds only some."""
     ON_DEMAND = "compiled for each length"
     """A domain has no size, so a circuit is made when a call first needs it."""
+    CONVOLUTION = "exact, by convolutions"
+    """The only rule is a `LongSum`, which needs no circuit."""
 
 
 class CompileOptions(NamedTuple):
@@ -74,6 +77,7 @@ class Compiled:
     on_demand: CompileOptions | None = None
     tables: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     """The factors' saved scores."""
+    long_sum: LongSum | None = None
 
     def __post_init__(self) -> None:
         if len(self.circuits) > 1 and not self.is_split:
@@ -107,6 +111,8 @@ class Compiled:
 
     @property
     def mode(self) -> Mode:
+        if self.long_sum:
+            return Mode.CONVOLUTION
         if not self.circuits:
             return Mode.ON_DEMAND if self.on_demand else Mode.NO_CIRCUIT
         return Mode.SPLIT if self.is_split else Mode.EXACT

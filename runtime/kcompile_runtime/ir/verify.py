@@ -12,6 +12,7 @@ from kcompile_runtime.ir.clauses import STRUCTURAL, Clauses
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.conditions import Condition
 from kcompile_runtime.ir.gate_graph import Circuit
+from kcompile_runtime.ir.long_sum import MAX_GIVEN_SPAN, MAX_SPAN, LongSum
 from kcompile_runtime.ir.program import Factor, Program
 from kcompile_runtime.ir.symbols import Ints, Kind, Role
 from kcompile_runtime.ir.terms import FUNCTION_ARITIES, MAX_DEPTH, Op, Term, free_names, walk
@@ -64,7 +65,7 @@ def verify(compiled: Compiled) -> None:
     soft = [at for at, rule in enumerate(program.rules) if rule.weight is not None]
     ensure(compiled.indicator_rules.ndim == 1, "the indicators are not a list")
     ensure(np.isin(compiled.indicator_rules, soft).all(), "an indicator has no soft rule")
-    if compiled.circuits or compiled.clauses:
+    if compiled.circuits or compiled.clauses or compiled.long_sum:
         variables = compiled.variables
         ensure(all(variable.sized for variable in variables), "a compiled variable has no size")
         leaves = sum(variable.elements * variable.choices for variable in variables)
@@ -74,6 +75,8 @@ def verify(compiled: Compiled) -> None:
             ensure(circuit.sizes.shape == (count,), "a circuit has other variables than the rules")
             ensure(np.array_equal(circuit.sizes, compiled.sizes), "a variable has a wrong size")
             verify_circuit(circuit)
+    if compiled.long_sum:
+        _verify_long_sum(compiled.long_sum, compiled)
     if compiled.clauses:
         _verify_clauses(compiled.clauses, len(program.rules))
     for name, query in compiled.queries.items():
@@ -85,6 +88,17 @@ def verify(compiled: Compiled) -> None:
             read = program.variables if tied is query.joint else program.queries[name].variables
             own = [output.name for output in compiled.table.outputs if output.name in read]
             ensure([output.name for output in outputs] == own, "a query has other outputs")
+
+
+def _verify_long_sum(long_sum: LongSum, compiled: Compiled) -> None:
+    (steps, low, high), table = long_sum, compiled.table
+    outputs = sum(output.elements for output in table.outputs)
+    is_alone = not (compiled.circuits or compiled.conditions or table.indicators)
+    ensure(is_alone and outputs and steps.shape == (table.sizes.sum(),), "a sum has other terms")
+    spans = np.maximum.reduceat(steps, table.first_leaves).tolist()
+    ensure(steps.min() >= 0 and sum(spans[:outputs]) <= MAX_SPAN, "a sum's steps are out of range")
+    are_whole = isinstance(low, int) and isinstance(high, int)
+    ensure(are_whole and 0 <= low <= high <= sum(spans) <= MAX_GIVEN_SPAN, "a sum's bounds")
 
 
 def verify_circuit(circuit: Circuit) -> None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kcompile_runtime.engines.convolution_engine import ConvolutionEngine
 from kcompile_runtime.engines.engine import Engine
 from kcompile_runtime.inputs.scores import Scores
 from kcompile_runtime.torch_compat.eager import has_memory, is_recorded, is_transformed
@@ -24,7 +25,9 @@ _LARGEST_ROUNDING = 1e-5
 def log_distribution(engine: Engine, tied: Engine, scores: Scores) -> Tensor:
     """`engine` read the scores, and `tied` has the value as its last output."""
     matrix, start, stop = scores.matrix, engine.columns.count, tied.columns.count
-    if _suits_tilting(engine, scores):
+    if isinstance(tied, ConvolutionEngine):
+        log_probs: Tensor = tied.log_distribution(scores)
+    elif _suits_tilting(engine, scores):
         apply: Callable[..., Tensor] = _ByTilting.apply
         log_probs = apply(matrix, scores, tied, start)
     else:

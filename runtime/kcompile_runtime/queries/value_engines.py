@@ -61,6 +61,8 @@ def value_engine(engine: Engine, query: Query, user: str, with_rules: bool = Tru
         compiled = stored.joint if with_rules else stored.alone
         if compiled is None:
             cause = f"{user} needs one exact circuit for the query '{query.name}'"
-            raise UnsupportedError(cause, query.span, "compile without --split")
+            is_long = engine.compiled.long_sum
+            hint = "ask it in a file without the rule" if is_long else "compile without --split"
+            raise UnsupportedError(cause, query.span, hint)
         known[query.name, with_rules] = make_engine(compiled).on_kernel(engine.kernel)
     return known[query.name, with_rules]

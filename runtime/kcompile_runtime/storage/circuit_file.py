@@ -13,6 +13,7 @@ from kcompile_runtime.ir.clauses import Clauses
 from kcompile_runtime.ir.compiled import Compiled, CompiledQuery, CompileOptions
 from kcompile_runtime.ir.conditions import Condition
 from kcompile_runtime.ir.gate_graph import Circuit
+from kcompile_runtime.ir.long_sum import LongSum
 from kcompile_runtime.ir.program import Factor, Program, Query, Rule
 from kcompile_runtime.ir.symbols import Domain, Fact, Ints, Kind, Role, Variable
 from kcompile_runtime.ir.terms import Op, Term, walk
@@ -51,6 +52,8 @@ def compiled_as_data(compiled: Compiled) -> tuple[dict[str, Any], Arrays]:
         arrays[f"condition{at}"] = condition.codes
     for at, table in enumerate(compiled.tables.values()):
         arrays[f"table{at}"] = np.ascontiguousarray(table).view(np.int64)
+    if long_sum := compiled.long_sum:
+        arrays["long_sum"] = long_sum.steps
     roots = [
         *(rule.body for rule in program.rules),
         *(query.body for query in program.queries.values()),
@@ -67,6 +70,7 @@ def compiled_as_data(compiled: Compiled) -> tuple[dict[str, Any], Arrays]:
         "circuits": len(compiled.circuits),
         "split": compiled.is_split,
         "on_demand": compiled.on_demand,
+        "long_sum": long_sum and [long_sum.low, long_sum.high],
         "tables": list(compiled.tables),
         "clause_variables": int(clauses.variables) if clauses else None,
     }
@@ -133,7 +137,7 @@ def compiled_from(content: dict[str, Any], stored: Arrays) -> Compiled:
         name: _query_from_data(values, contents, f"query{at}.", arrays)
         for at, (name, values, contents) in enumerate(content.get("query_circuits", ()))
     }
-    options = content.get("on_demand")
+    options, bounds = content.get("on_demand"), content.get("long_sum")
     tables = {
         name: arrays[f"table{at}"].view(np.float64)
         for at, name in enumerate(content.get("tables", ()))
@@ -148,6 +152,7 @@ def compiled_from(content: dict[str, Any], stored: Arrays) -> Compiled:
         queries=queries,
         on_demand=options and CompileOptions(*options),
         tables=tables,
+        long_sum=bounds and LongSum(arrays["long_sum"], *bounds),
     )
 
 

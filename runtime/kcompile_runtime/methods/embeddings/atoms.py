@@ -48,7 +48,9 @@ def exact_circuit(compiled: Compiled) -> Circuit:
         raise UnsupportedError(
             "an embedding needs one exact circuit, and these rules have "
             + ("several" if compiled.circuits else "none"),
-            hint="compile without --split and --no-circuit, or use FuzzyLoss",
+            hint="compile with --backend ddnnf"
+            if compiled.long_sum
+            else "compile without --split and --no-circuit, or use FuzzyLoss",
         )
     return compiled.circuits[0]
 

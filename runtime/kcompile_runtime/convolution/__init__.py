@@ -1,0 +1,1 @@
+"""Long sums: the distribution of a total, as the convolution of its terms."""

@@ -1,0 +1,211 @@
+"""Convolutions against enumeration, circuits and exact integer counts."""
+
+import itertools
+import math
+import operator
+import pickle
+from math import inf
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import kcompile
+from kcompile_runtime.convolution import log_tree
+
+DIGITS = "output d[{}]: 0..9\ngiven total: 0..{}\nrule: sum(d) == total"
+MIXED = """
+output a[3]: 0..3
+output b[2], idle: bool
+output c: {{-2, 1, 70}}
+given g: -4..40
+rule: a[0] + 2 * a[1] + (a[2] >= 2) - 3 * b[0] + b[1] + c {} 2 * g
+"""
+COMPARISONS = {"==": operator.eq, "<=": operator.le, ">": operator.gt}
+
+
+def convolved(text):
+    return kcompile.compile_text(text, backend="convolution")
+
+
+def scores(*shape, scale=1.0):
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(shape, generator=generator, dtype=torch.float64) * scale
+
+
+def gradient(values, x, weights=None):
+    weights = torch.ones_like(values) if weights is None else weights
+    return torch.autograd.grad(values, x, weights.masked_fill(values.isinf(), 0.0))[0]
+
+
+def ways(digits, total, base=10):
+    """How many strings of digits have this sum, by inclusion and exclusion."""
+    return sum(
+        (-1) ** k * math.comb(digits, k) * math.comb(total - base * k + digits - 1, digits - 1)
+        for k in range(min(total // base, digits) + 1)
+    )
+
+
+@pytest.fixture(scope="module")
+def long_rules():
+    return kcompile.compile_text(DIGITS.format(1024, 9216))
+
+
+@pytest.mark.parametrize("comparison", COMPARISONS)
+@pytest.mark.parametrize("scale", [1, 30, 1000])
+def test_log_prob_and_gradient_equal_enumeration(comparison, scale):
+    given = torch.arange(-4, 41)
+    x = scores(len(given), 18, scale=scale).requires_grad_()
+    a, c = x[:, :12].view(-1, 3, 4).log_softmax(2), x[:, 15:].log_softmax(1)
+    b = torch.stack([torch.zeros_like(x[:, 12:14]), x[:, 12:14]], 2).log_softmax(2)
+    logs, totals = [], []
+    for i, j, k, u, v, w in itertools.product(*map(range, (4, 4, 4, 2, 2, 3))):
+        logs.append(a[:, 0, i] + a[:, 1, j] + a[:, 2, k] + b[:, 0, u] + b[:, 1, v] + c[:, w])
+        totals.append(i + 2 * j + (k >= 2) - 3 * u + v + (-2, 1, 70)[w])
+    holds = COMPARISONS[comparison](torch.tensor(totals), 2 * given[:, None])
+    expected = log_tree.log_total(torch.stack(logs, 1).masked_fill(~holds, -inf))
+    found = convolved(MIXED.format(comparison)).log_prob(x, {"g": given})
+    assert_close(found, expected, rtol=1e-12, atol=1e-10)
+    assert_close(gradient(found, x), gradient(expected, x), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("comparison", COMPARISONS)
+@pytest.mark.parametrize("query", ["log_prob", "marginals", "marginal_logits"])
+@pytest.mark.parametrize("scale", [1, 300])
+def test_queries_equal_a_circuits_under_masks(comparison, query, scale):
+    text, given = MIXED.format(comparison), {"g": torch.arange(-4, 41)}
+    x = scores(45, 18, scale=scale)
+    x[::2, 1], x[::3, 4:7], x[::5, 12], x[::7, 16], x[::4, 13] = -inf, -inf, inf, inf, -inf
+    x[11, :4], x[::6, 8] = -inf, -1e5
+    x.requires_grad_()
+    found = getattr(convolved(text), query)(x, given)
+    expected = getattr(kcompile.compile_text(text), query)(x, given)
+    assert_close(found, expected, rtol=1e-9, atol=1e-300 if query == "log_prob" else 1e-9)
+    weights = scores(*found.shape)
+    assert_close(gradient(found, x, weights), gradient(expected, x, weights), rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("inputs", ["probs", "log_probs"])
+def test_other_inputs_equal_a_circuits(inputs):
+    text, given = MIXED.format("=="), {"g": torch.arange(-1, 5)}
+    x = scores(6, 18).sigmoid()
+    x = (x if inputs == "probs" else x.log()).requires_grad_()
+    found = convolved(text).log_prob(x, given, inputs=inputs)
+    expected = kcompile.compile_text(text).log_prob(x, given, inputs=inputs)
+    assert_close(found, expected)
+    assert_close(gradient(found, x), gradient(expected, x))
+
+
+def test_a_long_sum_has_the_exact_counts_in_both_tails(long_rules):
+    totals = [0, 1, 37, 2000, 4608, 9100, 9216]
+    x = torch.zeros(len(totals), 10240, dtype=torch.float64, requires_grad=True)
+    found = long_rules.log_prob(x, {"total": torch.tensor(totals)})
+    counts = [ways(1024, min(total, 9216 - total)) for total in totals]
+    expected = [math.log(count) - 1024 * math.log(10) for count in counts]
+    assert long_rules.exact
+    assert found.tolist() == pytest.approx(expected, rel=0, abs=1e-9)
+    slopes = [ways(1023, 37 - digit) / counts[2] - 0.1 for digit in range(10)]
+    assert gradient(found, x)[2, -10:].tolist() == pytest.approx(slopes, rel=0, abs=1e-12)
+
+
+@pytest.mark.parametrize("scale", [0.1, 3, 20, 500])
+def test_the_spectrum_and_the_tree_equal_a_plain_recurrence(scale):
+    x = scores(6, 150, 10, scale=scale)
+    x[1, :, 1::2] = x[2, :, 1::2] = -inf  # Only even totals are left.
+    x[3, :, 1::2] -= 40
+    totals, x = torch.tensor([5, 600, 601, 701, 675, 1340]), x.requires_grad_()
+    expected = x.new_zeros(6, 1)
+    for digit in x.log_softmax(2).unbind(1):
+        shifts = [torch.nn.functional.pad(expected, (k, 9 - k), value=-inf) for k in range(10)]
+        expected = log_tree.log_total(torch.stack(shifts, 2) + digit[:, None])
+    asked = convolved("output d[150]: 0..9\nquery total = sum(d)")
+    whole = asked.log_distribution({"d": x}, "total")
+    assert_close(whole, expected, rtol=1e-12, atol=1e-10)
+    expected = expected[range(6), totals]
+    slopes = gradient(expected, x)
+    single = convolved(DIGITS.format(150, 1350)).log_prob({"d": x}, {"total": totals})
+    for found in (whole[range(6), totals], single):
+        assert_close(found, expected, rtol=1e-12, atol=1e-9)
+        assert_close(gradient(found, x), slopes, rtol=0, atol=1e-8)
+
+
+def test_two_wide_terms_and_a_third_have_the_exact_count():
+    rules = kcompile.compile_text("output a, b, c: 0..4095\nrule: a + b == c")
+    x = torch.zeros(1, 3 * 4096, dtype=torch.float64, requires_grad=True)
+    found, count = rules.log_prob(x), 4096 * 4097 // 2
+    assert found.item() == pytest.approx(math.log(count / 4096**3), rel=0, abs=1e-11)
+    slopes = (torch.arange(4096, dtype=torch.float64) + 1) / count - 1 / 4096
+    assert_close(gradient(found, x)[0, -4096:], slopes, rtol=0, atol=1e-13)
+
+
+def test_a_long_querys_distribution_has_the_exact_counts():
+    rules = kcompile.compile_text("output d[1024]: 0..9\nquery total = sum(d)")
+    found = rules.log_distribution(torch.zeros(10240, dtype=torch.float64), "total")
+    assert rules.values("total") == list(range(9217))
+    for total in (0, 3, 250, 1500):
+        expected = math.log(ways(1024, total)) - 1024 * math.log(10)
+        assert found[[total, -1 - total]].tolist() == pytest.approx([expected] * 2, rel=1e-12)
+
+
+def test_a_query_with_givens_gaps_and_what_is_known_equals_a_circuits():
+    text = "output d[3]: 0..4\noutput b: bool\ngiven g: 0..2\nquery q = sum(d) / 2 - 20 * b + g"
+    x, given = scores(3, 16, scale=5), {"g": torch.arange(3)}
+    known = {"d": torch.tensor([2, -100, -100]).expand(3, 3)}
+    found = convolved(text).log_distribution(x, "q", given, known=known)
+    assert_close(found, kcompile.compile_text(text).log_distribution(x, "q", given, known=known))
+
+
+def test_the_loss_survives_saving_and_pickling(long_rules, tmp_path):
+    x, given = scores(2, 10240).float(), {"total": torch.tensor([4000, 9])}
+    expected = -long_rules.log_prob(x, given).mean()
+    long_rules.save(tmp_path / "sum.pt")
+    loss = kcompile.SemanticLoss(tmp_path / "sum.pt")
+    assert_close(loss(x, given), expected)
+    assert_close(pickle.loads(pickle.dumps(loss))(x, given), expected)
+
+
+def test_odd_batches():
+    rules = convolved("output d[4]: 0..2\nrule: sum(d) == 3")
+    assert rules.log_prob(torch.zeros(0, 12)).shape == (0,)
+    assert rules.marginals(torch.zeros(0, 12)).shape == (0, 12)
+    x = torch.zeros(2, 1, 12)
+    x[0, 0, 3] = math.nan
+    assert rules.log_prob(x).isnan().tolist() == [[True], [False]]
+    assert rules.allowed({"d": torch.tensor([2, 1, -100, -100])})["d"][3].tolist() == [1, 0, 0]
+    assert rules.satisfied({"d": torch.tensor([[2, 1, 0, 0], [2, 2, 0, 0]])}).tolist() == [1, 0]
+
+
+def test_a_needed_huge_score_has_a_value_but_refuses_a_gradient():
+    rules = convolved("output d[4]: 0..2\nrule: sum(d) == 5")
+    x = torch.tensor([0, 0, -1e30] * 4, requires_grad=True)
+    found = rules.log_prob(x)
+    assert found.item() == pytest.approx(-1e30)
+    with pytest.raises(kcompile.LimitError, match="-inf"):
+        found.backward()
+
+
+def test_what_is_not_offered_is_refused(long_rules):
+    x, given = torch.zeros(1, 10240), {"total": torch.tensor([5])}
+    for refused in (
+        lambda: long_rules.entropy(x, given),
+        lambda: long_rules.top_k(x, 2, given),
+        lambda: long_rules.standalone("log_prob"),
+        lambda: torch.func.grad(lambda x: long_rules.log_prob(x, given).sum())(x),
+        long_rules.model_count,
+    ):
+        with pytest.raises(kcompile.UnsupportedError, match="convolutions"):
+            refused()
+    with pytest.raises(kcompile.UnsupportedError, match="one hard rule"):
+        convolved("output a, b: bool\nrule: a or b")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "output x[3000]: bool\nrule: sum(x) == 2",
+        "output x[3000]: bool\nrule: sum(x) <= 2",
+        "output a, b: 0..4095\nrule: a + b == 4000",
+    ],
+)
+def test_a_long_sum_with_a_small_circuit_keeps_it(text):
+    assert kcompile.compile_text(text).edges
