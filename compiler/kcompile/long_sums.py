@@ -31,6 +31,7 @@ Steps = tuple[int, ...]
 def long_sum_of(program: Program, budget: Budget, backend: str) -> LongSum | None:
     """The sum, if the backend asks for convolutions, or leaves the choice and they are needed."""
     is_forced = backend == CONVOLUTION
+    budget.can_convolve = False
     if not (is_forced or backend == "auto"):
         return None
     found = _long_sum(program, budget, is_forced) if _is_one_comparison(program) else None
@@ -70,6 +71,7 @@ def _long_sum(program: Program, budget: Budget, is_forced: bool) -> LongSum | No
         return None
     low, high = formula.low, formula.high
     if not is_forced and _products(list(tables.values()), low, high, budget) <= _MOST_PRODUCTS:
+        budget.can_convolve = True
         return None
     all_steps = np.zeros(table.sizes.sum(), np.int64)
     for variable, steps in tables.items():

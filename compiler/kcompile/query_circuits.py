@@ -70,7 +70,7 @@ def _compile_query(
     is_searched = not hidden and needs_search(program, query)
     if is_searched:
         alone = alone or tied(no_rules, values)
-    if compiled.is_split:
+    if compiled.is_split or compiled.long_sum:
         return CompiledQuery(values, None, alone if is_searched else None)
     reads_all = program.sized and no_rules.variables == program.variables
     is_alone = reads_all and not (program.rules or program.factors)

@@ -23,7 +23,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     options.add_source_options(parser)
     parser.add_argument(
-        "--backend", choices=("auto", "ddnnf", "sdd", "convolution"), default="auto", help="default: auto"
+        "--backend",
+        choices=("auto", "ddnnf", "sdd", "convolution"),
+        default="auto",
+        help="default: auto",
     )
     options.add_budget_options(parser)
     strategy = parser.add_mutually_exclusive_group()

@@ -22,6 +22,7 @@ _BYTES_PER_VALUE = 100
 _CHEAP_ITEMS_PER_CHECK = 256
 _RAISE = "raise --timeout or --max-memory"
 _SPLIT = "or pass --split to cover the rules with a few circuits"
+_CONVOLVE = "or pass --backend convolution, which is exact but has fewer queries"
 _NO_CIRCUIT = "or pass --no-circuit and train with FuzzyLoss"
 
 _Item = TypeVar("_Item")
@@ -52,6 +53,8 @@ class Budget:
         """Whether `--split` would divide what is being worked on."""
         self.can_be_fuzzy: Callable[[], bool] = lambda: False
         """Whether `FuzzyLoss` would take the rules."""
+        self.can_convolve = False
+        """Whether `--backend convolution` would take them."""
         self._on_progress = on_progress
         self._headroom = 0
         self._process = psutil.Process()
@@ -96,6 +99,7 @@ class Budget:
         span = costly[0].span if costly else None
         advice = [_RAISE]
         if not self.needs_one_circuit:
+            advice += [_CONVOLVE] * self.can_convolve
             advice += [_SPLIT] * self.can_split() + [_NO_CIRCUIT] * self.can_be_fuzzy()
         return LimitError(f"reached {limit} while {self.stage}{blame}", span, "; ".join(advice))
 

@@ -66,6 +66,10 @@ def _share_halves(probs: Floats, weights: Floats, grads: Floats) -> None:
             for other in range(probs.shape[1]):
                 both = one + other
                 for term in range(half):
-                    grads[row, one, term] += weights[row, both, term] * probs[row, other, half + term]
+                    grads[row, one, term] += (
+                        weights[row, both, term] * probs[row, other, half + term]
+                    )
                 for term in range(half):
-                    grads[row, one, half + term] += weights[row, both, term] * probs[row, other, term]
+                    grads[row, one, half + term] += (
+                        weights[row, both, term] * probs[row, other, term]
+                    )

@@ -31,7 +31,9 @@ class _Tilt(NamedTuple):
     variance: Tensor
 
 
-def log_prob_within(groups: list[Tensor], low: Tensor, high: Tensor, tolerance: float) -> tuple[Tensor, Tensor]:
+def log_prob_within(
+    groups: list[Tensor], low: Tensor, high: Tensor, tolerance: float
+) -> tuple[Tensor, Tensor]:
     """Each row's log-probability, and whether its error is proven to be within the tolerance."""
     negligible = tolerance * _LEAST_EXPECTED
     span = sum(group.shape[1] * (group.shape[2] - 1) for group in groups)
@@ -97,7 +99,7 @@ def _fewer_terms(probs: Tensor, period: int) -> Tensor:
 
 
 def _tilt_into(groups: list[Tensor], low: Tensor, high: Tensor, steepest: float) -> _Tilt:
-    """Newton's method, kept inside a bracket. Any slope is right; a poor one only has more error."""
+    """Newton's method, kept inside a bracket. Any slope is right; a poor one is less precise."""
     # With the steps on a middle axis, torch's vector lanes run along the many terms.
     groups = [group.mT.contiguous() if group.shape[1] > 8 else group.mT for group in groups]
     tilt = _moments(groups, groups[0].new_zeros(len(low)))

@@ -129,6 +129,21 @@ def test_the_spectrum_and_the_tree_equal_a_plain_recurrence(scale):
         assert_close(gradient(found, x), slopes, rtol=0, atol=1e-8)
 
 
+@pytest.mark.parametrize("sureness", [4, 12, 60])
+def test_confident_scores_get_the_same_from_the_spectrum_as_from_the_tree(sureness, monkeypatch):
+    truth = scores(4, 150, 10).argmax(2)
+    x = scores(4, 150, 10).flip(0) + sureness * torch.nn.functional.one_hot(truth)
+    x, totals = x.requires_grad_(), truth.sum(1) + torch.tensor([0, 1, -30, 200])
+    asked = convolved("output d[150]: 0..9\nquery total = sum(d)")
+    expected = -asked.log_distribution({"d": x}, "total")[range(4), totals]
+    if sureness < 60:  # Surer scores leave gaps between the totals, where only the tree will do.
+        monkeypatch.delattr(log_tree.SumTree, "__init__")
+    loss = kcompile.SemanticLoss(convolved(DIGITS.format(150, 1350)), reduction="none")
+    found = loss({"d": x}, {"total": totals})
+    assert_close(found, expected, rtol=0, atol=1e-9)
+    assert_close(gradient(found, x), gradient(expected, x), rtol=0, atol=1e-9)
+
+
 def test_two_wide_terms_and_a_third_have_the_exact_count():
     rules = kcompile.compile_text("output a, b, c: 0..4095\nrule: a + b == c")
     x = torch.zeros(1, 3 * 4096, dtype=torch.float64, requires_grad=True)
