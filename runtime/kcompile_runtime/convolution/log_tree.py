@@ -5,6 +5,7 @@ A *group* is `[rows, terms, width]`: the log-probability that each term takes ea
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import inf
 from typing import Any
 
@@ -64,7 +65,7 @@ def _levels(group: Tensor) -> list[Tensor]:
     while levels[-1].shape[1] > 1:
         left, right = _pairs(levels[-1])
         length = min(2 * left.shape[2] - 1, terms * (width - 1) + 1)
-        levels.append(_LogConvolution.apply(left, right, 0, length))
+        levels.append(_window(left, right, 0, length))
     return levels
 
 
@@ -77,15 +78,11 @@ def _pairs(level: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _convolve(left: Tensor, right: Tensor) -> Tensor:
-    total: Tensor = _LogConvolution.apply(left, right, 0, left.shape[2] + right.shape[2] - 1)
-    return total
+    return _window(left, right, 0, left.shape[2] + right.shape[2] - 1)
 
 
 def _correlate(above: Tensor, sibling: Tensor, own: Tensor) -> Tensor:
-    found: Tensor = _LogConvolution.apply(
-        above, sibling.flip(2), sibling.shape[2] - 1, own.shape[2]
-    )
-    return found
+    return _window(above, sibling.flip(2), sibling.shape[2] - 1, own.shape[2])
 
 
 class _LogConvolution(torch.autograd.Function):
@@ -113,6 +110,9 @@ class _LogConvolution(torch.autograd.Function):
         operands = _rows(left), _rows(right.flip(2))
         convolve_bands(*operands, ctx.start, *map(_rows, (results, weights, *grads)))
         return grads[0], grads[1].flip(2), None, None
+
+
+_window: Callable[[Tensor, Tensor, int, int], Tensor] = _LogConvolution.apply
 
 
 def _rows(level: Tensor) -> Any:

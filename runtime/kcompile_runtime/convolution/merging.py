@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,9 @@ def merged(probs: Tensor, levels: int) -> Tensor:
     if missing := -terms % 2**levels:
         probs = torch.cat([probs, pad(probs.new_ones(rows, missing, 1), (0, width - 1))], 1)
     probs = probs.mT.contiguous()
+    add_halves: Callable[[Tensor], Tensor] = _HalvesAdded.apply
     for _ in range(levels):
-        probs = _HalvesAdded.apply(probs)
+        probs = add_halves(probs)
     return probs.mT
 
 

@@ -124,7 +124,8 @@ class ConvolutionEngine(Engine):
     def _read(self, scores: Scores, terms: SumTerms, count: int) -> tuple[Leaves, Tensor, Tensor]:
         """The first `count` columns, and the range that the givens leave for the outputs' sum."""
         is_wrapped = debug_unwrap(scores.matrix) is not scores.matrix
-        if is_wrapped or torch.jit.is_tracing() or scores.matrix.is_meta:
+        is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        if is_wrapped or is_traced or scores.matrix.is_meta:
             raise self.refusal("a torch.func transform, a tracer or a meta tensor")
         matrix, is_bool = scores.matrix.cpu().double(), self.columns.is_bool.cpu()[:count]
         logits = differentiable_logits(matrix[:, :count], scores.inputs, is_bool)
