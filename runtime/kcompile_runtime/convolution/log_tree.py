@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from kcompile_runtime.errors import LimitError
+from kcompile_runtime.errors import LimitError, UnsupportedError
 
 _LARGEST_LOG = 2.0**30
 
@@ -27,6 +26,12 @@ def require_moderate(logs: Tensor) -> None:
             "a long sum has no gradient or marginals at a log-probability below -2^30",
             hint="rule a value out with -inf, not with a huge score",
         )
+
+
+def require_first_order() -> None:
+    """For a `backward`. Under `once_differentiable`, `autograd.grad` would drop its share."""
+    if torch.is_grad_enabled():
+        raise UnsupportedError("a long sum has no second derivatives, so no create_graph=True")
 
 
 def log_total(logs: Tensor) -> Tensor:
@@ -100,10 +105,10 @@ class _LogConvolution(torch.autograd.Function):
         return results
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor, Tensor, None, None]:
         from kcompile_runtime.convolution.band_kernel import convolve_bands
 
+        require_first_order()
         left, right, results = ctx.saved_tensors
         require_moderate(results[weights != 0])
         grads = left.new_zeros(left.shape), right.new_zeros(right.shape)

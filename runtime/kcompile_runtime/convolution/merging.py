@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
 from kcompile_runtime.circuit.jit import jit
+from kcompile_runtime.convolution.log_tree import require_first_order
 
 Floats = NDArray[np.float64]
 
@@ -41,8 +41,8 @@ class _HalvesAdded(torch.autograd.Function):
         return sums
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, weights: Tensor) -> Tensor:
+        require_first_order()
         probs: Tensor = ctx.saved_tensors[0].detach()
         grads = torch.zeros_like(probs)
         _share_halves(probs.numpy(), weights.detach().contiguous().numpy(), grads.numpy())

@@ -199,6 +199,13 @@ def test_a_needed_huge_score_has_a_value_but_refuses_a_gradient():
         found.backward()
 
 
+def test_second_derivatives_are_refused():
+    x = torch.zeros(12, requires_grad=True)
+    marginals = convolved("output d[4]: 0..2\nrule: sum(d) == 3").marginals(x)
+    with pytest.raises(kcompile.UnsupportedError, match="second derivatives"):
+        torch.autograd.grad(marginals[0], x, create_graph=True)
+
+
 def test_what_is_not_offered_is_refused(long_rules):
     x, given = torch.zeros(1, 10240), {"total": torch.tensor([5])}
     for refused in (
