@@ -17,6 +17,9 @@ from kcompile_runtime.circuit.jit import jit
 Small = NDArray[np.int32]
 Reals = NDArray[np.float64]
 
+MASKED = -5000.0
+"""A log-probability this low is a mask, such as -1e4 or `finfo.min`, and draws avoid it."""
+
 _MOST_COUNTED = 32
 """Groups with more open literals than this count as equally open."""
 _CONFLICT = -1
@@ -135,8 +138,8 @@ def are_exclusive(index: ClauseIndex, clauses: Small) -> NDArray[np.bool_]:
 
 
 @jit
-def _start(index: ClauseIndex, search: _DrawState, log_probs: Reals) -> int:
-    """Stack the groups, and set what the clauses and the row's certainties demand."""
+def _start(index: ClauseIndex, search: _DrawState, log_probs: Reals, floor: float) -> int:
+    """Stack the groups, set what the clauses demand, and rule out the leaves down at `floor`."""
     tops, entries, length = search.tops, search.entries, 0
     for clause in range(len(index.is_group) - 1, -1, -1):
         if index.is_group[clause]:
@@ -147,7 +150,7 @@ def _start(index: ClauseIndex, search: _DrawState, log_probs: Reals) -> int:
         if length != _CONFLICT:
             length = _assume(index, search, literal, length)
     for leaf, literal in enumerate(index.leaf_literals):
-        if log_probs[leaf] == -inf and length != _CONFLICT:
+        if log_probs[leaf] <= floor and length != _CONFLICT:
             length = _assume(index, search, literal ^ 1, length)
     return length
 
@@ -211,6 +214,7 @@ def draw_answers(
 
     `log_probs` and the positive `proposals` are `[rows, leaves]`. A weight is the answer's
     probability over the chance of drawing it, and 0 at a dead end, so its mean is unbiased for Z.
+    Answers with a masked value are left out, unless propagation shows that there are no others.
     An answer `is_checked` if it sets every SAT variable, the hidden ones too.
     """
     search, blank, started = _new_search(index), _new_search(index), _new_search(index)
@@ -218,8 +222,11 @@ def draw_answers(
     for row in range(len(log_probs)):
         for leaf, literal in enumerate(index.leaf_literals):
             odds[literal] = proposals[row, leaf]
-        _restore(search, blank)
-        known = _start(index, search, log_probs[row])
+        for floor in (MASKED, -inf):
+            _restore(search, blank)
+            known = _start(index, search, log_probs[row], floor)
+            if known != _CONFLICT:
+                break
         _restore(started, search)
         for draw in range(draws):
             _restore(search, started)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from math import inf
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kcompile_runtime.circuit.interface import Task
+from kcompile_runtime.estimates.draw_loops import MASKED
 from kcompile_runtime.estimates.estimator import Estimator, Settings
 from kcompile_runtime.solvers import clause_queries
 from kcompile_runtime.solvers.sat import Undecided
@@ -169,11 +171,17 @@ class ValidAnswers:
                 random.gumbel(size=log_probs.shape[1])
             )
             preferred = scope.heaviest(noisy[None])[0].numpy()
-            is_allowed = (log_probs[row] > -inf).numpy()
+            search = partial(
+                clause_queries.some_answer,
+                self._estimator.compiled,
+                preferred=preferred,
+                is_patient=must_decide,
+            )
+            is_unmasked, is_allowed = (log_probs[row].numpy() > floor for floor in (MASKED, -inf))
             try:
-                positions = clause_queries.some_answer(
-                    self._estimator.compiled, is_allowed, preferred, is_patient=must_decide
-                )
+                positions = search(is_unmasked)
+                if positions is None and (is_allowed != is_unmasked).any():
+                    positions = search(is_allowed)
             except Undecided:
                 positions = preferred - scope.first_leaves
             if positions is not None:

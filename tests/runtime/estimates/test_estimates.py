@@ -239,3 +239,18 @@ def test_exact_rules_have_equal_bounds():
     rules, x = exact_rules(TRIANGLE), torch.randn(2, 3, 9)
     lower, upper = rules.log_prob_bounds(x)
     assert torch.equal(lower, upper) and torch.equal(lower, rules.log_prob(x))
+
+
+@pytest.mark.parametrize("method", Method)
+@pytest.mark.parametrize("mask", [-1e4, -1e9, torch.finfo(torch.float32).min])
+def test_a_finite_mask_steers_the_draws_as_minus_infinity_does(method, mask):
+    rules, exact, x = split_rules(LATIN), exact_rules(LATIN), 3 * torch.randn(64, 64)
+    is_masked = (torch.rand(64, 64) < 0.5) & (exact.sample(torch.zeros(64), 64) == 0)
+    x = x.masked_fill(is_masked, mask)
+    with using(method):
+        assert not (rules.sample(x, 4).bool() & is_masked).any()
+        lower, upper = rules.log_prob_bounds(x)
+        assert (lower > -1000).all() and (upper >= exact.log_prob(x) - 1e-3).all()
+        # Where no valid answer avoids the mask, it is a cost like any other.
+        x[:, [0, 1, 2, 4, 5, 6]], x[:, [3, 7]] = mask / 2, 0.0
+        assert exact.satisfied(rules.sample(x[:2])).all()
