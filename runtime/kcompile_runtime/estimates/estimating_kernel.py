@@ -12,6 +12,7 @@ from torch.nn.functional import softplus
 
 from kcompile_runtime.circuit.evaluator import CircuitEvaluator, runs_of
 from kcompile_runtime.circuit.interface import Job, Runner, Task
+from kcompile_runtime.estimates.draw_loops import MASKED
 from kcompile_runtime.estimates.estimator import Estimate, Estimator, Settings
 from kcompile_runtime.estimates.scope import any_in_row
 from kcompile_runtime.estimates.valid_answers import ValidAnswers
@@ -96,15 +97,18 @@ class _Tasks:
         return values, results
 
     def _estimate(self, logits: Tensor) -> Estimate:
-        """A row whose certainties leave no valid answer gets -inf, though no circuit refuses it."""
+        """Certainties and masks may leave no valid answer, though no circuit refuses the row."""
         estimate = self._estimator.estimate(logits, self._settings)
-        is_narrowed = any_in_row(logits.isinf()) | bool(len(self._givens))
+        is_narrowed = any_in_row(logits.abs() >= -MASKED) | bool(len(self._givens))
         if (rows := is_narrowed & (estimate.log_z > -inf)).any():
-            answers = ValidAnswers(self._estimator, self._settings)
-            is_possible, _ = answers.likely(logits[rows], estimate.beliefs[rows], must_decide=False)
-            estimate.log_z[rows] = estimate.log_z[rows].masked_fill(
-                ~is_possible.to(rows.device), -inf
-            )
+            answers, log_z = ValidAnswers(self._estimator, self._settings), estimate.log_z[rows]
+            found = answers.likely(logits[rows], estimate.beliefs[rows], must_decide=False)
+            is_possible, answer = (each.to(rows.device) for each in found)
+            # The answer has a masked value only if all do. Messages then cancel huge numbers.
+            leaves = self._scope.leaves(logits[rows]).gather(1, answer)
+            is_too_high = any_in_row((leaves <= MASKED) & leaves.isfinite()) & (log_z > MASKED / 2)
+            log_z = torch.where(is_too_high, leaves.sum(1), log_z)
+            estimate.log_z[rows] = log_z.masked_fill(~is_possible, -inf)
         return estimate
 
     def _log_prob(self, estimate: Estimate) -> Pair:

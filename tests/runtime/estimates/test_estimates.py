@@ -254,3 +254,38 @@ def test_a_finite_mask_steers_the_draws_as_minus_infinity_does(method, mask):
         # Where no valid answer avoids the mask, it is a cost like any other.
         x[:, [0, 1, 2, 4, 5, 6]], x[:, [3, 7]] = mask / 2, 0.0
         assert exact.satisfied(rules.sample(x[:2])).all()
+
+
+@settings(max_examples=25)
+@given(rule_files(), st.sampled_from(Method))
+def test_the_promises_hold_under_masks(case, method):
+    rules, truth = split_rules(case.text), Truth(case)
+    assume(not rules.exact)
+    x, observed, witnesses = truth.logits(), truth.given(), truth.one_hot(truth.witnesses)
+    chances = torch.as_tensor(truth.random.random(x.shape))
+    x[chances < 0.2] = torch.finfo(torch.float32).min
+    x[(chances > 0.8) & (witnesses == 0)] = -math.inf
+    log_z = truth.log_prob(x)
+    rounding = 1e-8 * (1 + log_z.abs())
+    with using(method):
+        lower, upper = rules.log_prob_bounds(x, observed)
+        assert lower.isfinite().all() and upper.isfinite().all()
+        assert (lower <= log_z + rounding).all() and (log_z <= upper + rounding).all()
+        drawn = truth.model_indices(rules.sample(x, 1, observed)[0])
+        assert truth.joint(x)[range(len(x)), drawn].isfinite().all()
+        estimate = rules.log_prob(x, observed)
+        assert estimate.isfinite().all() and (estimate <= 0).all()
+        assert torch.equal(estimate < -1e30, log_z < -1e30)
+        assert (kcompile.ConstrainedNLLLoss(rules, "none")(x, witnesses, observed) >= 0).all()
+
+
+@pytest.mark.parametrize("mask", [-1e9, torch.finfo(torch.float32).min])
+def test_messages_stay_exact_beside_a_finite_mask(mask):
+    split, exact = split_rules(CHAIN), exact_rules(CHAIN)
+    x, observed = torch.randn(13, 13, dtype=torch.float64), {"g": torch.ones(13).long()}
+    split.effort = 100
+    x.fill_diagonal_(mask)
+    with using(Method.MESSAGES):
+        for query in ("log_prob", "marginals"):
+            found, expected = (getattr(rules, query)(x, observed) for rules in (split, exact))
+            torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
