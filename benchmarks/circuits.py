@@ -60,6 +60,14 @@ def klay_loss(
     read = circuit.add_sdd_from_file if file.suffix == ".sdd" else circuit.add_d4_from_file
     read(str(file))
     module = circuit.to_torch_module(compile=False).to(device)
+    if device == "cuda":
+        # KLay sends its two constants from the host in every call, which no CUDA graph can hold.
+        constants = torch.tensor([module.zero, module.one], device=device)
+        module.encode_input = lambda true, false: (
+            torch.cat(
+                [constants.expand(len(true), 2), torch.stack([true, false], 2).flatten(1)], 1
+            ).T
+        )
     if compiled:
         module = torch.compile(module, options={"triton.autotune_pointwise": False})
     return lambda x: -module(logsigmoid(x), logsigmoid(-x)).mean()

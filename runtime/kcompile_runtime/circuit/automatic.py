@@ -12,7 +12,7 @@ from kcompile_runtime.circuit.interface import AS_COMPUTED, Job, Kernel, Runner
 from kcompile_runtime.circuit.plan import Plan
 from kcompile_runtime.torch_compat.precision import widest
 
-_WORK_FOR_A_LAYER = 300_000
+_WORK_FOR_A_LAYER = 500_000
 """The terms x rows that the CPU kernel does while the torch kernel launches one layer."""
 _LAYERS_FOR_THE_COLUMNS = 20
 

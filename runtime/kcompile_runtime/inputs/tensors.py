@@ -121,7 +121,7 @@ class Batch:
     def spread(self, variable: Variable, scores: bool = False) -> Tensor:
         """The variable's tensor with the batch's leading axes."""
         tensor = self.tensors[variable.name]
-        split = tensor.dim() - len(variable.axes) - bool(scores and variable.domain)
+        split = tensor.dim() - len(variable.axes) - (scores and variable.domain is not None)
         if variable.role is Role.OUTPUT or not (split or self.shape):
             return tensor
         return tensor.expand((*self.shape, *tensor.shape[split:]))

@@ -194,7 +194,7 @@ class ChainEngine(PaddedEngine):
             return None
         if scores.is_meta or (not torch.compiler.is_compiling() and is_transformed()):
             return None
-        logits = _as_logits(scores, rows.inputs, bool(output.domain), task.descends)
+        logits = _as_logits(scores, rows.inputs, output.domain is not None, task.descends)
         if logits is None:
             return None
         if known is not None:

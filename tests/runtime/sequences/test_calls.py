@@ -57,7 +57,9 @@ def test_gradcheck_for_scores_and_tables(kernel):
         return loss(x, labels, **options), *(query(x, **options) for query in queries)
 
     leaves = [logits(*shape).to(device).requires_grad_() for shape in ((4, 5, 3), (3,), (4, 3, 3))]
-    assert torch.autograd.gradcheck(everything, leaves, fast_mode=True)
+    # On a card, the gradient of a gather adds its terms in any order.
+    reordering = 1e-12 if device == "cuda" else 0.0
+    assert torch.autograd.gradcheck(everything, leaves, fast_mode=True, nondet_tol=reordering)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -8,6 +8,10 @@ import torch
 from torch.testing import assert_close
 
 import kcompile
+from kcompile_runtime.circuit.interface import Task
+from kcompile_runtime.circuit.operators import KernelCall
+from kcompile_runtime.circuit.steps import row_values
+from kcompile_runtime.rules import engine_of, read_scores
 from tests.runtime.stateful import BUILDERS, NAMES, result
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -86,7 +90,12 @@ def test_split_rules_that_0_2_0_pickled_stay_split():
     old = torch.load(RELEASED / "split_and_reports_0_2_0.pt", weights_only=False)
     for loss in (old["loss"], pickle.loads(pickle.dumps(old["loss"]))):
         assert not loss.rules.exact
-        assert_close(loss(old["x"]), old["losses"])
+        # 0.2.0's loss was the sum of the circuits' losses, which today's estimate starts from.
+        engine, scores = engine_of(loss.rules), read_scores(loss.rules, old["x"], None, "logits")
+        calls = [KernelCall(evaluator, "auto", "logits") for evaluator in engine.evaluators]
+        log_probs = sum(row_values(call, Task.LOG_PROB, scores.matrix) for call in calls)
+        assert_close(-log_probs.float(), old["losses"])
+        assert loss(old["x"]).isfinite().all()
         assert_close(loss.rules.predict(old["x"]), old["best"])
 
 
