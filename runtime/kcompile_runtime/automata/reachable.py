@@ -15,8 +15,8 @@ def reachable(chain: Chain, scores: Tensor, lengths: Tensor, parameters: Floats 
     device, states = scores.device, chain.states
     top = scores.amax(2, keepdim=True)
     is_open = (scores == top) | ((scores > -inf) & (top < inf))
-    pools = torch.arange(chain.values) if chain.pools is None else torch.tensor(chain.pools)
-    pools, labels = pools.to(device), torch.tensor(chain.labels, device=device)
+    pool_of_value = range(chain.values) if chain.pools is None else chain.pools
+    pools, labels = (torch.tensor(part, device=device) for part in (pool_of_value, chain.labels))
     blank = torch.zeros(
         (*scores.shape[:2], int(pools.max()) + 1), dtype=torch.float32, device=device
     )

@@ -21,6 +21,7 @@ from kcompile_runtime.inputs.score_forms import differentiable_logits
 from kcompile_runtime.inputs.scores import Scores
 from kcompile_runtime.ir.compiled import Compiled
 from kcompile_runtime.ir.long_sum import MAX_SPAN, LongSum
+from kcompile_runtime.torch_compat.eager import cpu_by_default
 
 _TOLERANCES = {torch.float32: 3e-8, torch.float64: 1e-9}
 """The error that a transform's logarithm may have. The first is half of float32's own rounding."""
@@ -34,8 +35,10 @@ def _outside_graphs(method: _Method) -> _Method:
 
     @wraps(method)
     def run(*args: Any, **keywords: Any) -> Any:
-        call = torch.compiler.disable(method) if torch.compiler.is_compiling() else method
-        return call(*args, **keywords)
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(run)(*args, **keywords)
+        with cpu_by_default():
+            return method(*args, **keywords)
 
     return cast(_Method, run)
 

@@ -189,7 +189,8 @@ class Report:
 
     @property
     def _by_row(self) -> Tensor:
-        return torch.as_tensor(self.broken).reshape(self.rows, len(self._rules))
+        broken = self.broken if isinstance(self.broken, Tensor) else torch.from_numpy(self.broken)
+        return broken.reshape(self.rows, len(self._rules))
 
     @cached_property
     def _examples(self) -> list[str]:

@@ -250,7 +250,7 @@ class ChainEngine(PaddedEngine):
         """For one row's `[length, values]`."""
         allows, unknown = (
             cast(FiniteState, self._finite_state).allows,
-            torch.full(logits.shape[:1], -1),
+            torch.full(logits.shape[:1], -1, device="cpu"),
         )
         if not allows(unknown.numpy(force=True)):
             return f"its length of {len(logits)} breaks {self._refusing_rules(unknown)}"

@@ -23,6 +23,8 @@ def masked_evaluate(engine: Engine, y: Tensors, name: str, given: Given, mask: M
     if mask is None:
         return value(by_name(layout, y), given)
     # Any other type is wider than a bool, so the result has the query's own.
-    found = for_each_length(program, layout, y, given, mask, value, torch.tensor(False), False)
+    found = for_each_length(
+        program, layout, y, given, mask, value, torch.tensor(False, device="cpu"), False
+    )
     require(found.has_output, found.has_output, "each row must keep an output under the mask")
     return found.values

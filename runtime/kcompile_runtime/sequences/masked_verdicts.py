@@ -39,7 +39,9 @@ def satisfied(
 
     if mask is None:
         return holds(y, given)
-    return for_each_length(program, layout, y, given, mask, holds, torch.tensor(True), False).values
+    return for_each_length(
+        program, layout, y, given, mask, holds, torch.tensor(True, device="cpu"), False
+    ).values
 
 
 def report(
@@ -56,7 +58,10 @@ def report(
             return verdicts.report(engine, x, given, inputs).broken
         return _broken(engine, padded, verdicts.decided(layout, x, inputs), given, range(count))
 
-    none, holds_scores = torch.zeros(count, dtype=torch.bool), not verdicts.is_assignment(layout, x)
+    none, holds_scores = (
+        torch.zeros(count, dtype=torch.bool, device="cpu"),
+        not verdicts.is_assignment(layout, x),
+    )
     found = for_each_length(program, layout, x, given, mask, broken, none, holds_scores)
     return Report(program.rules, found.values, linked_rules(program, searched))
 
@@ -80,7 +85,15 @@ def _broken(
     program, layout, searched = padded.program, padded.layout, _searched(padded)
     even = even_scores(padded, batch.tensors, given, None)
     rows, _ = compact(
-        program, layout, even, given, None, {}, "logits", torch.zeros(0), padded.givens
+        program,
+        layout,
+        even,
+        given,
+        None,
+        {},
+        "logits",
+        torch.zeros(0, device="cpu"),
+        padded.givens,
     )
     circuit, longer = padded.circuit_for(rows), Batch()
     for output in circuit.engines[padded.kernel].layout.outputs:

@@ -208,8 +208,9 @@ def test_the_bounds_of_nested_products_are_worked_out_at_once():
     }
 
 
-def test_an_extreme_over_an_empty_unsized_domain_is_named():
-    text = "domain P output x[P]: 0..2 rule: max(x) - min(x) <= 1"
-    loss = kcompile.FuzzyLoss(kcompile.compile_text(text, circuit=False))
-    with pytest.raises(kcompile.SourceError, match="has no items"):
-        loss({"x": torch.zeros(1, 0, 3)})
+def test_an_extreme_over_an_empty_unsized_domain_is_skipped():
+    text = "domain P output x[P]: 0..2 output y: bool rule: max(x) - min(x) > 1 rule: y"
+    rules, x = kcompile.compile_text(text), {"x": torch.zeros(1, 0, 3), "y": torch.zeros(1)}
+    assert rules.log_prob(x).exp().item() == pytest.approx(0.5)
+    assert kcompile.FuzzyLoss(rules)(x).item() == pytest.approx(0.5)
+    assert rules.satisfied({"x": torch.zeros(1, 0).long(), "y": torch.ones(1)}).all()

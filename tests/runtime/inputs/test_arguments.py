@@ -158,7 +158,7 @@ def test_numeric_rules_are_not_dropped_silently():
         kcompile.SemanticLoss(mixed)
     x = torch.tensor([7.0, 0.0])
     assert_close(kcompile.SemanticLoss(mixed, partial=True)(x), torch.tensor(2.0).log())
-    assert mixed.predict(x, partial=True).tolist() == [7, 1]
+    assert mixed.predict(x).tolist() == [1, 1]
 
 
 def test_exact_queries_need_a_circuit():

@@ -255,13 +255,13 @@ def test_too_many_answers_are_refused():
         kcompile.compile_text(ORDER).top_k(torch.zeros(5), 10**10, MONDAY)
 
 
-def test_split_rules_predict_with_known_and_refuse_the_rest(monkeypatch):
+def test_split_rules_take_known_and_refuse_top_k(monkeypatch):
     whole, x = kcompile.compile_text(ORDER), torch.linspace(0, 40, 30).sin().view(6, 5)
     monkeypatch.setattr(portfolio, "WORK_BEFORE_SPLITTING", -math.inf)
     monkeypatch.setattr(splitter, "WORK_PER_PART", -math.inf)
     rules, asked = kcompile.compile_text(ORDER, split=True), {"given": MONDAY, "known": {"gift": 1}}
     assert not rules.exact
     assert_close(rules.predict(x, **asked), whole.predict(x, **asked))
-    for query in (partial(rules.top_k, x, 2), rules.allowed):
-        with pytest.raises(kcompile.UnsupportedError, match="split"):
-            query(**asked)
+    assert_close(rules.allowed(**asked), whole.allowed(**asked))
+    with pytest.raises(kcompile.UnsupportedError, match="split"):
+        rules.top_k(x, 2, **asked)

@@ -46,6 +46,27 @@ def with_gradient(loss, *arguments):
     return value, torch.autograd.grad(value.sum(), x)
 
 
+BOUNDED = "output u, v: real\nrule: u + v <= -1 or u >= 5\nrule: v >= 0"
+TAGS = "domain T\noutput tag[T]: 0..1\nrule: forall t in 1..len(T) - 1: tag[t] >= tag[t - 1]\n"
+MASK = torch.tensor([[True, False, True], [True, True, True]])
+
+
+def tagged(text):
+    rules = kcompile.compile_text(text)
+    x = {"tag": torch.stack([X[:2, :3], -X[:2, :3]], -1)}
+    x |= {"spare": X[:2, 0]} if "spare" in text else {}
+    best = rules.predict(x, mask=MASK)
+    loss = kcompile.ConstrainedNLLLoss(rules)(x, best, mask=MASK)
+    return best, loss, rules.marginals(x, mask=MASK), rules.satisfied(best, mask=MASK)
+
+
+def summed():
+    text = "output d[2]: 0..1\n"
+    ruled = kcompile.compile_text(text + "rule: sum(d) == 1", backend="convolution")
+    asked = kcompile.compile_text(text + "query total = sum(d)", backend="convolution")
+    return ruled.log_prob(X[:, :4]), asked.log_distribution(X[:, :4], "total")
+
+
 CALLS = {
     "marginals": lambda: with_gradient(compiled().marginals, GIVEN),
     "entropy": lambda: with_gradient(compiled().entropy, GIVEN),
@@ -65,6 +86,14 @@ CALLS = {
     "numeric": lambda: kcompile.NumericLoss(kcompile.compile_text(REALS))(X[:, :2], TOTAL),
     "project": lambda: kcompile.compile_text(REALS).project(X[:, :2], TOTAL),
     "preference": lambda: kcompile.PreferenceLoss()(X[0, :2], X[1, :2], [1.0, 0.0]),
+    "top_k": lambda: compiled().top_k(X, 2, GIVEN),
+    "marginal_logits": lambda: with_gradient(compiled().marginal_logits, GIVEN),
+    "repair": lambda: compiled().repair(Y, GIVEN),
+    "explain": lambda: str(compiled().explain(X[0], {"night": 1})),
+    "nearest point": lambda: kcompile.compile_text(BOUNDED).project(X[:, :2]),
+    "chain": lambda: tagged(TAGS),
+    "any length": lambda: tagged(TAGS + "output spare: bool"),
+    "long sum": summed,
     "order": lambda: trained("order"),
     "lensr": lambda: trained("lensr"),
 }
