@@ -1,5 +1,6 @@
 """DistributedDataParallel and Lightning."""
 
+import os
 import sys
 
 import pytest
@@ -25,7 +26,8 @@ def worker(rank, model_file, folder):
     gradients = [gradient.clone() for gradient in gradients]
     train(model, torch.device("cpu"), epochs=6)
     torch.save((gradients, model.likelihood.rules.weights), folder / f"{rank}.pt")
-    distributed.destroy_process_group()
+    distributed.barrier()
+    os._exit(0)  # Gloo's threads outlive their group, and can abort Python's shutdown.
 
 
 def test_two_processes_give_one_process_s_gradients(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import pickle
 import sys
 
@@ -78,7 +79,8 @@ def worker(rank, folder):
     for _ in range(2):
         gradients = [gradients_of(model, features[own], labels[own]) for model in wrapped]
     torch.save(gradients, folder / f"{rank}.pt")
-    distributed.destroy_process_group()
+    distributed.barrier()
+    os._exit(0)  # Gloo's threads outlive their group, and can abort Python's shutdown.
 
 
 def test_two_processes_with_rows_of_different_lengths(tmp_path, monkeypatch):
